@@ -1,0 +1,72 @@
+"""The devices and links that a plan runs on. Devices are numbered node by node, from 0."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+
+@dataclass(frozen=True)
+class Device:
+    """One kind of device. Rates are dense peaks."""
+
+    name: str
+    kind: str  # "gpu" or "cpu"
+    memory_bytes: int
+    memory_bytes_per_s: float
+    float32_flops_per_s: float  # of matrix products as TensorFlow runs them: TF32 where the device has it
+    float16_flops_per_s: float
+    bfloat16_flops_per_s: float | None  # None: no hardware support
+    source: str  # "measured", "datasheet" or "assumed"
+
+
+@dataclass(frozen=True)
+class Link:
+    """A connection, by its one-way rate."""
+
+    bytes_per_s: float
+    latency_s: float
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """`count` equal nodes."""
+
+    device: Device
+    devices: int  # in each node
+    count: int
+    link: Link  # of each device, to the others in its node
+    network: Link  # of each node, shared by its devices
+    price_per_hour: float | None = None  # of each node
+    # Logical CPU devices of one host take turns on its cores: `device` then describes one core, and this counts them.
+    shared_cores: int | None = None
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Groups of nodes, with what was assumed to describe them."""
+
+    name: str
+    groups: tuple[NodeGroup, ...]
+    assumptions: tuple[str, ...] = ()
+
+    @cached_property
+    def _first_devices(self) -> list[int]:
+        return [0, *accumulate(group.devices * group.count for group in self.groups)]
+
+    @property
+    def size(self) -> int:
+        return self._first_devices[-1]
+
+    def group_of(self, device: int) -> NodeGroup:
+        return self.groups[bisect_right(self._first_devices, device) - 1]
+
+    def node_of(self, device: int) -> int:
+        """Identify a device's node by the node's first device."""
+        index = bisect_right(self._first_devices, device) - 1
+        return device - (device - self._first_devices[index]) % self.groups[index].devices
+
+    def devices_of(self, group_index: int) -> range:
+        return range(self._first_devices[group_index], self._first_devices[group_index + 1])

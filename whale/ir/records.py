@@ -1,0 +1,39 @@
+"""Frozen records to JSON values and back, with errors that name the field."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from whale.errors import InputError
+
+T = TypeVar("T")
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def to_json(record: object, *, compact: bool = False) -> Any:
+    """Return a record as plain lists and dictionaries; `compact` leaves out fields at their default."""
+    return _adapter(type(record)).dump_python(record, mode="json", exclude_defaults=compact)
+
+
+def from_json(kind: type[T], value: object, what: str) -> T:
+    try:
+        record: T = _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "the document"
+        raise InputError(f"{what}: {field}: {first['msg']}. Correct it, or write the file again.") from None
+    return record
+
+
+def digest(value: object) -> str:
+    """A short, stable identity for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
