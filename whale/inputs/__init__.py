@@ -1,0 +1,1 @@
+"""Read what users give Whale and check it. Nothing here imports TensorFlow."""

@@ -1,0 +1,97 @@
+"""Presets and Hugging Face configs, read without importing TensorFlow."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from whale.errors import InputError
+from whale.inputs.architecture import Architecture
+from whale.inputs.families import LEARNED_POSITIONS, MAX_POSITIONS, read_config
+from whale.inputs.fields import Fields
+from whale.inputs.files import read_json
+
+__all__ = ["PRESETS", "Architecture", "read_architecture"]
+
+# Long-context models are mostly trained at this length or less, and attention's memory grows with its square.
+DEFAULT_SEQ_LEN_CAP = 8192
+
+_CONFIGS: dict[str, dict[str, object]] = {
+    "bert-large": {
+        "model_type": "bert",
+        "vocab_size": 30522,
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "num_attention_heads": 16,
+        "intermediate_size": 4096,
+    },
+    "gpt2": {"model_type": "gpt2", "vocab_size": 50257, "n_layer": 12, "n_embd": 768, "n_head": 12},
+    "llama3-8b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "intermediate_size": 14336,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000,
+    },
+    "gpt3-175b": {
+        "model_type": "gpt2",
+        "vocab_size": 50257,
+        "n_layer": 96,
+        "n_embd": 12288,
+        "n_head": 96,
+        "n_positions": 2048,
+    },
+}
+_RESNET_CLASSES = {"resnet50": 1000, "resnet50-100k": 100_000}
+
+PRESETS = (*_CONFIGS, *_RESNET_CLASSES)
+
+
+def read_architecture(
+    source: str | os.PathLike[str] | Mapping[str, object], seq_len: int | None = None
+) -> Architecture:
+    """Read a preset's name, a config.json, its folder or its content."""
+    architecture = _read(source)
+    if architecture.family == "resnet50":
+        if seq_len is not None:
+            raise InputError(f"{architecture.name} takes images and has no sequence length. Leave --seq-len out.")
+        return architecture
+    default = min(architecture.positions, DEFAULT_SEQ_LEN_CAP)
+    length = Fields({"seq_len": seq_len}, architecture.name).whole("seq_len", default, most=MAX_POSITIONS)
+    if architecture.family in LEARNED_POSITIONS and length > architecture.positions:
+        raise InputError(
+            f"{architecture.name} has embeddings for {architecture.positions} positions, too few for a sequence of "
+            f"{length}. Shorten the sequences, or raise {LEARNED_POSITIONS[architecture.family]} in a config."
+        )
+    return replace(architecture, seq_len=length)
+
+
+def _read(source: str | os.PathLike[str] | Mapping[str, object]) -> Architecture:
+    if isinstance(source, Mapping):
+        return read_config(Fields(source, "The config"), None)
+    if isinstance(source, str):
+        name = source.strip().lower()
+        if name in _RESNET_CLASSES:
+            return Architecture(name, "resnet50", None, _RESNET_CLASSES[name])
+        if name in _CONFIGS:
+            return read_config(Fields(_CONFIGS[name], name), name)
+        if not name or not (name.endswith(".json") or os.path.exists(os.path.expanduser(source))):
+            close = difflib.get_close_matches(name, PRESETS, n=1)
+            guess = f" Did you mean {close[0]}?" if close else ""
+            raise InputError(
+                f"{source!r} is neither a preset nor a file.{guess} The presets are {', '.join(PRESETS)}. "
+                "For another model, download its config.json and give the path."
+            )
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path):
+        path /= "config.json"
+    config = Fields(read_json(path, "config"), f"The config {path}")
+    return read_config(config, path.absolute().parent.name if path.stem == "config" else path.stem)

@@ -1,0 +1,136 @@
+"""Read and write users' text files, with errors that name the file and the line."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+from pathlib import Path
+
+from whale.errors import InputError
+
+# Room for the profile of the largest model, while a checkpoint named by mistake is not read into memory.
+MAX_BYTES = 256 * 2**20
+
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ((codecs.BOM_UTF8,), "utf-8-sig"),
+)
+_JSON_KEY_OR_BRACE = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[{}]')
+
+
+def read_text(path: str | os.PathLike[str], what: str) -> str:
+    """Return a file's text with Unix line ends. `what` says what the file should be, such as "cluster file"."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(f"The {what} {path} does not exist. Check the path; it starts from {Path.cwd()}.") from None
+    except IsADirectoryError:
+        raise InputError(f"The {what} {path} is a folder. Name the file inside it.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the {what} {path}: {_reason(error)}. Check the path and its rights.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES // 2**20} MiB, too large for a {what}. Check the path.")
+    text = _decode(data)
+    if text is None or "\0" in text:
+        raise InputError(f"The {what} {path} is not text. Check the path, or save the file as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: str | os.PathLike[str], what: str) -> object:
+    return parse_json(read_text(path, what), f"The {what} {path}")
+
+
+def parse_json(text: str, where: str) -> object:
+    """Parse JSON, refusing a repeated key: the standard parser would silently keep the last."""
+
+    def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            key, line = _first_repeat(text)
+            raise InputError(f"{where}, line {line}: the key {key!r} is repeated. Keep one of the two.")
+        return result
+
+    if not text.strip():
+        raise InputError(f"{where} is empty. Check the path, or write the file again.")
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except InputError:
+        raise
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{where}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+            "JSON needs double quotes, and allows no comments or trailing commas."
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{where} is nested too deeply or holds an endless number. Check the path.") from None
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write a file whole or not at all, so that a crash or a full disk leaves the previous one."""
+    try:
+        given = Path(os.path.expanduser(path))
+        if given.is_dir():
+            raise InputError(f"Cannot write {path}: it is a folder. Name a file inside it.")
+        if given.exists() and not given.is_file():
+            # A pipe or a device, such as /dev/stdout, must not be replaced.
+            given.write_text(text, encoding="utf-8")
+            return
+        target = given.resolve()
+        if not target.parent.is_dir():
+            raise InputError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
+        _replace(target, text)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {_reason(error)}. Choose another place.") from None
+
+
+def _replace(target: Path, text: str) -> None:
+    temporary = target.with_name(f".whale-{secrets.token_hex(8)}.tmp")
+    try:
+        with open(temporary, "x", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _decode(data: bytes) -> str | None:
+    encodings = [encoding for marks, encoding in _BYTE_ORDER_MARKS if data.startswith(marks)][:1]
+    if not encodings and b"\0" in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    # Older Windows editors save in their code page, which only shows in comments and names.
+    for encoding in encodings or ["utf-8", "cp1252"]:
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.decode(encoding)
+    return None
+
+
+def _first_repeat(text: str) -> tuple[str, int]:
+    """Find a repeated key and its line, which the parser's hook is not told."""
+    open_objects: list[set[str]] = []
+    for match in _JSON_KEY_OR_BRACE.finditer(text):
+        if match[0] == "{":
+            open_objects.append(set())
+        elif match[0] == "}":
+            open_objects.pop()
+        elif match[2]:
+            key = json.loads(match[1])
+            if key in open_objects[-1]:
+                return key, text.count("\n", 0, match.start()) + 1
+            open_objects[-1].add(key)
+    raise AssertionError("the parser saw a repeated key")
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).lower()
