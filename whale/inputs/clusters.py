@@ -42,12 +42,13 @@ def load_cluster(spec: str | os.PathLike[str] | Mapping[str, object] | Cluster) 
 
 
 def _from_file(path: Path) -> Cluster:
-    return _from_text(read_text(path, "cluster file"), f"The cluster file {path}", path.stem)
+    text = read_text(path, "cluster file")
+    return _from_text(text, f"The cluster file {path}", path.stem, is_json=path.suffix.lower() == ".json")
 
 
-def _from_text(text: str, where: str, name: str) -> Cluster:
-    # JSON gets its own parser, since YAML's refuses the tabs that JSON may be indented with.
-    parse = parse_json if re.match(r'\s*\{\s*"', text) else parse_yaml
+def _from_text(text: str, where: str, name: str, *, is_json: bool = False) -> Cluster:
+    # YAML's parser reads most JSON, but explains its mistakes badly and refuses indentation with tabs.
+    parse = parse_json if is_json or re.match(r'\s*\{\s*"', text) else parse_yaml
     return cluster_from_content(parse(text, where), where, name)
 
 

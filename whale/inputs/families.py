@@ -97,6 +97,7 @@ def _llama(config: Fields, base: Architecture) -> Architecture:
     model = _rotary(config, base, key_value_heads=None, positions=2048)
     if model.rope_llama3:
         _require_plain_heads(config, model, "together with llama3 rope scaling")
+        _require_silu(config, model, "together with llama3 rope scaling")
     return model
 
 
@@ -118,8 +119,7 @@ def _mixtral(config: Fields, base: Architecture) -> Architecture:
     model = _rotary(config, base, key_value_heads=8, positions=131072, epsilon=1e-5, theta=1e6)
     _require_plain_heads(config, model, "for mixtral")
     _require_number(config, "router_jitter_noise", 0)
-    if model.activation != "silu":
-        raise config.error("hidden_act", f"keras-hub's experts use silu. Use that, {_OWN_MODEL}")
+    _require_silu(config, model, "for mixtral")
     experts = config.whole("num_local_experts", 8, most=4096)
     # Transformers adds the balancing loss only when the router's logits are asked for.
     balanced = config.flag("output_router_logits", False)
@@ -265,3 +265,8 @@ def _require_plain_heads(config: Fields, model: Architecture, when: str) -> None
         raise config.error(
             "head_dim", f"keras-hub only builds hidden_size / num_attention_heads {when}. Use that, {_OWN_MODEL}"
         )
+
+
+def _require_silu(config: Fields, model: Architecture, when: str) -> None:
+    if model.activation != "silu":
+        raise config.error("hidden_act", f"keras-hub only builds silu {when}. Use that, {_OWN_MODEL}")

@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
 
 # YAML 1.1 reads 010 as 8 and 1:30 as 90, so the reader of each field converts the text instead.
 for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def parse_yaml(text: str, where: str) -> object:

@@ -16,7 +16,7 @@ import keras
 from keras.src.backend.common import global_state
 
 from whale.errors import InputError
-from whale.inputs.architecture import Architecture
+from whale.inputs.architecture import Architecture, Llama3Scaling
 
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -122,21 +122,53 @@ def _gpt2(spec: Architecture, inputs: dict[str, Any]) -> Any:
 def _rotary_decoder(spec: Architecture, inputs: dict[str, Any]) -> Any:
     from keras_hub.src.models.llama.llama_layernorm import LlamaLayerNorm
 
+    if spec.rope_llama3:
+        return _scaled_llama(spec, spec.rope_llama3, inputs)
     embedding = _token_embedding(spec)
     x = embedding(inputs["token_ids"])
     for index in range(spec.layers):
         block = _rotary_block(spec, index)
         x = block(x, decoder_padding_mask=inputs.get("padding_mask"))
-        if spec.experts and not spec.router_loss_weight:
-            # Even at weight zero the balancing loss couples the samples of a batch, which forbids micro-batches.
-            block._sparse_moe_block.add_loss = lambda loss: None
+        if spec.experts:
+            _adjust_router(block._sparse_moe_block, spec)
     x = LlamaLayerNorm(epsilon=spec.norm_epsilon, name="sequence_output_layernorm")(x)
     return embedding(x, reverse=True)
 
 
+def _adjust_router(mixture: keras.Layer, spec: Architecture) -> None:
+    # keras-hub's balancing loss mixes float32 with the router's output, and fails to trace when that has 16 bits.
+    mixture._sparse_feedforward_gate_dense.dtype_policy = "float32"
+    if not spec.router_loss_weight:
+        # Even at weight zero that loss couples the samples of a batch, which forbids micro-batches.
+        mixture.add_loss = lambda loss: None
+
+
+def _scaled_llama(spec: Architecture, scaling: Llama3Scaling, inputs: dict[str, Any]) -> Any:
+    """Only Llama's own block has this rope scaling, and it can be saved only inside its own model."""
+    from keras_hub.models import LlamaBackbone, LlamaCausalLM
+
+    backbone = LlamaBackbone(
+        vocabulary_size=spec.classes,
+        num_layers=spec.layers,
+        num_query_heads=spec.heads,
+        num_key_value_heads=spec.key_value_heads,
+        hidden_dim=spec.hidden,
+        intermediate_dim=spec.intermediate,
+        rope_max_wavelength=spec.rope_theta,
+        rope_frequency_adjustment_factor=scaling.factor,
+        rope_low_freq_factor=scaling.low_freq_factor,
+        rope_high_freq_factor=scaling.high_freq_factor,
+        rope_pretraining_sequence_length=scaling.original_positions,
+        layer_norm_epsilon=spec.norm_epsilon,
+        tie_word_embeddings=spec.tied,
+    )
+    backbone.token_embedding.reverse_dtype = backbone.compute_dtype
+    mask = inputs["padding_mask"] if "padding_mask" in inputs else keras.ops.ones_like(inputs["token_ids"])
+    return LlamaCausalLM(backbone, compile=False)({"token_ids": inputs["token_ids"], "padding_mask": mask})
+
+
 def _rotary_block(spec: Architecture, index: int) -> keras.Layer:
     # keras-hub exports only whole backbones of these families.
-    from keras_hub.src.models.llama.llama_decoder import LlamaTransformerDecoder
     from keras_hub.src.models.mistral.mistral_transformer_decoder import MistralTransformerDecoder
     from keras_hub.src.models.mixtral.mixtral_decoder import MixtralTransformerDecoder
     from keras_hub.src.models.qwen.qwen_decoder import QwenTransformerDecoder
@@ -146,19 +178,8 @@ def _rotary_block(spec: Architecture, index: int) -> keras.Layer:
         "num_query_heads": spec.heads,
         "num_key_value_heads": spec.key_value_heads,
         "rope_max_wavelength": spec.rope_theta,
+        "rope_scaling_factor": spec.rope_linear_factor,
     }
-    if scaling := spec.rope_llama3:
-        return LlamaTransformerDecoder(
-            rope_frequency_adjustment_factor=scaling.factor,
-            rope_low_freq_factor=scaling.low_freq_factor,
-            rope_high_freq_factor=scaling.high_freq_factor,
-            rope_pretraining_sequence_length=scaling.original_positions,
-            **arguments,
-        )
-    # Llama's block ignores head_dim and linear scaling. Mistral's without a window is the same block with both.
-    if spec.family == "llama" and spec.head_dim * spec.heads == spec.hidden and spec.rope_linear_factor == 1:
-        return LlamaTransformerDecoder(**arguments)
-    arguments["rope_scaling_factor"] = spec.rope_linear_factor
     if spec.family == "qwen2":
         return QwenTransformerDecoder(
             use_sliding_window_attention=window is not None, sliding_window_size=window, **arguments
@@ -173,6 +194,7 @@ def _rotary_block(spec: Architecture, index: int) -> keras.Layer:
             sliding_window=window,
             **arguments,
         )
+    # Without a window this is Llama's block too. keras-hub's own ignores head_dim and cannot be saved by itself.
     return MistralTransformerDecoder(head_dim=spec.head_dim, sliding_window=window, **arguments)
 
 
@@ -191,6 +213,8 @@ def _token_embedding(spec: Architecture) -> keras.Layer:
         spec.classes,
         spec.hidden,
         tie_weights=spec.tied,
+        # Left unset, the largest product of the model would run in float32 under mixed precision.
+        reverse_dtype=keras.config.dtype_policy().compute_dtype,
         embeddings_initializer=_initializer(spec),
         name="token_embedding",
     )

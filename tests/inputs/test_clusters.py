@@ -1,0 +1,190 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from whale.errors import InputError
+from whale.inputs.catalogue import CATALOGUE, find_device
+from whale.inputs.clusters import load_cluster
+from whale.ir.cluster import Link
+
+YAML = """\
+format: 1
+nodes:
+  - device: V100-16GB     # a comment
+    devices: 8
+    count: 8
+    link: nvlink
+    network: 35 Gbit/s
+    memory: 15 GiB
+    price_per_hour: 24.5
+"""
+NODE = {"device": "T4", "devices": 2}
+
+
+def shape(cluster):
+    return [(group.device.name, group.count, group.devices) for group in cluster.groups]
+
+
+def one_node(**fields):
+    return load_cluster({"nodes": [NODE | fields]})
+
+
+def test_every_catalogue_name_finds_itself_without_assumptions():
+    for name, entry in CATALOGUE.items():
+        assert find_device(name.lower()) == (entry, ())
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "A100-80GB"),
+        ("NVIDIA A100 80GB PCIe", "A100-PCIe-80GB"),
+        ("NVIDIA A100-PCIE-40GB", "A100-PCIe-40GB"),
+        ("a100_80gb", "A100-80GB"),
+        ("A100 80 GB", "A100-80GB"),
+        ("Tesla V100-SXM2-16GB", "V100-16GB"),
+        ("Tesla P100-PCIE-16GB", "P100-PCIe"),
+        ("Tesla T4", "T4"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA L40S", "L40S"),
+    ],
+)
+def test_names_from_nvidia_smi_are_known(typed, name):
+    assert find_device(typed) == (CATALOGUE[name], ())
+
+
+@pytest.mark.parametrize("name", ["A10G", "L40", "H100 NVL", "A100-60GB", "T4-SXM"])
+def test_a_similar_device_is_not_mistaken_for_a_known_one(name):
+    assert find_device(name) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("64xA100-80GB", [("A100-80GB", 8, 8)]),
+        ("8xV100-32GB+8xP100", [("V100-32GB", 1, 8), ("P100", 1, 8)]),
+        ("12 X h100", [("H100", 1, 8), ("H100", 1, 4)]),
+        ("3xT4", [("T4", 1, 3)]),
+        ("T4", [("T4", 1, 1)]),
+    ],
+)
+def test_shorthands_fill_usual_nodes(text, expected):
+    assert shape(load_cluster(text)) == expected
+
+
+def test_a_shorthand_says_what_it_assumed():
+    assert load_cluster("16xA100").assumptions == (
+        "A100 is taken as A100-40GB; the other is A100-80GB.",
+        "16xA100-40GB is 2 nodes of 8, NVLink at 300 GB/s inside a node, a network of 1600 Gbit/s for each node.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("8xA1000-80GB", "Did you mean A100-80GB"),
+        ("0xT4", "count from 1"),
+        ("99999999xT4", "count from 1"),
+        ("8xT4+", "neither a file nor"),
+        ("mycluster", "neither a file nor"),
+        ("8xT4.yaml", "does not exist"),
+        ("local:0", "as in local:4"),
+        ("local:two", "as in local:4"),
+        ("", "not a cluster"),
+        (8, "not a cluster"),
+    ],
+)
+def test_bad_specs_are_explained(spec, cause):
+    with pytest.raises(InputError, match=cause):
+        load_cluster(spec)
+
+
+def test_a_file_its_json_and_its_content_agree(tmp_path):
+    (tmp_path / "lab.yaml").write_text(YAML)
+    cluster = load_cluster(tmp_path / "lab.yaml")
+    (group,) = cluster.groups
+    assert (cluster.name, cluster.size, cluster.assumptions) == ("lab", 64, ())
+    assert (group.link.bytes_per_s, group.network.bytes_per_s) == (150e9, 35e9 / 8)
+    assert (group.device.memory_bytes, group.price_per_hour) == (15 * 2**30, 24.5)
+
+    node = {"device": "v100-16gb", "devices": "8", "count": 8.0, "network": "35Gbps", "memory": "15G"}
+    content = {"nodes": [node | {"price_per_hour": "24.5", "link": None}]}
+    (tmp_path / "lab.json").write_text(json.dumps(content, indent="\t"))
+    for other in (str(tmp_path / "lab.json"), content, YAML, cluster):
+        assert load_cluster(other).groups == cluster.groups
+
+
+def test_yaml_anchors_merge_and_a_leading_zero_is_not_octal():
+    cluster = load_cluster("nodes:\n- &a {device: T4, devices: 4}\n- <<: *a\n  devices:\t010\n")
+    assert shape(cluster) == [("T4", 1, 4), ("T4", 1, 10)]
+    assert "Each T4 node has a network of 50 Gbit/s." in cluster.assumptions
+
+
+def test_measured_fields_override_the_catalogue():
+    (group,) = one_node(device="cpu", cores=2, float32_tflops=0.1, link="3 GB/s", link_latency="1 ms").groups
+    assert (group.device.float32_flops_per_s, group.device.source) == (1e11, "measured")
+    assert (group.link, group.shared_cores, group.device.memory_bytes) == (Link(3e9, 1e-3), 2, 8 * 2**30)
+
+
+def test_memory_settles_a_vague_name():
+    assert shape(one_node(device="A100", memory="80 GB")) == [("A100-80GB", 1, 2)]
+
+
+def test_a_device_outside_the_catalogue_can_be_described():
+    device = one_node(device="RTX 4090", memory="24G", memory_bandwidth="1 TB/s", float32_tflops=80).groups[0].device
+    assert (device.name, device.memory_bytes_per_s, device.float16_flops_per_s) == ("RTX 4090", 1e12, 80e12)
+    assert device.bfloat16_flops_per_s is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"netwrok": "1 Gbps"}, "Did you mean 'network'"),
+        ({"gpus": 8}, "Did you mean 'devices'"),
+        ({"devices": None}, "devices is missing"),
+        ({"devices": 2.5}, "whole number"),
+        ({"count": True}, "whole number"),
+        ({"count": "1.000"}, "whole number"),
+        ({"network": 35}, "bits or bytes"),
+        ({"memory": 16}, "16 GiB"),
+        ({"link": "nvlink"}, "no NVLink for T4"),
+        ({"link": "infiniband"}, "nvlink, pcie or a rate"),
+        ({"price_per_hour": -1}, "price_per_hour is -1"),
+        ({"cores": 4}, "cpu devices"),
+        ({"device": "RTX 4090"}, "memory_bandwidth and float32_tflops"),
+    ],
+)
+def test_bad_fields_are_named(fields, cause):
+    with pytest.raises(InputError, match=rf"nodes\[0\].*{cause}"):
+        one_node(**fields)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (YAML.replace("format: 1", "format: 2\nracks: 3"), "Upgrade"),
+        (YAML + "    count: 2\n", "line 10: the key 'count' is repeated"),
+        (YAML + "network: 1 Gbps\n", "network describes a node"),
+        (YAML.replace("nodes", "node"), "Did you mean 'nodes'"),
+        (YAML.replace("    count", "\tcount"), "line 5.*no tabs"),
+        (YAML + "---\n" + YAML, "2 documents"),
+        ("format: 1\nnodes: []\n", "write a list"),
+        ("nodes:\n- T4\n", "must hold keys"),
+        ("# nothing\n# yet\n", "is empty"),
+    ],
+)
+def test_bad_documents_are_explained(text, cause):
+    with pytest.raises(InputError, match=cause):
+        load_cluster(text)
+
+
+def test_reading_inputs_does_not_import_tensorflow():
+    script = (
+        "import sys; from whale.inputs import clusters, configs\n"
+        "clusters.load_cluster('local:2'); configs.read_architecture('gpt2')\n"
+        "sys.exit('tensorflow' in sys.modules or 'keras' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
