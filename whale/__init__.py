@@ -1,0 +1,55 @@
+"""Whale planner: a cost model, a parallelism planner and an executor for unchanged Keras models.
+
+Names load on first use, so that importing Whale starts neither TensorFlow nor the database.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING, Any
+
+from whale.errors import InputError, NoFitError, WhaleError
+
+if TYPE_CHECKING:
+    from whale.ir.plan import Plan
+    from whale.ir.profile import Profile
+    from whale.ir.results import Run, Verification
+    from whale.service.plans import estimate, plan, profile
+    from whale.service.runs import run, use_cpu_devices, verify
+
+__all__ = [
+    "InputError",
+    "NoFitError",
+    "Plan",
+    "Profile",
+    "Run",
+    "Verification",
+    "WhaleError",
+    "estimate",
+    "plan",
+    "profile",
+    "run",
+    "use_cpu_devices",
+    "verify",
+]
+
+_MODULES = {
+    "whale.ir.plan": ("Plan",),
+    "whale.ir.profile": ("Profile",),
+    "whale.ir.results": ("Run", "Verification"),
+    "whale.service.plans": ("estimate", "plan", "profile"),
+    "whale.service.runs": ("run", "use_cpu_devices", "verify"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return metadata.version("whale-planner")
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'whale' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -54,7 +54,9 @@ def parse_time(value: object, what: str) -> float:
 
 
 def format_size(size_bytes: float) -> str:
-    return f"{size_bytes / 2**30:.4g} GiB"
+    power = next((power for power in (3, 2, 1) if size_bytes >= 2 ** (10 * power)), 0)
+    amount = size_bytes / 2 ** (10 * power)
+    return f"{amount:{',.0f' if amount >= 1000 else '.4g'}} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def format_bytes_rate(bytes_per_s: float) -> str:

@@ -37,3 +37,11 @@ def from_json(kind: type[T], value: object, what: str) -> T:
 def digest(value: object) -> str:
     """A short, stable identity for a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def check_format(document: object, newest: int, what: str) -> None:
+    version = document.get("format") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{what} has no format number, so Whale did not write it. Write it again with -o.")
+    if version > newest:
+        raise InputError(f"{what} has format {version}, and this Whale reads up to {newest}. Upgrade whale-planner.")

@@ -7,13 +7,9 @@ without Whale.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
 
 from whale.errors import InputError
 from whale.inputs.architecture import Architecture, Llama3Scaling
@@ -22,36 +18,17 @@ PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 
 
 def build(architecture: Architecture, precision: str, input_names: tuple[str, ...] = ()) -> keras.Model:
-    """A Functional model that outputs logits. With `input_names` it takes a dictionary with those keys.
-
-    Inside `keras.StatelessScope(initialize_variables=False)` no weight is allocated.
-    """
+    """A Functional model that outputs logits. With `input_names` it takes a dictionary with those keys."""
     if precision not in PRECISIONS:
         raise InputError(f"Unknown precision {precision!r}. Use one of {', '.join(PRECISIONS)}.")
-    # Fresh counters make Keras's automatic layer names the same however many models the process has built.
-    with (
-        _keras_setting("dtype_policy", keras.DTypePolicy(precision)),
-        _keras_setting("object_name_uids", defaultdict(int)),
-    ):
-        if architecture.family == "resnet50":
-            model = _resnet50(architecture, input_names)
-        else:
-            model = _language_model(architecture, input_names)
-        # An optimizer's step count and learning rate are created from values, which a stateless scope refuses.
-        with _keras_setting("stateless_scope", None):
-            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-            model.compile(optimizer=keras.optimizers.Adam(), loss=loss)
-    return model
-
-
-@contextmanager
-def _keras_setting(name: str, value: object) -> Iterator[None]:
-    previous = global_state.get_global_attribute(name)
-    global_state.set_global_attribute(name, value)
+    previous = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(precision)
     try:
-        yield
+        model = (_resnet50 if architecture.family == "resnet50" else _language_model)(architecture, input_names)
+        model.compile(keras.optimizers.Adam(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     finally:
-        global_state.set_global_attribute(name, previous)
+        keras.config.set_dtype_policy(previous)
+    return model
 
 
 def _resnet50(spec: Architecture, input_names: tuple[str, ...]) -> keras.Model:

@@ -1,0 +1,3 @@
+from whale.cli import main
+
+main()

@@ -1,0 +1,183 @@
+"""Readable tables, in the user's layer names."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from whale.inputs.units import format_size
+
+if TYPE_CHECKING:
+    from whale.ir.plan import Estimate, Plan, Stage
+    from whale.ir.profile import Profile
+    from whale.ir.results import Run, Verification
+
+_MOST_ROWS = 12
+_TIMELINE_WIDTH = 96
+
+
+def _seconds(value: float) -> str:
+    return f"{value * 1e3:.3g} ms" if value < 0.9995 else f"{value:.3g} s" if value < 999 else f"{value:,.0f} s"
+
+
+def _amount(value: float, unit: str = "") -> str:
+    power = next((power for power in range(6, 0, -1) if value >= 999.5 * 1000 ** (power - 1)), 0)
+    return f"{value / 1000**power:.3g} {' kMGTPE'[power].strip()}{unit}".strip()
+
+
+def _table(title: str, headers: str, rows: Iterable[Sequence[str]]) -> Table:
+    """A header that ends in > is a number's, and aligns right."""
+    table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in headers.split("|"):
+        table.add_column(header.rstrip(">"), justify="right" if header.endswith(">") else "left", overflow="fold")
+    listed = list(rows)
+    if len(listed) > _MOST_ROWS + 1:
+        listed[_MOST_ROWS - 3 : -3] = [[f"({len(listed) - _MOST_ROWS} more)"]]
+    for row in listed:
+        table.add_row(*map(Text, row))
+    return table
+
+
+def profile(found: Profile, reused: bool) -> RenderableType:
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in found.op_rows():
+        totals[row["layer"] or "(between layers)"].update(
+            ops=1, parameters=row["parameters"], flops=row["flops"], bytes=row["bytes"]
+        )
+    heaviest = sorted(totals.items(), key=lambda item: -item[1]["flops"])[:_MOST_ROWS]
+    rows = [
+        (layer, str(total["ops"]), f"{total['parameters']:,}", _amount(total["flops"]), format_size(total["bytes"]))
+        for layer, total in heaviest
+    ]
+    per = f"a batch of {found.graph.batch_size}" if found.fixed_batch else "one sample"
+    return Group(
+        Text(f"Profile {found.id} of {found.name} ({'already stored' if reused else 'stored'})", "bold"),
+        f"{found.parameters:,} parameters, {found.trainable_parameters:,} trainable; {len(found.graph.ops):,} ops; "
+        f"{_amount(found.flops_per_sample, 'FLOP')} a sample in forward products\n",
+        _table(f"The heaviest layers' forward pass, for {per}", "Layer|Ops>|Parameters>|FLOPs>|Traffic>", rows),
+    )
+
+
+def _headline(found: Plan) -> Text:
+    length = f", length {found.seq_len}" if found.seq_len else ""
+    return Text.assemble(
+        (f"Plan {found.id}: {found.strategy}\n", "bold"),
+        f"{found.model.name} ({found.model.parameters:,} parameters), batch {found.batch_size}{length}, "
+        f"on {found.devices_used} of {found.cluster.name}'s {found.cluster.size} devices\n",
+    )
+
+
+def plan(found: Plan) -> RenderableType:
+    def candidate(name: str, strategy: str, devices: int, estimate: Estimate) -> list[str]:
+        times = map(_seconds, (estimate.step_time_s, estimate.compute_s, estimate.communication_s, estimate.bubble_s))
+        memory = format_size(estimate.peak_memory_bytes) + ("" if estimate.fits else " (no fit)")
+        return [name, strategy.replace(",", ", ").replace(",  ", ", "), str(devices), *times, memory]
+
+    candidates = [candidate("* this plan", found.strategy, found.devices_used, found.estimate)]
+    candidates += [
+        candidate(a.name, a.strategy, a.devices_used, a.estimate) for a in found.runners_up + found.baselines
+    ]
+    splits = _splits(found)
+    return Group(
+        _headline(found),
+        _table("Predicted", "|Strategy|Devices>|Step>|Compute>|Comm.>|Bubble>|Peak memory>", candidates),
+        _table("Stages", "Stage|Devices|Mesh|Layers", (_stage(n, stage) for n, stage in enumerate(found.stages))),
+        *([_table("Split weights", "Layers|Mesh axes split", splits)] if splits else []),
+        _table(
+            "Predicted memory of each stage's fullest device",
+            "Stage|Weights>|Gradients>|Optimizer>|Activations>|Workspace>|Peak>|Capacity>",
+            (
+                [str(number), *map(format_size, vars(stage.estimate.memory).values())]
+                for number, stage in enumerate(found.stages)
+                if stage.estimate
+            ),
+        ),
+        *([_timeline(found)] if len(found.stages) > 1 else []),
+        *_notes(found),
+        *(f"Assumed: {assumption}" for assumption in found.assumptions),
+        f"Priced {found.search.candidates} candidates in {found.search.seconds:.1f} s. "
+        f"No plan can be more than {found.search.gap:.0%} faster, by this cost model.",
+    )
+
+
+def _notes(found: Plan) -> list[Text]:
+    notes = [*found.notes]
+    if not found.estimate.fits:
+        notes.insert(0, "This plan does not fit in the devices' memory.")
+    if found.whole_ops:
+        more = f" and {len(found.whole_ops) - 5} more" if len(found.whole_ops) > 5 else ""
+        notes.append(f"These ops have no rule and stay whole: {', '.join(found.whole_ops[:5])}{more}.")
+    return [Text(f"Note: {note}", "yellow") for note in notes]
+
+
+def _stage(number: int, stage: Stage) -> list[str]:
+    first, last = stage.devices[0], stage.devices[-1]
+    in_a_row = stage.devices == tuple(range(first, last + 1)) and first < last
+    ends = dict.fromkeys(layer.name.partition("#")[0] for layer in (stage.layers[0], stage.layers[-1]))
+    devices = f"{first}-{last}" if in_a_row else ", ".join(map(str, stage.devices))
+    return [str(number), devices, " x ".join(map(str, stage.mesh)), " to ".join(ends)]
+
+
+def _splits(found: Plan) -> list[list[str]]:
+    """Layers that differ only in their numbers share a row."""
+    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for stage in found.stages:
+        for layer in stage.layers:
+            axes = [(split, size) for split, size in zip(layer.split or (), stage.mesh, strict=False) if size > 1]
+            if any(":" in split for split, _ in axes):
+                said = ", ".join(f"{split.replace(':', ' dim ')} x{size}" for split, size in axes if split != "none")
+                names[re.sub(r"\d+", "*", layer.name), said].append(layer.name)
+    return [
+        [same[0] if len(same) == 1 else f"{pattern} ({len(same)})", said] for (pattern, said), same in names.items()
+    ]
+
+
+def _timeline(found: Plan) -> Table:
+    rows = []
+    scale = _TIMELINE_WIDTH / found.estimate.step_time_s
+    for number, events in enumerate(found.timeline):
+        cells = ["."] * _TIMELINE_WIDTH
+        for event in events:
+            for cell in range(round(event.start_s * scale), min(round(event.end_s * scale), _TIMELINE_WIDTH)):
+                cells[cell] = event.kind[0].upper()
+        rows.append([str(number), "".join(cells)])
+    return _table("Simulated step: Forward, Backward, Update, . idle", "Stage|", rows)
+
+
+def run(result: Run, saved: Path | None) -> RenderableType:
+    rows = [
+        (device.name, str(device.stage), format_size(device.weight_bytes), format_size(device.optimizer_bytes))
+        for device in result.devices
+    ]
+    predicted = result.plan.estimate.step_time_s
+    return Group(
+        _headline(result.plan),
+        _table("Held by each device", "Device|Stage>|Weights>|Optimizer state>", rows),
+        *_notes(result.plan),
+        f"Trained {len(result.losses)} steps; the loss went from {result.losses[0]:.4f} to {result.losses[-1]:.4f}.",
+        f"Step time: {_seconds(result.step_time_s)} measured, {_seconds(predicted)} predicted.",
+        *([f"Saved to {saved}."] if saved else []),
+    )
+
+
+def verification(result: Verification) -> RenderableType:
+    pairs = enumerate(zip(result.losses, result.reference_losses, strict=True), 1)
+    rows = [(str(step), f"{ours:.6f}", f"{theirs:.6f}") for step, (ours, theirs) in pairs]
+    verdict = Text("Passed: the plan trains the weights that stock Keras does.", "green")
+    if not result.passed:
+        verdict = Text(f"Failed: {len(result.failed)} out of tolerance, first {', '.join(result.failed[:3])}.", "red")
+    return Group(
+        _headline(result.plan),
+        _table("Losses", "Step>|Under the plan>|Stock Keras>", rows),
+        *_notes(result.plan),
+        f"The largest difference after {result.steps} steps is {result.max_difference:.3g}, in {result.worst}.",
+        verdict,
+    )

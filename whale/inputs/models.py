@@ -1,0 +1,94 @@
+"""Tell the kinds of MODEL apart, without importing TensorFlow."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from whale.errors import InputError
+from whale.inputs.configs import PRESETS, read_architecture
+from whale.inputs.files import read_json
+from whale.ir.profile import Profile
+
+_FORMS = (
+    "Give file.py:function, module:function, a .keras file, a config.json, a profile's file or id, "
+    f"or a preset: {', '.join(PRESETS)}."
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A preset's name, or a config's path or content."""
+
+    source: str | Mapping[str, object]
+    precision: str
+
+
+@dataclass(frozen=True)
+class KerasFile:
+    path: Path
+
+
+@dataclass(frozen=True)
+class Code:
+    """A function's reference, a builder function, or a Keras model."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class StoredProfile:
+    id: str
+
+
+Buildable = Config | KerasFile | Code
+
+
+def classify(model: object, precision: str | None) -> Buildable | Profile | StoredProfile:
+    found = _classify(model, precision or "float32")
+    if precision and not isinstance(found, Config):
+        raise InputError(
+            "--precision applies to presets and configs only. Your own model sets it, with "
+            "keras.config.set_dtype_policy; a profile keeps the one that it was made with."
+        )
+    return found
+
+
+def _classify(model: object, precision: str) -> Buildable | Profile | StoredProfile:
+    if isinstance(model, Profile):
+        return model
+    if isinstance(model, Mapping):
+        return Profile.from_dict(dict(model)) if "graph" in model else Config(model, precision)
+    if not isinstance(model, str | os.PathLike):
+        if not callable(model):
+            raise InputError(f"A {type(model).__name__} is not a model. {_FORMS}")
+        return Code(model)
+    text = os.fspath(model).strip()
+    path = Path(text).expanduser()
+    if text.lower() in PRESETS:
+        return Config(text.lower(), precision)
+    if path.suffix.lower() == ".keras":
+        if not path.is_file():
+            raise InputError(f"There is no file {text}. Check the path, which starts from {Path.cwd()}.")
+        return KerasFile(path)
+    if path.suffix == ".py" or (re.fullmatch(r".+:\w*", text) and not os.path.exists(path)):
+        return Code(text)
+    if text and os.path.isdir(path):
+        return Config(text, precision)
+    if path.suffix.lower() == ".json" or (not path.suffix and os.path.isfile(path)):
+        content = read_json(path, "model file")
+        if isinstance(content, dict) and "graph" in content:
+            return Profile.from_dict(content, f"The profile {text}")
+        if isinstance(content, dict) and "stages" in content:
+            raise InputError(f"{text} is a plan, not a model. Name the model, and pass this file with --plan.")
+        read_architecture(path)
+        return Config(text, precision)
+    if re.fullmatch(r"[0-9a-f]{16}", text):
+        return StoredProfile(text)
+    close = difflib.get_close_matches(text.lower(), PRESETS, n=1)
+    raise InputError(f"Unknown model {text!r}. {f'Did you mean {close[0]}? ' if close else ''}{_FORMS}")

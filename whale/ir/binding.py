@@ -1,0 +1,94 @@
+"""Between a plan's layer names and a graph's units. Op placements are never stored: they are derived on load."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from math import prod
+
+from whale.errors import InputError
+from whale.ir import records
+from whale.ir.layout import Mesh
+from whale.ir.plan import Layer, Plan
+from whale.ir.program import Assignment
+from whale.ir.structure import Structure
+from whale.ir.units import BATCH, NOTHING
+
+
+def layers_digest(structure: Structure) -> str:
+    return records.digest([unit.name for unit in structure.units])
+
+
+def name_layers(structure: Structure, assignment: Assignment) -> list[tuple[Layer, ...]]:
+    spans = pairwise((*assignment.starts, len(structure.units)))
+    return [tuple(Layer(structure.units[i].name, assignment.splits.get(i)) for i in range(*span)) for span in spans]
+
+
+def bind(plan: Plan, structure: Structure) -> Assignment:
+    """Check a plan against a graph, and return its decisions. It may have been edited, or made by another Keras."""
+    meshes = _meshes(plan)
+    listed = [(number, layer) for number, stage in enumerate(plan.stages) for layer in stage.layers]
+    by_name = {layer.name: (number, layer) for number, layer in listed}
+    if len(by_name) < len(listed):
+        twice = next(layer.name for number, layer in listed if by_name[layer.name][1] is not layer)
+        raise InputError(f"The plan lists the layer {twice} twice. Keep it in one stage.")
+    units = structure.units
+    same_graph = plan.model.layers_digest == layers_digest(structure)
+    renamed = any(units[index].name not in by_name for index in structure.leaders if units[index].weight_splits)
+    if renamed and not same_graph and len(listed) == len(units):  # as when Keras numbers a second copy's layers on
+        by_name = {unit.name: found for unit, found in zip(units, listed, strict=True)}
+    elif same_graph and (unknown := by_name.keys() - {unit.name for unit in units}):
+        raise InputError(f"The plan lists {min(unknown)}, which is no layer of the model. Correct or remove it.")
+    starts: list[int] = []
+    splits: dict[int, tuple[str, ...]] = {}
+    for index, unit in enumerate(units):
+        if unit.name not in by_name and (same_graph or unit.weight_splits):
+            raise InputError(f"The plan does not place the layer {unit.name}. Add it to a stage, or plan again.")
+        stage, layer = by_name.get(unit.name, (max(len(starts) - 1, 0), Layer(unit.name)))
+        if stage == len(starts):
+            starts.append(index)
+        elif stage != len(starts) - 1:
+            raise InputError(f"The plan puts {unit.name} in stage {stage}, out of the model's order. Keep that order.")
+        if unit.leader == index:
+            splits[index] = _split(layer, list(unit.weight_splits), len(meshes[0].shape), same_graph)
+        elif layer.split is not None and same_graph:
+            raise InputError(f"{unit.name} splits as its input does, so the plan cannot set its split. Remove that.")
+    if len(starts) < len(meshes):
+        raise InputError(f"Stage {len(starts)} of the plan has no layer of the model. Give it one, or remove it.")
+    for start in starts:
+        if structure.crossing_bytes[start] == float("inf"):
+            raise InputError(f"The plan starts a stage at {units[start].name}, inside a loop. Move the cut.")
+    if plan.micro_batch_samples < 1:
+        raise InputError(f"The plan's micro_batch_samples is {plan.micro_batch_samples}. Make it at least 1.")
+    rows = plan.micro_batch_samples if plan.micro_batch_samples < plan.batch_size else None
+    return Assignment(meshes, tuple(starts), splits, rows, plan.schedule, plan.recompute == "full")
+
+
+def _meshes(plan: Plan) -> tuple[Mesh, ...]:
+    devices = [device for stage in plan.stages for device in stage.devices]
+    if not devices or len(set(devices)) < len(devices):
+        raise InputError("The plan's stages must have devices, and share none. Give each device to one stage.")
+    if min(devices) < 0 or max(devices) >= plan.cluster.size:
+        raise InputError(
+            f"The plan uses devices {min(devices)} to {max(devices)}, but {plan.cluster.name} has only 0 to "
+            f"{plan.cluster.size - 1}. Use the cluster that it was made for, or plan again."
+        )
+    for number, stage in enumerate(plan.stages):
+        if min(stage.mesh, default=0) < 1 or prod(stage.mesh) != len(stage.devices):
+            raise InputError(
+                f"Stage {number} has {len(stage.devices)} devices, but its mesh is {list(stage.mesh)}. Make them agree."
+            )
+        if len(stage.mesh) != len(plan.stages[0].mesh):
+            raise InputError(f"Stage {number}'s mesh has another number of axes than stage 0's. Add axes of size 1.")
+    return tuple(Mesh(stage.devices, stage.mesh) for stage in plan.stages)
+
+
+def _split(layer: Layer, weight_splits: list[str], axes: int, same_graph: bool) -> tuple[str, ...]:
+    if layer.split is None and not same_graph:
+        return (BATCH, *[NOTHING] * (axes - 1))
+    options = [BATCH, NOTHING, *weight_splits]
+    if layer.split is None or len(layer.split) != axes or not set(layer.split) <= set(options):
+        raise InputError(
+            f"The plan's split for {layer.name} is {list(layer.split or ())}. "
+            f"Give one of {', '.join(options)} for each of the mesh's {axes} axes."
+        )
+    return layer.split

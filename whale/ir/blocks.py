@@ -1,0 +1,102 @@
+"""Repeated blocks, found by structure, and the segments that recomputation replays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import isqrt
+
+import numpy as np
+
+from whale.ir.graph import Graph
+from whale.ir.units import Unit
+
+_LONGEST_BLOCK = 400  # units
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """`count` equal blocks of `length` units each, from unit `start`."""
+
+    start: int
+    length: int
+    count: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length * self.count
+
+
+def crossing_bytes(graph: Graph, units: Sequence[Unit], unit_of_op: Sequence[int]) -> np.ndarray:
+    """For each position, the bytes made before that unit and needed from it on. A loop's state cannot cross at all."""
+    change = np.zeros(len(units) + 2)
+    barred = np.zeros(len(units) + 2)
+    for tensor, index in graph.producer.items():
+        first, last = unit_of_op[index] + 1, unit_of_op[graph.consumers.get(tensor, [index])[-1]] + 1
+        total, amount = (
+            (barred, 1) if graph.tensors[tensor].dtype == "variant" else (change, graph.tensors[tensor].bytes)
+        )
+        total[first] += amount
+        total[last] -= amount
+    return np.where(np.cumsum(barred) > 0, np.inf, np.cumsum(change))[:-1]
+
+
+def find_repeats(graph: Graph, units: Sequence[Unit], crossing: np.ndarray) -> tuple[Repeat, ...]:
+    kinds: dict[object, int] = {}
+    signature = np.array([kinds.setdefault(_structure(graph, unit, i), len(kinds)) for i, unit in enumerate(units)])
+    weighted = np.cumsum([0, *(bool(unit.weight_splits) for unit in units)])
+    found: list[Repeat] = []
+    pending = [(0, len(units))]
+    while pending:
+        low, high = pending.pop()
+        repeat = _longest_repeat(signature, weighted, crossing, low, high)
+        if repeat:
+            found.append(repeat)
+            pending += [(low, repeat.start), (repeat.stop, high)]
+    return tuple(sorted(found, key=lambda repeat: repeat.start))
+
+
+def _structure(graph: Graph, unit: Unit, index: int) -> object:
+    ops = (graph.ops[position] for position in unit.ops)
+    # The tensors' shapes and the gradient's presence decide an op's cost; its own constants do not.
+    described = tuple((op.type, op.backward is None, *(graph.tensors[t] for t in op.operands)) for op in ops)
+    return described, unit.leader == index, tuple(unit.weight_splits)
+
+
+def _longest_repeat(
+    signature: np.ndarray, weighted: np.ndarray, crossing: np.ndarray, low: int, high: int
+) -> Repeat | None:
+    best, spare = None, 0
+    for length in range(1, min((high - low) // 2, _LONGEST_BLOCK) + 1):
+        same = signature[low : high - length] == signature[low + length : high]
+        edges = np.flatnonzero(np.diff(same, prepend=False, append=False)).reshape(-1, 2)
+        if not len(edges):
+            continue
+        first, last = map(int, edges[np.argmax(edges[:, 1] - edges[:, 0])])
+        count, rest = divmod(last - first + length, length)
+        start = low + first
+        covers_more = best is None or count * length > best.count * best.length
+        if count > 1 and covers_more and weighted[start + length] > weighted[start]:
+            best, spare = Repeat(start, length, count), rest
+    if best is None:
+        return None
+    # Where the run allows several phases, blocks meet where the least crosses.
+    shift = int(np.argmin(crossing[best.start + best.length :][: spare + 1]))
+    return Repeat(best.start + shift, best.length, best.count)
+
+
+def find_segments(units: Sequence[Unit], repeats: Sequence[Repeat], crossing: np.ndarray) -> tuple[int, ...]:
+    """Return the first unit of each segment: a repeated block, or about the square root of the other leaders."""
+    leaders = [index for index, unit in enumerate(units) if unit.weight_splits]
+    size = max(1, min(4, isqrt(len(leaders))))
+    starts = {repeat.start + k * repeat.length for repeat in repeats for k in range(repeat.count + 1)}
+    loose = [index for index in leaders if not any(r.start <= index < r.stop for r in repeats)]
+    stride = max(size, isqrt(len(loose)))
+    for at in range(stride, len(loose), stride):
+        starts.add(min(loose[at : at + (stride + 1) // 2], key=lambda index: crossing[index]))
+    chosen = [0]
+    for start in sorted(starts):
+        enough = np.searchsorted(leaders, start) - np.searchsorted(leaders, chosen[-1]) >= size
+        if start < len(units) and enough and np.isfinite(crossing[start]):
+            chosen.append(start)
+    return tuple(chosen)

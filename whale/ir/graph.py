@@ -1,0 +1,216 @@
+"""A computation as a flat list of ops over numbered tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Literal
+
+from whale.errors import InputError
+
+Shape = tuple[int, ...]
+Family = Literal["elementwise", "view", "product", "lookup", "reduction", "other", "whole"]
+
+UNKNOWN = -1  # the size of a dim that depends on values
+WHOLE = -1  # the factor of a dim that cannot be split
+
+_ITEM_BYTES = {
+    **dict.fromkeys(("bool", "int8", "uint8"), 1),
+    **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "int32", "uint32"), 4),
+    "complex128": 16,
+}
+
+
+def elements(shape: Iterable[int]) -> int:
+    """Count a shape's elements; an unknown dim counts as one."""
+    return abs(prod(shape))
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: Shape
+    dtype: str
+
+    @property
+    def item_bytes(self) -> int:
+        return _ITEM_BYTES.get(self.dtype, 8)
+
+    @property
+    def bytes(self) -> int:
+        return elements(self.shape) * self.item_bytes
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What an op computes, as factors over the dims of its operands (inputs, then outputs), like an einsum.
+
+    Dims that carry the same factor correspond, so the op can run on matching slices of them. An output that lacks
+    the factor is then a partial sum if the factor is in `sums`.
+    """
+
+    family: Family
+    dims: tuple[tuple[int, ...], ...]
+    sums: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What the op's gradient costs, in terms that hold for any shard of it."""
+
+    gradients: tuple[int, ...]  # the inputs that receive a gradient
+    saves: tuple[int, ...]  # the operands whose values it needs
+    kernels: int
+    flops_ratio: float  # to the forward FLOPs
+    passes: tuple[float, ...]  # memory traffic, in multiples of each operand's size
+    linear: bool = True  # false for a custom gradient that must see the whole of its incoming gradient
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    type: str
+    layer: str  # the path of the user's layer, for display and for plan files
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    rule: Rule
+    flops: int = 0
+    backward: Backward | None = None
+    # "host": needs strings or a resource; "random": draws anew on each run; "statistic": a BatchNorm mean.
+    trait: Literal["host", "random", "statistic"] | None = None
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return self.inputs + self.outputs
+
+
+@dataclass(frozen=True)
+class Update:
+    """What the optimizer spends on one whole variable in a step."""
+
+    state_bytes: int
+    kernels: int
+    traffic_bytes: int
+    densifications: int = 0  # how often it sums a sparse gradient into a dense one
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    tensor: int
+    role: Literal["trainable", "frozen", "seed"]
+    assigned: int | None = None  # the tensor that becomes its value after the step
+    update: Update | None = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Ops in an order that can run. A tensor that is no input, variable or op output is a constant."""
+
+    tensors: tuple[Tensor, ...]
+    ops: tuple[Op, ...]
+    inputs: tuple[int, ...]
+    variables: tuple[Variable, ...]
+    loss: int | None = None
+
+    @cached_property
+    def producer(self) -> dict[int, int]:
+        return {tensor: index for index, op in enumerate(self.ops) for tensor in op.outputs}
+
+    @cached_property
+    def consumers(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for index, op in enumerate(self.ops):
+            for tensor in dict.fromkeys(op.inputs):
+                found.setdefault(tensor, []).append(index)
+        return found
+
+    @cached_property
+    def variable_of(self) -> dict[int, int]:
+        return {variable.tensor: index for index, variable in enumerate(self.variables)}
+
+    @cached_property
+    def differentiated(self) -> frozenset[int]:
+        """The tensors that receive a gradient."""
+        found = {op.inputs[position] for op in self.ops if op.backward for position in op.backward.gradients}
+        return frozenset(found | {self.loss} if self.loss is not None else found)
+
+    @cached_property
+    def from_data(self) -> frozenset[int]:
+        return self.downstream(self.inputs)
+
+    @cached_property
+    def from_weights(self) -> frozenset[int]:
+        return self.downstream(variable.tensor for variable in self.variables if variable.role != "seed")
+
+    @property
+    def batch_size(self) -> int:
+        return self.tensors[self.inputs[0]].shape[0]
+
+    def is_constant(self, tensor: int) -> bool:
+        return tensor not in self.producer and tensor not in self.variable_of and tensor not in self.inputs
+
+    def downstream(self, sources: Iterable[int]) -> frozenset[int]:
+        """Return `sources` and every tensor computed from them."""
+        found = set(sources)
+        for op in self.ops:
+            if not found.isdisjoint(op.inputs):
+                found.update(op.outputs)
+        return frozenset(found)
+
+    def upstream(self, targets: Iterable[int]) -> set[int]:
+        """Return the indices of the ops that `targets` are computed by."""
+        found: set[int] = set()
+        pending = list(targets)
+        while pending:
+            index = self.producer.get(pending.pop())
+            if index is not None and index not in found:
+                found.add(index)
+                pending.extend(self.ops[index].inputs)
+        return found
+
+    def with_batch_size(self, batch_size: int) -> Graph:
+        """Resize a graph whose own batch size is a prime that divides only the sizes which grow with the batch."""
+        symbol = self.batch_size
+
+        def resize(size: int) -> int:
+            return resize(size // symbol) * batch_size if size > 0 and size % symbol == 0 else size
+
+        resized = {tensor: Tensor(tuple(map(resize, tensor.shape)), tensor.dtype) for tensor in set(self.tensors)}
+        return replace(
+            self,
+            tensors=tuple(resized[tensor] for tensor in self.tensors),
+            ops=tuple(replace(op, flops=resize(op.flops)) for op in self.ops),
+        )
+
+    def with_local_statistics(self) -> Graph:
+        """Let BatchNorm take the mean of the samples at hand for that of the batch, which changes the maths."""
+        ops = (replace(op, rule=replace(op.rule, sums=())) if op.trait == "statistic" else op for op in self.ops)
+        return replace(self, ops=tuple(ops))
+
+    def check(self) -> None:
+        """Refuse a graph that is not well formed, such as one from a damaged profile."""
+        count = len(self.tensors)
+        named = [*self.inputs, *(variable.tensor for variable in self.variables), self.loss]
+        named += [variable.assigned for variable in self.variables if variable.assigned is not None]
+        if not self.inputs or any(tensor is None or not 0 <= tensor < count for tensor in named):
+            raise InputError("The profile's inputs, variables or loss are not in its graph. Profile the model again.")
+        for index, op in enumerate(self.ops):
+            known = all(0 <= tensor < count for tensor in op.operands)
+            if (
+                not known
+                or [len(self.tensors[tensor].shape) for tensor in op.operands] != list(map(len, op.rule.dims))
+                or any(self.producer.get(tensor, -1) >= index for tensor in op.inputs)
+            ):
+                raise InputError(f"The profile's op {op.name} does not match its tensors. Profile the model again.")
+
+
+def traffic_bytes(op: Op, operand_bytes: list[int]) -> int:
+    """Bytes that one run of `op` reads and writes, given the size of each operand."""
+    if op.rule.family == "view":
+        return 0
+    if op.rule.family == "lookup":  # it touches only the part of its first input that it copies
+        return sum(operand_bytes[1:]) + sum(operand_bytes[len(op.inputs) :])
+    return sum(operand_bytes)

@@ -1,0 +1,110 @@
+"""Meshes of devices, the placement of a tensor on each mesh axis, and the pieces that move between two layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import product
+from typing import Literal, NamedTuple
+
+from whale.ir.graph import Shape
+
+Box = tuple[tuple[int, int], ...]  # start and stop in each dim
+
+
+class Placement(NamedTuple):
+    kind: Literal["replicated", "partial", "sharded"]
+    dim: int = -1
+    parts: int = 0  # the dim is this many equal parts, and a shard is a whole number of them
+
+
+REPLICATED = Placement("replicated")
+PARTIAL = Placement("partial")
+Layout = tuple[Placement, ...]  # by mesh axis
+
+
+@dataclass(frozen=True)
+class Mesh:
+    devices: tuple[int, ...]  # the last axis varies fastest
+    shape: Shape
+
+    @cached_property
+    def coordinates(self) -> list[tuple[int, ...]]:
+        return list(product(*map(range, self.shape)))
+
+    def groups(self, axes: Sequence[int]) -> list[list[int]]:
+        """Return the sets of ranks (positions in `devices`) that differ only along `axes`."""
+        found: dict[tuple[int, ...], list[int]] = {}
+        for rank, place in enumerate(self.coordinates):
+            found.setdefault(tuple(c for axis, c in enumerate(place) if axis not in axes), []).append(rank)
+        return list(found.values())
+
+
+def summed(layout: Layout) -> Layout:
+    return tuple(REPLICATED if placement == PARTIAL else placement for placement in layout)
+
+
+def gradient_layout(layout: Layout) -> Layout:
+    """Each replica of a tensor yields a part of its gradient, and each part of a sum gets the whole gradient."""
+    dual = {REPLICATED: PARTIAL, PARTIAL: REPLICATED}
+    return tuple(dual.get(placement, placement) for placement in layout)
+
+
+def axes_of(layout: Layout, placement: Placement, mesh_shape: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis, found in enumerate(layout) if found == placement and mesh_shape[axis] > 1)
+
+
+@lru_cache(maxsize=1 << 16)
+def box(shape: Shape, layout: Layout, mesh_shape: Shape, place: tuple[int, ...]) -> Box:
+    """Return the part of a tensor that one device holds. Earlier devices take the spare parts of an uneven split."""
+    bounds = [(0, size) for size in shape]
+    for placement, size, coordinate in zip(layout, mesh_shape, place, strict=True):
+        if placement.kind == "sharded":
+            start, stop = bounds[placement.dim]
+            part = shape[placement.dim] // placement.parts
+            each, spare = divmod((stop - start) // part, size)
+            start += part * (each * coordinate + min(coordinate, spare))
+            bounds[placement.dim] = (start, start + part * (each + (coordinate < spare)))
+    return tuple(bounds)
+
+
+def extent(bounds: Box) -> Shape:
+    return tuple(stop - start for start, stop in bounds)
+
+
+@lru_cache(maxsize=1 << 16)
+def largest_shard(shape: Shape, layout: Layout, mesh_shape: Shape) -> Shape:
+    return extent(box(shape, layout, mesh_shape, (0,) * len(mesh_shape)))
+
+
+def boxes(shape: Shape, layout: Layout, mesh: Mesh) -> list[Box]:
+    return [box(shape, layout, mesh.shape, place) for place in mesh.coordinates]
+
+
+class Piece(NamedTuple):
+    source: int  # ranks
+    target: int
+    bounds: Box
+
+
+def route(shape: Shape, source: Layout, source_mesh: Mesh, target: Layout, target_mesh: Mesh) -> list[Piece]:
+    """List the pieces whose sum gives each target device its box.
+
+    Of equal replicas, a device reads from the one at its own coordinates. Reading the same pieces the other way round
+    is the route's gradient.
+    """
+    held = boxes(shape, source, source_mesh)
+    replicas = axes_of(source, REPLICATED, source_mesh.shape)
+    pieces = []
+    for rank, (place, wanted) in enumerate(
+        zip(target_mesh.coordinates, boxes(shape, target, target_mesh), strict=True)
+    ):
+        for other, at in enumerate(source_mesh.coordinates):
+            if any(at[axis] != place[axis] % source_mesh.shape[axis] for axis in replicas):
+                continue
+            pairs = list(zip(wanted, held[other], strict=True))
+            shared = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in pairs)
+            if all(start < stop or a == b for (start, stop), (a, b) in zip(shared, pairs, strict=True)):
+                pieces.append(Piece(other, rank, shared))
+    return pieces

@@ -1,0 +1,133 @@
+"""A plan as users see and store it: decisions by layer name, with what the cost model predicts for them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from whale.ir import records
+from whale.ir.cluster import Cluster
+from whale.ir.schedule import ScheduleName
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The fullest device of a stage, at its peak."""
+
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    activation_bytes: int
+    workspace_bytes: int  # temporaries, and the runtime's reserve
+    peak_bytes: int
+    capacity_bytes: int
+
+
+@dataclass(frozen=True)
+class StageEstimate:
+    compute_s: float
+    communication_s: float
+    bubble_s: float
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A prediction. The three parts of the time are the busiest stage's, and `memory` is the fullest device's."""
+
+    step_time_s: float
+    compute_s: float
+    communication_s: float
+    bubble_s: float
+    samples_per_s: float
+    peak_memory_bytes: int
+    memory: Memory
+    fits: bool
+
+
+class Event(NamedTuple):
+    kind: Literal["forward", "backward", "update"]
+    micro_batch: int | None
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    # For each mesh axis: "batch", "none", or a weight and its dim, as in "kernel:1". None: it follows its input.
+    split: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    devices: tuple[int, ...]
+    mesh: tuple[int, ...]
+    layers: tuple[Layer, ...]
+    estimate: StageEstimate | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    parameters: int
+    fingerprint: str
+    layers_digest: str  # of the names in `stages`, to tell an edited plan from a changed Keras
+    profile: str
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A baseline or a runner-up."""
+
+    name: str
+    strategy: str
+    devices_used: int
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Search:
+    seconds: float
+    gap: float  # to a lower bound on any plan's predicted step time; 0.01 is 1%
+    candidates: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    format: int
+    id: str
+    model: Model
+    strategy: str
+    batch_size: int
+    seq_len: int | None
+    devices_used: int
+    micro_batch_samples: int  # over all replicas
+    schedule: ScheduleName
+    recompute: Literal["none", "full"]
+    local_batch_norm: bool
+    exact: bool  # it trains the weights that one device would
+    estimate: Estimate
+    search: Search
+    cluster: Cluster = field(repr=False)
+    stages: tuple[Stage, ...] = field(repr=False)
+    baselines: tuple[Alternative, ...] = field(default=(), repr=False)
+    runners_up: tuple[Alternative, ...] = field(default=(), repr=False)
+    whole_ops: tuple[str, ...] = ()  # ops without a rule, which every device of their stage runs in full
+    notes: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = field(default=(), repr=False)
+    timeline: tuple[tuple[Event, ...], ...] = field(default=(), repr=False)  # by stage
+
+    def to_dict(self) -> dict[str, Any]:
+        document: dict[str, Any] = records.to_json(self)
+        for layer in (layer for stage in document["stages"] for layer in stage["layers"]):
+            if layer["split"] is None:
+                del layer["split"]
+        return document
+
+    @classmethod
+    def from_dict(cls, document: object, what: str = "The plan") -> Plan:
+        records.check_format(document, FORMAT, what)
+        return records.from_json(cls, document, what)

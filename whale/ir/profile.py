@@ -1,0 +1,111 @@
+"""A profile: a model's graph with its costs, for every batch size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from whale.errors import InputError
+from whale.ir import records
+from whale.ir.graph import Graph, Op, elements, traffic_bytes
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What `whale.profile` returns. Pass it wherever a MODEL is planned or estimated."""
+
+    id: str
+    name: str
+    graph: Graph = field(repr=False)
+    # True when the graph does not scale with the batch, and so holds for its own batch size only.
+    fixed_batch: bool = False
+    seq_len: int | None = None
+    format: int = FORMAT
+
+    @property
+    def parameters(self) -> int:
+        """Trainable and frozen weights, as Keras counts them."""
+        graph = self.graph
+        return sum(elements(graph.tensors[v.tensor].shape) for v in graph.variables if v.role != "seed")
+
+    @property
+    def trainable_parameters(self) -> int:
+        graph = self.graph
+        return sum(elements(graph.tensors[v.tensor].shape) for v in graph.variables if v.role == "trainable")
+
+    @property
+    def flops_per_sample(self) -> int:
+        """Forward FLOPs of the matrix products and convolutions, a multiply-add counting as two."""
+        graph = self.smallest_graph
+        return sum(op.flops for op in graph.ops if op.rule.family == "product") // graph.batch_size
+
+    @cached_property
+    def smallest_graph(self) -> Graph:
+        return self.graph if self.fixed_batch else self.graph.with_batch_size(1)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The model's identity as far as a plan depends on it. It outlives changes of op and of automatic name."""
+        graph = self.graph
+        weights = [(graph.tensors[v.tensor], v.role) for v in graph.variables if v.role != "seed"]
+        return records.digest(weights)
+
+    def at(self, batch_size: int) -> Graph:
+        if not self.fixed_batch:
+            return self.graph.with_batch_size(batch_size)
+        if batch_size != self.graph.batch_size:
+            raise InputError(
+                f"{self.name} does not scale with its batch, and this profile is for a batch of "
+                f"{self.graph.batch_size}, not {batch_size}. Profile the model with --batch-size {batch_size}."
+            )
+        return self.graph
+
+    def op_rows(self) -> list[dict[str, Any]]:
+        """Each op's FLOPs, bytes, shapes and parameters: for one sample, or for the fixed batch."""
+        graph = self.smallest_graph
+        rows = []
+        for index, op in enumerate(graph.ops):
+            first_used = [t for t in set(op.inputs) if t in graph.variable_of and graph.consumers[t][0] == index]
+            weights = [t for t in first_used if graph.variables[graph.variable_of[t]].role != "seed"]
+            rows.append(
+                {
+                    "name": op.name,
+                    "type": op.type,
+                    "layer": op.layer,
+                    "flops": op.flops,
+                    "backward_flops": round(op.flops * op.backward.flops_ratio) if op.backward else 0,
+                    "bytes": traffic_bytes(op, [graph.tensors[tensor].bytes for tensor in op.operands]),
+                    "parameters": sum(elements(graph.tensors[tensor].shape) for tensor in weights),
+                    **self._shapes(op),
+                }
+            )
+        return rows
+
+    def _shapes(self, op: Op) -> dict[str, list[list[int | str]]]:
+        def symbolic(tensor: int) -> list[int | str]:
+            pairs = zip(self.smallest_graph.tensors[tensor].shape, self.graph.tensors[tensor].shape, strict=True)
+            return [one if one == traced else _with_batch(one, traced // one, self.graph) for one, traced in pairs]
+
+        return {"input_shapes": list(map(symbolic, op.inputs)), "output_shapes": list(map(symbolic, op.outputs))}
+
+    def to_dict(self) -> dict[str, Any]:
+        totals = {name: getattr(self, name) for name in ("parameters", "trainable_parameters", "flops_per_sample")}
+        return {"format": self.format, "id": self.id, **totals, **records.to_json(self, compact=True)}
+
+    @classmethod
+    def from_dict(cls, document: object, what: str = "The profile") -> Profile:
+        records.check_format(document, FORMAT, what)
+        profile = records.from_json(cls, document, what)
+        profile.graph.check()
+        return profile
+
+
+def _with_batch(size: int, growth: int, graph: Graph) -> str:
+    factors = [str(size)] if size > 1 else []
+    while growth > 1:
+        factors.append("batch")
+        growth //= graph.batch_size
+    return "*".join(factors)

@@ -1,0 +1,208 @@
+"""Lower a plan's decisions to instructions. The cost model prices, and the executor runs, this very list."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from whale.errors import InputError
+from whale.ir.dimensions import Dim
+from whale.ir.graph import Shape, elements
+from whale.ir.instructions import HOST, Compute, Home, Instruction, Move, Split, bridge, on_host, place
+from whale.ir.layout import REPLICATED, Layout, Mesh, largest_shard, summed
+from whale.ir.schedule import Schedule, ScheduleName, make_schedule
+from whale.ir.structure import Structure
+from whale.ir.units import BATCH
+
+Stored = Mapping[int, Mapping[int, Layout]]  # for each variable, its layout in each stage that holds it
+Segment = tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A plan's decisions, bound to the units of one graph."""
+
+    meshes: tuple[Mesh, ...]  # by stage; all have the same number of axes
+    starts: tuple[int, ...]  # each stage's first unit
+    splits: Mapping[int, tuple[str, ...]]  # for each leader, what each axis splits
+    micro_batch_rows: int | None = None  # samples in one micro-batch, over all replicas
+    schedule: ScheduleName = "1f1b"
+    recompute: bool = False
+
+    def micro_batches(self, batch_size: int) -> list[int]:
+        rows = self.micro_batch_rows or batch_size
+        return [min(rows, batch_size - start) for start in range(0, batch_size, rows)]
+
+
+class Program:
+    """The instructions for one micro-batch of `rows` samples. Each part is derived when it is first asked for."""
+
+    def __init__(self, structure: Structure, assignment: Assignment, rows: int, stored: Stored | None = None) -> None:
+        self.structure, self.graph, self.assignment, self.rows = structure, structure.graph, assignment, rows
+        self.timing = structure.micro_batched if rows < self.graph.batch_size else structure.whole_batch
+        self.axes = len(assignment.meshes[0].shape)
+        self.meshes = {**dict(enumerate(assignment.meshes)), HOST: Mesh((HOST,), (1,) * self.axes)}
+        self._given = stored
+        self._holders: dict[int, dict[int, Layout]] = {}
+        self._computes: dict[int, Compute] = {}
+        self._choices: dict[int, tuple[Dim | str | None, ...]] = {}
+
+    def stage_of(self, op: int) -> int:
+        if op in self.timing.host_ops:
+            return HOST
+        return bisect_right(self.assignment.starts, self.structure.unit_of_op[op]) - 1
+
+    def shape(self, tensor: int, home: Home) -> Shape:
+        """The tensor's shape over the whole mesh, in this micro-batch."""
+        shape = self.graph.tensors[tensor].shape
+        if home.row_dim is None:
+            return shape
+        dim = home.row_dim
+        return (*shape[:dim], shape[dim] // self.graph.batch_size * self.rows, *shape[dim + 1 :])
+
+    def shard_bytes(self, tensor: int, home: Home) -> int:
+        """The bytes of the tensor on the device that has the most of it."""
+        shard = largest_shard(self.shape(tensor, home), home.layout, self.meshes[home.stage].shape)
+        return elements(shard) * self.graph.tensors[tensor].item_bytes
+
+    def compute(self, index: int) -> Compute:
+        if index not in self._computes:
+            stage = self.stage_of(index)
+            splits = self._splits(index, self.meshes[stage].shape)
+            homes = place(self.graph.ops[index], stage, splits, self.timing.factors.get(index))
+            self._computes[index] = Compute(index, splits, homes)
+        return self._computes[index]
+
+    def _choice(self, unit: int) -> tuple[Dim | str | None, ...]:
+        """What a unit splits on each axis: the batch, one of its own classes of dims, or nothing."""
+        units, chain = self.structure.units, []
+        at: int | None = unit
+        while at is not None and at not in self._choices:
+            chain.append(at)
+            at = units[at].source
+        for index in reversed(chain):
+            source = units[index].source
+            asked = self.assignment.splits[index] if source is None else self._choices[source]
+            known: Mapping[Dim, Dim] | Mapping[str, Dim] = units[index].weight_splits or units[index].inherited
+            lookup: dict[object, Dim | str] = {BATCH: BATCH, **known}  # type: ignore[dict-item]
+            self._choices[index] = tuple(lookup.get(name) for name in asked)
+        return self._choices[unit]
+
+    def _splits(self, index: int, mesh_shape: Shape) -> tuple[Split | None, ...]:
+        structure = self.structure
+        unit = structure.unit_of_op[index]
+        splits: list[Split | None] = []
+        ways: dict[int, int] = {}
+        for choice, size in zip(self._choice(unit), mesh_shape, strict=True):
+            splits.append(None)
+            if size == 1 or choice is None:
+                continue
+            if isinstance(choice, str):
+                factor = structure.dimensions.factor(index, structure.batch)
+            else:
+                factor = structure.units[unit].dimensions.factor(index, choice)
+            if factor is None:
+                continue
+            name = structure.dimensions.classes[index][factor]
+            parts = structure.dimensions.parts[name]
+            if name == structure.batch and self.rows < self.graph.batch_size:
+                parts = self.rows if factor == self.timing.factors[index] else 1
+            if parts >= ways.get(factor, 1) * size:  # no device gets an empty shard
+                ways[factor] = ways.get(factor, 1) * size
+                splits[-1] = Split(factor, parts)
+        return tuple(splits)
+
+    def holders(self, variable: int) -> Mapping[int, Layout]:
+        """Each stage that uses a variable stores it as its first op needs it. The first such stage updates it."""
+        if self._given is not None:
+            return self._given[variable]
+        if variable not in self._holders:
+            tensor, whole = self.graph.variables[variable].tensor, (REPLICATED,) * self.axes
+            found: dict[int, Layout] = {}
+            for index in self.graph.consumers.get(tensor, []):
+                home = self.compute(index).homes[self.graph.ops[index].inputs.index(tensor)]
+                found.setdefault(home.stage, home.layout if home.row_dim is None else whole)
+            seed = self.graph.variables[variable].role == "seed"
+            self._holders[variable] = {HOST: whole} if seed else found or {0: whole}
+        return self._holders[variable]
+
+    @cached_property
+    def stored(self) -> Stored:
+        return {index: self.holders(index) for index in range(len(self.graph.variables))}
+
+    def home(self, tensor: int, stage: int) -> Home:
+        """Where a stage finds a tensor."""
+        if tensor in self.graph.variable_of:
+            holders = self.holders(self.graph.variable_of[tensor])
+            if stage not in holders and HOST not in holders:
+                name = self.graph.variables[self.graph.variable_of[tensor]].name
+                raise InputError(f"For a batch of this shape, stage {stage} needs {name} too. Plan with one stage.")
+            return Home(stage, holders[stage]) if stage in holders else on_host(self.axes)
+        if tensor not in self.graph.producer:
+            return on_host(self.axes)
+        index = self.graph.producer[tensor]
+        home = self.compute(index).homes[self.graph.ops[index].operands.index(tensor)]
+        return home if home.stage == stage else home._replace(layout=summed(home.layout))
+
+    def lower(self, ops: Iterable[int]) -> Segment:
+        """Return the ops with the bridges that they need. Ops that read a tensor in the same form share one bridge."""
+        instructions: list[Instruction] = []
+        moved: set[tuple[int, Home]] = set()
+        for index in ops:
+            op, compute = self.graph.ops[index], self.compute(index)
+            stage = compute.homes[-1].stage
+            for move in self.arrivals(compute):
+                if (move.tensor, move.target) not in moved:
+                    moved.add((move.tensor, move.target))
+                    instructions.append(move)
+            instructions.append(compute)
+            for tensor, home in zip(op.outputs, compute.homes[len(op.inputs) :], strict=True):
+                if summed(home.layout) != home.layout and self._leaves(tensor, stage):
+                    moved.add((tensor, self.home(tensor, HOST)))
+                    instructions += bridge(tensor, home, self.home(tensor, HOST))
+        return tuple(instructions)
+
+    def arrivals(self, compute: Compute) -> list[Move]:
+        moves = []
+        for tensor, wanted in zip(self.graph.ops[compute.op].inputs, compute.homes, strict=False):
+            whole = wanted.row_dim is None and all(placement == REPLICATED for placement in wanted.layout)
+            if not (whole and self.graph.is_constant(tensor)):  # each device has its own copy of a whole constant
+                moves += bridge(tensor, self.home(tensor, wanted.stage), wanted)
+        return moves
+
+    def _leaves(self, tensor: int, stage: int) -> bool:
+        return tensor in self._assigned or self.stage_of(self.graph.consumers.get(tensor, [0])[-1]) > stage
+
+    @cached_property
+    def _assigned(self) -> frozenset[int | None]:
+        return frozenset(variable.assigned for variable in self.graph.variables)
+
+    def ops_of(self, units: range) -> list[int]:
+        everything = range(self.structure.units[units[0]].ops.start, self.structure.units[units[-1]].ops.stop)
+        return [index for index in everything if index not in self.timing.host_ops]
+
+    @cached_property
+    def stages(self) -> tuple[tuple[Segment, ...], ...]:
+        """Each stage's instructions: in the segments that are recomputed, or else in one."""
+        found = []
+        for start, stop in pairwise((*self.assignment.starts, len(self.structure.units))):
+            inner = [at for at in self.structure.segments if start < at < stop] if self.assignment.recompute else []
+            found.append(tuple(self.lower(self.ops_of(range(a, b))) for a, b in pairwise((start, *inner, stop))))
+        return tuple(found)
+
+    @cached_property
+    def transfers(self) -> tuple[Move, ...]:
+        """The moves from one stage to another."""
+        moves = (step for stage in self.stages for segment in stage for step in segment if isinstance(step, Move))
+        return tuple(move for move in moves if move.source.stage not in (HOST, move.target.stage))
+
+    def schedule(self) -> Schedule:
+        sources = [
+            sorted({move.source.stage for move in self.transfers if move.target.stage == stage})
+            for stage in range(len(self.stages))
+        ]
+        count = len(self.assignment.micro_batches(self.graph.batch_size))
+        return make_schedule(self.assignment.schedule, sources, count)

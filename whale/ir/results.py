@@ -1,0 +1,50 @@
+"""What a run and a verification report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from whale.ir import records
+from whale.ir.plan import Plan
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    """Counted from the variables that a device really holds."""
+
+    device: int
+    name: str
+    stage: int
+    weight_bytes: int
+    optimizer_bytes: int
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    losses: tuple[float, ...]
+    step_time_s: float  # measured: the median after warm-up
+    devices: tuple[DeviceReport, ...]
+    model: Any = field(default=None, repr=False, compare=False)  # the trained Keras model
+
+    def to_dict(self) -> dict[str, Any]:
+        document: dict[str, Any] = records.to_json(replace(self, model=None))
+        del document["model"]
+        return document | {"plan": self.plan.to_dict()}
+
+
+@dataclass(frozen=True)
+class Verification:
+    plan: Plan
+    passed: bool
+    steps: int
+    max_difference: float  # over the losses and every weight
+    worst: str  # where that is
+    failed: tuple[str, ...]  # the losses and weights that are out of tolerance
+    losses: tuple[float, ...]
+    reference_losses: tuple[float, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        document: dict[str, Any] = records.to_json(self)
+        return document | {"plan": self.plan.to_dict()}

@@ -1,0 +1,88 @@
+"""Everything that follows from a graph alone, whatever the plan."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from whale.ir.blocks import Repeat, crossing_bytes, find_repeats, find_segments
+from whale.ir.dimensions import Dimensions
+from whale.ir.graph import Graph
+from whale.ir.microbatches import Timing, split_in_time, whole_in_time
+from whale.ir.units import find_units
+
+
+class Structure:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.dimensions = Dimensions(graph, range(len(graph.ops)), [(tensor, 0) for tensor in graph.inputs])
+        self.batch = self.dimensions.of((graph.inputs[0], 0))
+        self.units = find_units(graph)
+        self.unit_of_op = [index for index, unit in enumerate(self.units) for _ in unit.ops]
+        self.leaders = [index for index, unit in enumerate(self.units) if unit.leader == index]
+
+    @cached_property
+    def crossing_bytes(self) -> np.ndarray:
+        return crossing_bytes(self.graph, self.units, self.unit_of_op)
+
+    @cached_property
+    def repeats(self) -> tuple[Repeat, ...]:
+        return find_repeats(self.graph, self.units, self.crossing_bytes)
+
+    @cached_property
+    def segments(self) -> tuple[int, ...]:
+        return find_segments(self.units, self.repeats, self.crossing_bytes)
+
+    @cached_property
+    def static_bytes(self) -> int:
+        """The weights, with the gradients and optimizer state of those that are trained, on one device."""
+        total = 0
+        for index, variable in enumerate(self.graph.variables):
+            size = self.graph.tensors[variable.tensor].bytes * (variable.role != "seed")
+            total += size + (
+                variable.update.state_bytes + size * (index not in self.sparse_lookups) if variable.update else 0
+            )
+        return total
+
+    @cached_property
+    def whole_batch(self) -> Timing:
+        return whole_in_time(self.graph)
+
+    @cached_property
+    def micro_batched(self) -> Timing:
+        """How the graph runs in micro-batches. Raises `InputError`, naming the layer, when it cannot."""
+        return split_in_time(self.graph, self.dimensions, self.batch)
+
+    @cached_property
+    def sparse_lookups(self) -> dict[int, tuple[int, ...]]:
+        """The lookup ops of each variable that is trained through lookups alone.
+
+        Keras hands such a gradient to the optimizer row by row, with repeated ids not yet summed. Adam squares those
+        rows, so a dense gradient would train other weights.
+        """
+        graph = self.graph
+        found = {}
+        for index, variable in enumerate(graph.variables):
+            lookups = self._lookups(variable.tensor) if variable.tensor in graph.differentiated else None
+            if lookups:
+                found[index] = tuple(lookups)
+        return found
+
+    @cached_property
+    def row_gradient_ops(self) -> frozenset[int]:
+        return frozenset(index for lookups in self.sparse_lookups.values() for index in lookups)
+
+    def _lookups(self, tensor: int) -> list[int] | None:
+        found = []
+        for index in self.graph.consumers[tensor]:
+            op = self.graph.ops[index]
+            if not op.backward or all(op.inputs[position] != tensor for position in op.backward.gradients):
+                continue
+            if op.type == "GatherV2" and op.rule.sums and self.dimensions.of((tensor, 0)) != self.batch:
+                found.append(index)
+            elif op.type == "Cast" and (further := self._lookups(op.outputs[0])):
+                found += further
+            else:
+                return None
+        return found

@@ -1,0 +1,1 @@
+"""Schema revisions, which `whale.store.database` applies on start."""

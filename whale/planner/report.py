@@ -1,0 +1,116 @@
+"""Turn simulations into the plan that users read: names, baselines, runners-up and notes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from whale.costmodel.simulate import Simulation
+from whale.ir import plan as documents
+from whale.ir import records
+from whale.ir.binding import layers_digest, name_layers
+from whale.ir.cluster import Cluster
+from whale.ir.plan import Alternative, Event, Plan
+from whale.ir.profile import Profile
+from whale.ir.program import Program
+from whale.ir.units import BATCH
+
+_RUNTIME = "Kernels run one by one, without fusion, and no communication overlaps them, as in Whale's executor."
+
+
+@dataclass(frozen=True)
+class Request:
+    profile: Profile
+    cluster: Cluster
+    local_batch_norm: bool
+
+
+def describe(program: Program) -> str:
+    """The strategy in the words that `--strategy` takes, and in plain words where those do not reach."""
+    assignment = program.assignment
+    shapes = {mesh.shape for mesh in assignment.meshes}
+    dp, tp = (*assignment.meshes[0].shape, 1)[:2]
+    words = [f"dp={dp}", f"tp={tp}", f"pp={len(assignment.meshes)}"]
+    if len(shapes) > 1 or program.axes > 2:
+        words = ["meshes " + " | ".join("x".join(map(str, mesh.shape)) for mesh in assignment.meshes)]
+    elif tp > 1 and any(split[1] == BATCH for split in assignment.splits.values()):
+        split = [program.structure.units[i].name for i, found in assignment.splits.items() if ":" in found[1]]
+        named = ", ".join(split) if 0 < len(split) <= 2 else f"{len(split)} layers"
+        words = [f"hybrid: dp={dp * tp} with {named} split {tp} ways"]
+    if assignment.micro_batch_rows:
+        per_replica = words[0].startswith("dp=") and program.rows % dp == 0
+        words.append(f"micro_batch_size={program.rows // dp}" if per_replica else f" micro-batches of {program.rows}")
+    words += ["schedule=gpipe"] * (assignment.schedule == "gpipe") + ["recompute=full"] * assignment.recompute
+    return ",".join(words)
+
+
+def devices_used(simulation: Simulation) -> int:
+    return sum(len(mesh.devices) for mesh in simulation.program.assignment.meshes)
+
+
+def alternative(name: str, simulation: Simulation) -> Alternative:
+    return Alternative(name, describe(simulation.program), devices_used(simulation), simulation.estimate)
+
+
+def make_plan(request: Request, simulation: Simulation, search: documents.Search, notes: Sequence[str] = ()) -> Plan:
+    program, profile = simulation.program, request.profile
+    assignment, graph = program.assignment, program.graph
+    layers = name_layers(program.structure, assignment)
+    stages = zip(assignment.meshes, layers, simulation.stages, strict=True)
+    count = len(assignment.micro_batches(graph.batch_size))
+    exact = not _has_local_statistics(program)
+    whole = (op for i, op in enumerate(graph.ops) if op.rule.family == "whole" and i not in program.timing.host_ops)
+    plan = Plan(
+        format=documents.FORMAT,
+        id="",
+        model=documents.Model(
+            profile.name, profile.parameters, profile.fingerprint, layers_digest(program.structure), profile.id
+        ),
+        strategy=describe(program),
+        batch_size=graph.batch_size,
+        seq_len=profile.seq_len,
+        devices_used=devices_used(simulation),
+        micro_batch_samples=program.rows,
+        schedule=assignment.schedule,
+        recompute="full" if assignment.recompute else "none",
+        local_batch_norm=request.local_batch_norm,
+        exact=exact,
+        estimate=simulation.estimate,
+        search=search,
+        cluster=request.cluster,
+        stages=tuple(documents.Stage(mesh.devices, mesh.shape, found, estimate) for mesh, found, estimate in stages),
+        whole_ops=tuple(op.name for op in whole if op.outputs[0] in graph.from_data),
+        notes=(*notes, *_warnings(request, program, count, exact)),
+        assumptions=(*request.cluster.assumptions, _RUNTIME),
+        timeline=tuple(tuple(map(_rounded, events)) for events in simulation.timeline),
+    )
+    decisions = (profile.id, request.cluster, graph.batch_size, program.rows, plan.schedule, plan.recompute, exact)
+    return replace(plan, id=records.digest([decisions, assignment.meshes, layers]))
+
+
+def _has_local_statistics(program: Program) -> bool:
+    for index, op in enumerate(program.graph.ops):
+        if op.trait == "statistic" and not op.rule.sums:
+            compute = program.compute(index)
+            kept = {None, *op.rule.dims[-1]}
+            if {program.timing.factors.get(index), *(split and split.factor for split in compute.splits)} - kept:
+                return True
+    return False
+
+
+def _rounded(event: Event) -> Event:
+    return event._replace(start_s=round(event.start_s, 7), end_s=round(event.end_s, 7))
+
+
+def _warnings(request: Request, program: Program, count: int, exact: bool) -> list[str]:
+    notes = []
+    meshes = program.assignment.meshes
+    if len(meshes) > 1 and count == 1:
+        notes.append("The pipeline has one micro-batch, so its stages take turns. A micro_batch_size overlaps them.")
+    if not exact:
+        notes.append("BatchNorm uses the statistics of one replica's micro-batch, so the result is not one device's.")
+    if any(tensor.dtype == "bfloat16" for tensor in program.graph.tensors):
+        devices = {request.cluster.group_of(device).device for mesh in meshes for device in mesh.devices}
+        for name in sorted(device.name for device in devices if device.bfloat16_flops_per_s is None):
+            notes.append(f"{name} has no bfloat16 hardware, so it is priced at its float32 rate. Use mixed_float16.")
+    return notes

@@ -1,0 +1,124 @@
+"""The user's dataset, and the shapes of a batch with or without one."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from whale.errors import InputError
+from whale.profiler.user_code import blaming, load_function
+
+_DATA = "DATA must return the batched tf.data.Dataset that you would pass to fit"
+
+
+class Batches:
+    """A dataset, with a look at its first batch that leaves the order of its shuffles as `fit` would see them."""
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, str | os.PathLike):
+            data = load_function(os.fspath(data))
+        if callable(data):
+            with blaming("The data function raised an error", _DATA):
+                data = data()
+        if not isinstance(data, tf.data.Dataset):
+            raise InputError(f"The data is a {type(data).__name__}. {_DATA}.")
+        self._dataset = data
+        self._started: Iterator[Any] | None = self._read()
+        self.first = next(self._started, None)
+        if self.first is None:
+            raise InputError("The dataset is empty. With drop_remainder, it needs at least one full batch.")
+        if isinstance(self.first, tuple) and len(self.first) > 3:
+            raise InputError(f"The dataset yields {len(self.first)} things. Yield (x, y) or (x, y, sample_weight).")
+        self.spec = spec_of(self.first)
+        self.batch_size = int(tensors_of(self.spec)[0].shape[0])
+        self.seq_len = length_of(self.spec)
+
+    @property
+    def is_endless(self) -> bool:
+        return bool(self._dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+
+    @property
+    def count(self) -> int | None:
+        count = int(self._dataset.cardinality())
+        return count if count >= 0 else None
+
+    def epoch(self) -> Iterator[Any]:
+        started, self._started = self._started, None
+        return itertools.chain([self.first], started) if started else self._read()
+
+    def _read(self) -> Iterator[Any]:
+        with blaming("Reading the dataset failed", "Check that you can iterate over it"):
+            yield from self._dataset
+
+
+def tensors_of(batch: Any) -> list[Any]:
+    return [tensor for tensor in keras.tree.flatten(batch) if tensor is not None]
+
+
+def spec_of(batch: Any) -> Any:
+    tensors = tensors_of(batch)
+    if not all(isinstance(tensor, tf.Tensor) for tensor in tensors):
+        raise InputError("The dataset yields ragged or sparse tensors. Make them dense, as padded_batch does.")
+    if len({tuple(tensor.shape[:1]) for tensor in tensors}) != 1 or not tensors[0].shape.rank or not len(tensors[0]):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        raise InputError(f"The dataset yields shapes {shapes}, which share no batch dim. Call dataset.batch(size).")
+    return keras.tree.map_structure(lambda t: None if t is None else tf.TensorSpec(t.shape, t.dtype), batch)
+
+
+def length_of(spec: Any) -> int | None:
+    """The length of the first input that looks like a sequence: of ids, or of vectors."""
+    inputs = tensors_of(keras.utils.unpack_x_y_sample_weight(spec)[0])
+    return next(
+        (int(t.shape[1]) for t in inputs if t.shape.rank == 3 or (t.shape.rank == 2 and t.dtype.is_integer)), None
+    )
+
+
+def resized(spec: Any, batch_size: int) -> Any:
+    return keras.tree.map_structure(lambda s: s and tf.TensorSpec((batch_size, *s.shape[1:]), s.dtype), spec)
+
+
+def spec_from_model(model: keras.Model, seq_len: int | None) -> Any:
+    """Infer a batch from the model's inputs, outputs and losses. Its batch size is open unless the model fixes it."""
+    try:
+        declared = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    except (AttributeError, ValueError):
+        raise InputError(
+            f"{model.name} does not declare its input shape. Pass --data, or start the model with keras.Input."
+        ) from None
+    open_dims = [tensor for tensor in keras.tree.flatten(declared) if None in tensor.shape[1:]]
+    if open_dims and seq_len is None:
+        raise InputError(f"The input shape {open_dims[0].shape} leaves a length open. Pass --seq-len or --data.")
+    if seq_len and not open_dims and all(seq_len not in t.shape[1:2] for t in keras.tree.flatten(declared)):
+        raise InputError(f"{model.name} fixes its input shape, so --seq-len {seq_len} cannot apply. Leave it out.")
+
+    def filled(tensor: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor((tensor.shape[0], *(size or seq_len for size in tensor.shape[1:])), tensor.dtype)
+
+    x = keras.tree.map_structure(filled, declared)
+    y = None
+    if model.loss is not None:
+        outputs = model.compute_output_spec(x) if open_dims else model.outputs
+        structure = model.outputs[0] if isinstance(model, keras.Sequential) else model.output
+        labels = [
+            _label(t, loss) for t, loss in zip(keras.tree.flatten(outputs), _losses(model, structure), strict=True)
+        ]
+        y = keras.tree.pack_sequence_as(structure, labels)
+    return keras.tree.map_structure(lambda t: t if t is None else tf.TensorSpec(t.shape, t.dtype), (x, y))
+
+
+def _losses(model: keras.Model, outputs: Any) -> list[Any]:
+    if isinstance(model.loss, dict):
+        return [model.loss.get(name) for name in (sorted(outputs) if isinstance(outputs, dict) else model.output_names)]
+    return list(model.loss) if isinstance(model.loss, list | tuple) else [model.loss] * len(model.outputs)
+
+
+def _label(output: keras.KerasTensor, loss: Any) -> keras.KerasTensor:
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    if "sparse" in name.lower():
+        return keras.KerasTensor(output.shape[:-1], "int32")
+    return keras.KerasTensor(output.shape, "float32")

@@ -1,0 +1,78 @@
+"""From a model to its profile."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from whale.errors import InputError
+from whale.ir.graph import Graph, Update
+from whale.ir.structure import Structure
+from whale.profiler import optimizer
+from whale.profiler.batches import resized, tensors_of
+from whale.profiler.trace import Trace, trace_model
+
+# A prime batch size marks every size that grows with the batch. A second and third show that it is no accident.
+_PRIMES = (509, 521, 523, 541, 547, 557)
+
+
+class Profiler:
+    def __init__(self, model: keras.Model, spec: Any, batch_size: int | None) -> None:
+        self._model, self._spec = model, spec
+        self._batch_size = batch_size
+        sizes = [size for tensor in (*model.weights, *tensors_of(spec)) for size in tensor.shape if size]
+        self._primes = [prime for prime in _PRIMES if all(size % prime for size in sizes)][:3]
+
+    def probe(self) -> Graph | None:
+        """Trace at a prime batch size; None if the model works only at its own."""
+        try:
+            return self._graph(self._primes[0])
+        except InputError:
+            if self._batch_size is None:
+                raise
+            return None
+
+    def confirm(self, probed: Graph | None) -> Graph | None:
+        """Return a graph that serves every batch size, if traces at two primes show that there is one."""
+        for prime in self._primes[1:] if probed else ():
+            assert probed is not None
+            try:
+                other = self._graph(prime)
+            except InputError:
+                break
+            if _outline(probed.with_batch_size(prime)) == _outline(other):
+                return probed
+            probed = other
+        return None
+
+    def fixed(self) -> Graph:
+        if self._batch_size is None:
+            raise InputError(f"The graph of {self._model.name} changes with the batch size. Pass --batch-size.")
+        return self._graph(self._batch_size)
+
+    def _graph(self, batch_size: int) -> Graph:
+        return _with_updates(self._model, trace_model(self._model, resized(self._spec, batch_size)))
+
+
+def _outline(graph: Graph) -> object:
+    return graph.tensors, [(op.type, op.operands, op.rule, op.flops) for op in graph.ops]
+
+
+def _with_updates(model: keras.Model, trace: Trace) -> Graph:
+    """Add what the optimizer spends on each trained variable. Variables of one shape share a trace."""
+    graph = trace.capture.graph
+    sparse = Structure(graph).sparse_lookups
+    kinds: dict[object, keras.Variable] = {}
+    kind_of = {}
+    for index, (record, variable) in enumerate(zip(graph.variables, trace.variables, strict=True)):
+        if record.tensor in graph.differentiated:
+            kind_of[index] = (graph.tensors[record.tensor], index in sparse, type(variable.constraint))
+            kinds.setdefault(kind_of[index], variable)
+    clone = optimizer.prepare(model.optimizer, list(kinds.values()))
+    costs: dict[object, Update] = {
+        kind: optimizer.update_cost(clone, kinds[kind], kind[1]) for kind in dict.fromkeys(kind_of.values())
+    }
+    variables = (replace(record, update=costs.get(kind_of.get(i))) for i, record in enumerate(graph.variables))
+    return replace(graph, variables=tuple(variables))

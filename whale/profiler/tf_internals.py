@@ -1,0 +1,147 @@
+"""Every use of TensorFlow's private API. An upgrade that moves one breaks this module and its test alone."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import func_graph, function_def_to_graph, kernels, ops
+from tensorflow.python.ops import handle_data_util
+
+_names = itertools.count()
+_OF_SHAPE: dict[str, Callable[[list[int], tf.DType], tf.Tensor]] = {
+    "Shape": lambda shape, dtype: tf.constant(shape, dtype, [len(shape)]),
+    "ZerosLike": tf.zeros,
+    "OnesLike": tf.ones,
+}
+
+
+class FunctionGraph(func_graph.FuncGraph):  # type: ignore[misc]
+    """A graph that becomes a function, and that may use the tensors of another: a backward pass, of its forward pass.
+
+    It borrows such a tensor only when it needs the values. A constant is made again and a shape is folded.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"whale_{name}_{next(_names)}")
+        self.created: list[tf.Operation] = []
+        self.borrowed: dict[Any, tf.Tensor] = {}  # by the other graph's tensor's reference
+
+    def placeholder(self, dtype: tf.DType | str, shape: Sequence[int | None] | tf.TensorShape) -> tf.Tensor:
+        with self.as_default(), tf.control_dependencies(None):
+            return tf.compat.v1.placeholder(dtype, shape)
+
+    def capture(self, tensor: tf.Tensor, name: str | None = None, shape: object = None) -> tf.Tensor:
+        if not tf.is_symbolic_tensor(tensor) or tensor.graph is self:
+            return super().capture(tensor, name, shape)
+        if tensor.op.type == "Const":
+            return tf.constant(tf.get_static_value(tensor), tensor.dtype)
+        if tensor.ref() not in self.borrowed:
+            with tf.device(tensor.device):
+                self.borrowed[tensor.ref()] = self.placeholder(tensor.dtype, tensor.shape)
+            copy_handle_data(tensor, self.borrowed[tensor.ref()])
+        return self.borrowed[tensor.ref()]
+
+    def _create_op_internal(
+        self, op_type: str, inputs: Sequence[tf.Tensor], dtypes: Sequence[int] | None = None, *args: Any, **kwargs: Any
+    ) -> tf.Operation:
+        if op_type in _OF_SHAPE or op_type == "ShapeN":
+            foreign = all(tf.is_symbolic_tensor(tensor) and tensor.graph is not self for tensor in inputs)
+            if foreign and all(t.shape.is_fully_defined() and t.dtype != tf.variant for t in inputs):
+                dtype = inputs[0].dtype if "Like" in op_type else tf.as_dtype(kwargs["attrs"]["out_type"].type)
+                made = [_OF_SHAPE[op_type.removesuffix("N")](tensor.shape.as_list(), dtype) for tensor in inputs]
+                return tf.identity_n(made)[0].op if len(made) > 1 else made[0].op
+        self.created.append(super()._create_op_internal(op_type, inputs, dtypes, *args, **kwargs))
+        return self.created[-1]
+
+    def function(
+        self, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor], effects: Iterable[tf.Operation]
+    ) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]:
+        with self.as_default():
+            results = []
+            for tensor in outputs:  # an output stays on the device of the op that makes it
+                with tf.device(tensor.device):
+                    results.append(tf.identity(tensor))
+        captured = [(outer, inner) for outer, inner in self.captures if inner.op.type == "Placeholder"]
+        self.inputs = [*inputs, *(inner for _, inner in captured)]
+        self.outputs = self.structured_outputs = results
+        self.control_outputs = list(effects)
+        function = atomic_function.from_func_graph(self.name, self, {})
+        handles = [outer for outer, _ in captured]
+        return lambda values: function.call_flat(*values, *handles) or ()
+
+
+def tracing_graph(name: str) -> tf.Graph:
+    return func_graph.FuncGraph(name)
+
+
+def captures(graph: tf.Graph) -> Iterable[tuple[tf.Tensor, tf.Tensor]]:
+    """The eager tensors that a graph uses, each with the tensor that stands for it."""
+    return list(graph.captures)
+
+
+def ancestors(targets: Iterable[tf.Operation]) -> set[tf.Operation]:
+    found: set[tf.Operation] = set()
+    pending = list(targets)
+    while pending:
+        op = pending.pop()
+        if op not in found:
+            found.add(op)
+            pending += [tensor.op for tensor in op.inputs]
+            pending += op.control_inputs
+    return found
+
+
+def function_names(op: tf.Operation) -> list[str]:
+    attrs = op.node_def.attr.values()
+    return [function.name for attr in attrs for function in (attr.func, *attr.list.func) if function.name]
+
+
+def function_body(graph: tf.Graph, name: str) -> tf.Graph:
+    function = graph._get_function(name)
+    return function.cached_graph or function_def_to_graph.function_def_to_graph(function.cached_definition)
+
+
+def copy_op(op: tf.Operation, attrs: dict[str, Any], inputs: Sequence[tf.Tensor], has_functions: bool) -> tf.Operation:
+    """Make an op like `op`, on other inputs, in the default graph."""
+    graph = tf.compat.v1.get_default_graph()
+    for name in function_names(op) if has_functions else ():
+        graph._add_function_recursive(op.graph._get_function(name))
+    copy = graph._create_op_internal(op.type, list(inputs), None, attrs=attrs, op_def=op.op_def)
+    if has_functions:
+        for original, tensor in zip(op.outputs, copy.outputs, strict=False):
+            copy_handle_data(original, tensor)
+            tensor.set_shape(original.shape)
+    return copy
+
+
+def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
+    handle_data_util.copy_handle_data(source, target)
+
+
+def gradient_function(op: tf.Operation) -> Callable[..., Any] | None:
+    """The op's gradient, or None for an op such as `Round` that has none. Raises `LookupError` when it is missing."""
+    found: Callable[..., Any] | None = ops.get_gradient_function(op)
+    return found
+
+
+def evaluate(op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:
+    """Run a stateless op on NumPy values."""
+    attrs: list[Any] = []
+    for attr in op.op_def.attr:
+        value = op.get_attr(attr.name)
+        attrs += [attr.name, value.as_datatype_enum if isinstance(value, tf.DType) else value]
+    with context.eager_mode(), tf.device("CPU:0"):
+        values = [tf.constant(value, tensor.dtype) for value, tensor in zip(inputs, op.inputs, strict=True)]
+        results = execute.execute(op.type.encode(), len(op.outputs), values, tuple(attrs), context.context())
+        return [result.numpy() for result in results]
+
+
+def kernel_types(op_type: str, device_type: str) -> set[tf.DType]:
+    """The dtypes for which TensorFlow's registry has a kernel of the op."""
+    found = [k for k in kernels.get_registered_kernels_for_op(op_type).kernel if k.device_type == device_type]
+    return {tf.as_dtype(t) for k in found for limit in k.constraint for t in limit.allowed_values.list.type}

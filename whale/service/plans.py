@@ -1,0 +1,121 @@
+"""Profile, plan and estimate."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from whale.errors import InputError
+from whale.inputs.clusters import load_cluster
+from whale.inputs.files import read_json
+from whale.inputs.strategy import Strategy, read_strategy
+from whale.ir.cluster import Cluster
+from whale.ir.plan import Plan
+from whale.ir.profile import Profile
+from whale.planner.planning import Planner
+from whale.planner.report import Request
+from whale.service.profiles import Profiled, profile_of
+from whale.service.progress import report
+from whale.store import queries
+
+ClusterSpec = str | os.PathLike[str] | Mapping[str, object]
+StrategySpec = str | Mapping[str, object]
+PlanSpec = Plan | str | os.PathLike[str] | Mapping[str, object]
+
+
+def profile(
+    model: Any,
+    *,
+    data: Any = None,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    precision: str | None = None,
+) -> Profile:
+    """Capture a model's ops with their FLOPs, bytes and shapes, and store them. No weight is allocated."""
+    return profile_of(model, data, batch_size, seq_len, precision).profile
+
+
+def plan(
+    model: Any,
+    cluster: ClusterSpec = "local",
+    *,
+    data: Any = None,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    precision: str | None = None,
+    strategy: StrategySpec | None = None,
+    local_batch_norm: bool = False,
+    time_limit: float | None = None,
+) -> Plan:
+    """Find the fastest plan that fits. The keys of `strategy` are pins. Raises `NoFitError` when none fits."""
+    if time_limit is not None and not time_limit > 0:
+        raise InputError(f"--time-limit must be more than 0 seconds, not {time_limit}.")
+    devices, pins = load_cluster(cluster), read_strategy(strategy)
+    profiled = profile_of(model, data, batch_size, seq_len, precision)
+    return stored(planner_for(profiled, devices, local_batch_norm).find(pins, time_limit))
+
+
+def estimate(
+    model: Any,
+    cluster: ClusterSpec | None = None,
+    *,
+    data: Any = None,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    precision: str | None = None,
+    strategy: StrategySpec | None = None,
+    plan: PlanSpec | None = None,
+    local_batch_norm: bool = False,
+) -> Plan:
+    """Price a strategy, whose missing keys are off, or a plan. One that does not fit has `estimate.fits` false."""
+    choice, devices = read_choice(strategy, plan, cluster)
+    if choice is None:
+        raise InputError("There is nothing to estimate. Pass --strategy or --plan, or search with `whale plan`.")
+    if isinstance(choice, Plan) and data is None:
+        batch_size = choice.batch_size if batch_size is None else batch_size
+        seq_len = choice.seq_len if seq_len is None else seq_len
+    return priced(choice, profile_of(model, data, batch_size, seq_len, precision), devices, local_batch_norm)
+
+
+def read_choice(
+    strategy: StrategySpec | None, plan: PlanSpec | None, cluster: ClusterSpec | None
+) -> tuple[Strategy | Plan | None, Cluster]:
+    """Without a cluster, a plan keeps its own and a strategy gets this machine."""
+    if plan is None:
+        return None if strategy is None else read_strategy(strategy), load_cluster(cluster or "local")
+    if strategy is not None:
+        raise InputError("A plan already holds a strategy. Pass only one of --strategy and --plan.")
+    found = read_plan(plan)
+    return found, load_cluster(cluster) if cluster else found.cluster
+
+
+def read_plan(given: PlanSpec) -> Plan:
+    if isinstance(given, Plan):
+        return given
+    if isinstance(given, Mapping):
+        return Plan.from_dict(dict(given))
+    if re.fullmatch(r"[0-9a-f]{16}", str(given)) and (found := queries.load_plan(str(given))):
+        return found
+    return Plan.from_dict(read_json(given, "plan"), f"The plan {given}")
+
+
+def priced(choice: Strategy | Plan, profiled: Profiled, cluster: Cluster, local_batch_norm: bool) -> Plan:
+    if isinstance(choice, Plan):
+        return stored(planner_for(profiled, cluster, local_batch_norm or choice.local_batch_norm).price_again(choice))
+    return stored(planner_for(profiled, cluster, local_batch_norm).price(choice))
+
+
+def planner_for(profiled: Profiled, cluster: Cluster, local_batch_norm: bool) -> Planner:
+    found = profiled.profile
+    batch_size = profiled.batch_size or (found.graph.batch_size if found.fixed_batch else None)
+    if batch_size is None:
+        raise InputError("A plan needs the global batch size. Pass --batch-size, or --data.")
+    report("Analysing the graph")
+    return Planner(Request(found, cluster, local_batch_norm), batch_size, report)
+
+
+def stored(found: Plan) -> Plan:
+    queries.save_plan(found)
+    return found

@@ -1,0 +1,1 @@
+"""The database of profiles and plans."""
