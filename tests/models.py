@@ -27,8 +27,8 @@ def compiled(inputs, outputs, optimizer=sgd, loss=None):
     return model
 
 
-def batches(*arrays, batch=BATCH):
-    return tf.data.Dataset.from_tensor_slices(arrays).batch(batch)
+def batches(*arrays, batch=BATCH, drop=False):
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(batch, drop_remainder=drop)
 
 
 def normal(*shape, seed=0):

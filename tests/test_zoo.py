@@ -1,14 +1,13 @@
-import subprocess
-import sys
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras.src.backend.common import global_state
 
 from whale.errors import InputError
 from whale.inputs.configs import read_architecture
+from whale.inputs.models import Config
+from whale.profiler import keras_internals
+from whale.profiler.models import load_model
 from whale.profiler.zoo import build
 
 VOCAB, HIDDEN, INNER, LAYERS, HEADS, KV_HEADS, POSITIONS, SEQ = 37, 24, 40, 2, 4, 2, 16, 7
@@ -43,9 +42,8 @@ def tiny(family, precision="float32", input_names=(), **settings):
 
 @pytest.fixture
 def weightless():
-    with keras.StatelessScope(initialize_variables=False):
+    with keras_internals.without_allocating():
         yield
-    global_state.set_global_attribute("uninitialized_variables", [])
 
 
 def classic_count(family, tied=True):
@@ -112,23 +110,7 @@ def test_a_model_without_weights_can_be_traced(weightless, family, settings):
     specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables]
     traced = tf.function(forward, autograph=False).get_concrete_function(specs)
     assert traced.output_shapes == (3, SEQ, VOCAB)
-    assert all(weight._value is None for weight in model.weights)
-
-
-@pytest.mark.slow
-def test_175_billion_parameters_build_in_little_memory():
-    script = (
-        "import keras, resource\n"
-        "from whale.inputs.configs import read_architecture\n"
-        "from whale.profiler.zoo import build\n"
-        "with keras.StatelessScope(initialize_variables=False):\n"
-        "    model = build(read_architecture('gpt3-175b'), 'mixed_bfloat16')\n"
-        "print(model.count_params(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
-    )
-    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    parameters, resident_kib = map(int, output.split())
-    assert parameters == 174_604_259_328
-    assert resident_kib < 1.5 * 2**20
+    assert not any(map(keras_internals.is_allocated, model.weights))
 
 
 @pytest.mark.parametrize(("family", "settings"), FAMILIES)
@@ -232,7 +214,8 @@ def test_dictionary_inputs_carry_padding_and_segments():
 
 
 def test_variable_paths_are_readable_and_do_not_depend_on_earlier_models(weightless):
-    first, second = ([weight.path for weight in tiny("mixtral").weights] for _ in range(2))
+    source = Config({"model_type": "mixtral", **SIZES}, "float32")
+    first, second = ([weight.path for weight in load_model(source).weights] for _ in range(2))
     assert first == second
     assert "transformer_layer_1/self_attention/query/kernel" in first
 

@@ -104,7 +104,7 @@ def plan(found: Plan) -> RenderableType:
         *_notes(found),
         *(f"Assumed: {assumption}" for assumption in found.assumptions),
         f"Priced {found.search.candidates} candidates in {found.search.seconds:.1f} s. "
-        f"No plan can be more than {found.search.gap:.0%} faster, by this cost model.",
+        f"A lower bound on any plan's predicted step time is {found.search.gap:.0%} below this one's.",
     )
 
 
@@ -141,14 +141,16 @@ def _splits(found: Plan) -> list[list[str]]:
 
 
 def _timeline(found: Plan) -> Table:
+    """Each cell shows what fills most of its time."""
     rows = []
     scale = _TIMELINE_WIDTH / found.estimate.step_time_s
     for number, events in enumerate(found.timeline):
-        cells = ["."] * _TIMELINE_WIDTH
-        for event in events:
-            for cell in range(round(event.start_s * scale), min(round(event.end_s * scale), _TIMELINE_WIDTH)):
-                cells[cell] = event.kind[0].upper()
-        rows.append([str(number), "".join(cells)])
+        cells: list[dict[str, float]] = [defaultdict(float) for _ in range(_TIMELINE_WIDTH)]
+        for kind, _, start_s, end_s in events:
+            for cell in range(int(start_s * scale), min(int(end_s * scale) + 1, _TIMELINE_WIDTH)):
+                cells[cell][kind[0].upper()] += min(end_s * scale, cell + 1) - max(start_s * scale, cell)
+        letters = (max(cell, key=cell.__getitem__) if sum(cell.values()) >= 0.5 else "." for cell in cells)
+        rows.append([str(number), "".join(letters)])
     return _table("Simulated step: Forward, Backward, Update, . idle", "Stage|", rows)
 
 

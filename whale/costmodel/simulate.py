@@ -70,7 +70,7 @@ def simulate(structure: Structure, assignment: Assignment, cluster: Cluster) -> 
         busy[stage].communication_s += work.communication_s
     step_s = max(found[-1].end_s for found in events)
     stages = tuple(
-        StageEstimate(work.compute_s, work.communication_s, max(0.0, step_s - work.total_s), held)
+        StageEstimate(work.compute_s, work.communication_s, round(step_s - work.total_s, 12) + 0.0, held)
         for work, held in zip(busy, memories, strict=True)
     )
     slowest = min(stages, key=lambda stage: stage.bubble_s)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from whale.ir.graph import UNKNOWN
 from whale.ir.layout import Box, Mesh, Piece, extent
 
 _NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
@@ -56,8 +57,8 @@ def deliver(
     held: Sequence[Box],
     wanted: Sequence[Box],
     devices: Sequence[str],
-) -> list[tf.Tensor | None]:
-    """Cut each piece on its source and put each target's box together. A target without pieces gets None."""
+) -> list[tf.Tensor]:
+    """Cut each piece on its source and put each target's box together. A target without pieces gets zeros."""
     cut: dict[tuple[int, Box], tf.Tensor] = {}
     arrived: list[dict[Box, list[tf.Tensor]]] = [{} for _ in wanted]
     with tf.name_scope("route"):
@@ -72,8 +73,13 @@ def deliver(
         for terms, bounds, device in zip(arrived, wanted, devices, strict=True):
             with tf.device(device):
                 sums = {at: tf.add_n(found) if len(found) > 1 else found[0] for at, found in terms.items()}
-                results.append(tf.identity(_assemble(sums, bounds)) if sums else None)
+                whole = _assemble(sums, bounds) if sums else _zeros(bounds, tensors[0])
+                results.append(tf.identity(whole))
     return results
+
+
+def _zeros(bounds: Box, like: tf.Tensor) -> tf.Tensor:
+    return tf.zeros_like(like) if UNKNOWN in extent(bounds) else tf.zeros(extent(bounds), like.dtype)
 
 
 def _assemble(pieces: dict[Box, tf.Tensor], bounds: Box) -> tf.Tensor:

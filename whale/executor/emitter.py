@@ -114,24 +114,21 @@ class Emitter:
         return taken
 
     def _compute(self, compute: Compute) -> None:
-        op, node, stage = self._graph.ops[compute.op], self._capture.nodes[compute.op], compute.homes[-1].stage
+        op, stage = self._graph.ops[compute.op], compute.homes[-1].stage
         mesh, devices = self._meshes.by_stage[stage], self._meshes.devices(stage)
         inputs = [self.value(tensor, home) for tensor, home in zip(op.inputs, compute.homes, strict=False)]
         for position in self._micro_batch.program.timing.counted_once.get(compute.op, ()) if self._micro_batch else ():
             inputs[position] = self.counted_once(inputs[position])
         shards = [self._shard(compute, [value[rank] for value in inputs], rank) for rank in range(len(devices))]
         results: dict[int, list[tf.Tensor]] = {}
-        class_axes = (
-            axes_of(compute.homes[len(inputs)].layout, PARTIAL, mesh.shape) if "CrossEntropy" in op.type else ()
-        )
-        for ranks in mesh.groups(class_axes) if class_axes else ():
-            made = sharded_cross_entropy([shards[r] for r in ranks], [devices[r] for r in ranks], self.tape)
+        shared = axes_of(compute.homes[len(inputs)].layout, PARTIAL, mesh.shape) if "CrossEntropy" in op.type else ()
+        for ranks in mesh.groups(shared):
+            group, where = [shards[rank] for rank in ranks], [devices[rank] for rank in ranks]
+            if shared and not group[0].is_empty:
+                made = sharded_cross_entropy(group, where, self.tape)
+            else:
+                made = [self._run(compute, shard, device) for shard, device in zip(group, where, strict=True)]
             results.update(zip(ranks, made, strict=True))
-        wanted = op.backward.gradients if op.backward and compute.op not in self._untaped else ()
-        for rank, shard in enumerate(shards) if not class_axes else ():
-            with tf.device(devices[rank]), self.tape.watching(shard.inputs[position] for position in wanted):
-                rewritten = op.type in KERNELS and shard.shapes != shard.whole_shapes
-                results[rank] = KERNELS[op.type](shard) if rewritten else node.apply(shard.inputs, self.tape)
         for position, (tensor, home) in enumerate(zip(op.outputs, compute.homes[len(inputs) :], strict=True)):
             value = self.values[tensor, home] = [results[rank][position] for rank in range(len(devices))]
             for made_here, shard in zip(value, shards, strict=True):
@@ -139,6 +136,17 @@ class Emitter:
                     made_here.set_shape(shape)  # fails loudly if a rule is wrong
         if op.backward and not op.backward.linear:
             self._with_whole_gradient(compute, op.outputs)
+
+    def _run(self, compute: Compute, shard: Shard, device: str) -> list[tf.Tensor]:
+        op = shard.op
+        wanted = op.backward.gradients if op.backward and compute.op not in self._untaped else ()
+        with tf.device(device), self.tape.watching(shard.inputs[position] for position in wanted):
+            if shard.is_empty:  # many kernels refuse an empty batch
+                shapes = zip(op.outputs, shard.shapes[len(op.inputs) :], strict=True)
+                return [tf.zeros(shape, self._graph.tensors[tensor].dtype) for tensor, shape in shapes]
+            if op.type in KERNELS and shard.shapes != shard.whole_shapes:
+                return KERNELS[op.type](shard)
+            return shard.node.apply(shard.inputs, self.tape)
 
     def _shard(self, compute: Compute, inputs: Sequence[tf.Tensor], rank: int) -> Shard:
         op, homes = self._graph.ops[compute.op], compute.homes

@@ -29,6 +29,10 @@ class Shard:
     def output_shape(self) -> Shape:
         return self.shapes[len(self.inputs)]
 
+    @property
+    def is_empty(self) -> bool:
+        return any(0 in held and 0 not in whole for held, whole in zip(self.shapes, self.whole_shapes, strict=True))
+
     def with_input(self, position: int, value: Sequence[int] | tf.Tensor) -> list[tf.Tensor]:
         inputs = list(self.inputs)
         inputs[position] = tf.convert_to_tensor(value, inputs[position].dtype)

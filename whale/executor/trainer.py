@@ -91,7 +91,7 @@ class Trainer:
     def held_bytes(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         """The bytes of weights, and of optimizer state, on each TensorFlow device."""
         assert self._optimizer is not None and self._shards is not None
-        slots = [variable for variable in self._optimizer.variables if variable.shape]
+        slots = [variable for variable in self._optimizer.variables if len(variable.shape)]
         return self._shards.bytes_by_device(self.model.weights), self._shards.bytes_by_device(slots)
 
     def write_back(self) -> keras.Model:

@@ -77,7 +77,7 @@ class UpdateBuilder:
                 local.update(((index, stage), value) for index, value in zip(bucket.variables, reduced, strict=True))
         totals = {}
         for index in dense:
-            homes, shape = self._homes(index), self._context.trace.variables[index].shape
+            homes, shape = self._homes(index), tuple(self._context.trace.variables[index].shape)
             terms = [self._send(local[index, home.stage], shape, home, homes[0]) for home in homes]
             totals[index] = self._add(terms)
         return totals
@@ -192,7 +192,7 @@ class UpdateBuilder:
         self, variable: keras.Variable, value: Value, source: Home, homes: list[Home], read: Value | None = None
     ) -> None:
         for home in homes:
-            sent = self._send(value, variable.shape, source, home)
+            sent = self._send(value, tuple(variable.shape), source, home)
             for rank, (shard, new) in enumerate(zip(self._context.shards.of(variable, home), sent, strict=True)):
                 earlier = [read[rank]] if read and home == source else []
                 with tf.device(shard.device), tf.control_dependencies(earlier):
@@ -201,7 +201,7 @@ class UpdateBuilder:
     def _store_state(self) -> None:
         """Store what the forward pass assigned: moving statistics, seeds and counters."""
         graph, capture = self._graph, self._context.trace.capture
-        local = graph.downstream(op.outputs[0] for op in graph.ops if op.trait == "statistic" and not op.rule.sums)
+        local = graph.downstream(graph.ops[index].outputs[0] for index in self._program.structure.local_statistics)
         for index, record in enumerate(graph.variables):
             if record.assigned is None:
                 continue

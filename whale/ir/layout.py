@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from itertools import product
 from typing import Literal, NamedTuple
 
-from whale.ir.graph import Shape
+from whale.ir.graph import UNKNOWN, Shape
 
 Box = tuple[tuple[int, int], ...]  # start and stop in each dim
 
@@ -105,6 +105,6 @@ def route(shape: Shape, source: Layout, source_mesh: Mesh, target: Layout, targe
                 continue
             pairs = list(zip(wanted, held[other], strict=True))
             shared = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in pairs)
-            if all(start < stop or a == b for (start, stop), (a, b) in zip(shared, pairs, strict=True)):
+            if all(start < stop or a == b == (0, UNKNOWN) for (start, stop), (a, b) in zip(shared, pairs, strict=True)):
                 pieces.append(Piece(other, rank, shared))
     return pieces

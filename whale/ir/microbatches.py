@@ -16,8 +16,20 @@ from whale.ir.graph import Graph, Op, elements
 
 _ADDITIVE = {"Add", "AddV2", "AddN", "Sub", "Pack"}
 _SCALING = {"Mul", "MulNoNan"}
-_LINEAR_IN_FIRST = set(["RealDiv", "DivNoNan", "Neg", "Sum", "Mean", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "Transpose", "Cast"])
+_VIEWS = {"Reshape", "ExpandDims", "Squeeze", "StopGradient", "Transpose"}
+_LINEAR_IN_FIRST = {"RealDiv", "DivNoNan", "Neg", "Sum", "Mean", "Cast", *_VIEWS}
 _SEED_ELEMENTS = 4
+
+
+class CoupledError(InputError):
+    """The model couples the samples of a batch."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"Micro-batches would change the result: {cause}. Leave micro_batch_size out.")
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[type[CoupledError], tuple[str]]:
+        return CoupledError, (self.cause,)
 
 
 @dataclass(frozen=True)
@@ -35,18 +47,13 @@ def whole_in_time(graph: Graph) -> Timing:
 
 def split_in_time(graph: Graph, dimensions: Dimensions, batch: Dim) -> Timing:
     if dimensions.parts[batch] != graph.batch_size:
-        raise InputError(
-            "Micro-batches are not possible: the model regroups the samples of a batch. Leave micro_batch_size out."
-        )
+        raise CoupledError("the model regroups the samples of a batch")
     # The first pass finds the ops that need the whole batch, and the second runs with their ancestors on the host.
     timing = _propagate(graph, dimensions, batch, _host_ops(graph, []))
     timing = _propagate(graph, dimensions, batch, _host_ops(graph, list(timing.host_ops)))
     for variable in graph.variables:
         if variable.assigned in timing.row_dims:
-            raise InputError(
-                f"Micro-batches are not possible: {variable.name} keeps a value for each sample of the batch. "
-                "Leave micro_batch_size out."
-            )
+            raise CoupledError(f"{variable.name} keeps a value for each sample of the batch")
     return timing
 
 
@@ -59,7 +66,7 @@ def _host_ops(graph: Graph, coupling: list[int]) -> set[int]:
         if op.trait in ("host", "random") and output in graph.from_weights:
             what = "draws random numbers without a seed" if op.trait == "random" else "uses strings or a resource"
             way = "Use keras.random with a SeedGenerator" if op.trait == "random" else "Move it into the dataset"
-            raise InputError(f"{_named(op)} {what} and depends on the weights, so replicas could disagree. {way}.")
+            raise InputError(f"Replicas could disagree: {_named(op)} {what}, and depends on the weights. {way}.")
         only_seeds = output in seeded and output not in graph.from_data and output not in graph.from_weights
         if op.trait in ("host", "random") or (only_seeds and _is_seed_arithmetic(graph, op)):
             roots.append(index)
@@ -114,16 +121,13 @@ def _is_linear(graph: Graph, op: Op, positions: list[int]) -> bool:
 
 
 def _named(op: Op) -> str:
-    return f"The {op.type} op in {op.layer or 'the model'}"
+    return f"the {op.type} op in {op.layer or 'the model'}"
 
 
-def _coupled(op: Op) -> InputError:
-    way = "Leave micro_batch_size out"
+def _coupled(op: Op) -> CoupledError:
     if op.trait == "statistic":
         cause = f"BatchNorm layer {op.layer} takes its statistics over the whole batch"
-        way += ", or pass --local-batch-norm, which changes the maths"
-    elif op.rule.family == "whole":
-        cause = f"{_named(op)} has no rule, so it needs the whole batch at once"
-    else:
-        cause = f"{_named(op)} needs all samples of the batch together"
-    return InputError(f"Micro-batches would change the result. {cause}. {way}.")
+        return CoupledError(f"{cause} (--local-batch-norm lifts that, and changes the maths)")
+    if op.rule.family == "whole":
+        return CoupledError(f"{_named(op)} has no rule, so it needs the whole batch at once")
+    return CoupledError(f"{_named(op)} needs all samples of the batch together")

@@ -108,9 +108,12 @@ class Program:
                 continue
             name = structure.dimensions.classes[index][factor]
             parts = structure.dimensions.parts[name]
+            is_sliced = self.timing.factors.get(index, factor) == factor
             if name == structure.batch and self.rows < self.graph.batch_size:
-                parts = self.rows if factor == self.timing.factors[index] else 1
-            if parts >= ways.get(factor, 1) * size:  # no device gets an empty shard
+                parts = self.rows if is_sliced else 1
+            # Replicas beyond the number of samples stay idle, unless each needs samples for statistics of its own.
+            may_idle = name == structure.batch and is_sliced and not structure.local_statistics
+            if may_idle or parts >= ways.get(factor, 1) * size:
                 ways[factor] = ways.get(factor, 1) * size
                 splits[-1] = Split(factor, parts)
         return tuple(splits)

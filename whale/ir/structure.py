@@ -46,6 +46,11 @@ class Structure:
         return total
 
     @cached_property
+    def local_statistics(self) -> list[int]:
+        """The BatchNorm means that cover only the samples at hand."""
+        return [index for index, op in enumerate(self.graph.ops) if op.trait == "statistic" and not op.rule.sums]
+
+    @cached_property
     def whole_batch(self) -> Timing:
         return whole_in_time(self.graph)
 

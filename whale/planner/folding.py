@@ -8,7 +8,7 @@ from whale.ir.structure import Structure
 
 
 class Folding:
-    """A few units stand for all. The first and last block of a repeat have other neighbours, so stand for themselves."""
+    """A few units stand for all. A repeat's first and last block have other neighbours, so stand for themselves."""
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
@@ -24,8 +24,8 @@ class Folding:
         self.units = [int(unit) for unit in np.flatnonzero(self.copies)]
         self.ops = [index for unit in self.units for index in structure.units[unit].ops]
         self.users: dict[int, list[int]] = {}  # for each weight, the units that use it
-        for index, unit in enumerate(structure.units):
-            for variable in unit.variables:
+        for index, user in enumerate(structure.units):
+            for variable in user.variables:
                 if structure.graph.variables[variable].role != "seed":
                     self.users.setdefault(variable, []).append(index)
         self.variables = [variable for variable, units in self.users.items() if self.copies[units[0]]]

@@ -37,7 +37,7 @@ class Planner:
         if best.estimate.fits:
             best, *others = sorted([best, *others, *contenders], key=lambda s: s.estimate.step_time_s)
         if self._search.micro_batch_obstacle and not pins.micro_batch_size:
-            notes.append(str(self._search.micro_batch_obstacle).replace("Leave micro_batch_size out", "None are used"))
+            notes.append(f"Micro-batches are ruled out: {self._search.micro_batch_obstacle.cause}.")
         size = self._request.cluster.size
         if devices_used(best) < size and pins == Strategy() and best.estimate.fits:
             notes.append(
@@ -104,8 +104,8 @@ def require_fit(plan: Plan, searched: bool) -> None:
         way_out = "Add devices, shorten the inputs, use mixed precision or a smaller batch, or remove pins"
     subject = f"No plan for {plan.model.name} fits on {plan.cluster.name}. The closest" if searched else "This plan"
     raise NoFitError(
-        f"{subject}, {plan.strategy}, is {format_size(shortfall)} short: a device of {format_size(worst.capacity_bytes)} "
-        f"needs {format_size(worst.peak_bytes)}, of which weights, gradients and optimizer state take "
-        f"{format_size(fixed)} and activations {format_size(worst.activation_bytes)}. {way_out}.",
+        f"{subject}, {plan.strategy}, is {format_size(shortfall)} short: a device of "
+        f"{format_size(worst.capacity_bytes)} needs {format_size(worst.peak_bytes)}, of which weights, gradients and "
+        f"optimizer state take {format_size(fixed)} and activations {format_size(worst.activation_bytes)}. {way_out}.",
         shortfall,
     )

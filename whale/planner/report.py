@@ -89,12 +89,13 @@ def make_plan(request: Request, simulation: Simulation, search: documents.Search
 
 
 def _has_local_statistics(program: Program) -> bool:
-    for index, op in enumerate(program.graph.ops):
-        if op.trait == "statistic" and not op.rule.sums:
-            compute = program.compute(index)
-            kept = {None, *op.rule.dims[-1]}
-            if {program.timing.factors.get(index), *(split and split.factor for split in compute.splits)} - kept:
-                return True
+    for index in program.structure.local_statistics:
+        split = {
+            program.timing.factors.get(index),
+            *(found and found.factor for found in program.compute(index).splits),
+        }
+        if split - {None, *program.graph.ops[index].rule.dims[-1]}:
+            return True
     return False
 
 

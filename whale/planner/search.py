@@ -11,6 +11,7 @@ from whale.costmodel.simulate import Simulation, simulate
 from whale.errors import InputError
 from whale.inputs.strategy import Strategy
 from whale.ir.cluster import Cluster
+from whale.ir.microbatches import CoupledError
 from whale.ir.program import Assignment, Program
 from whale.ir.structure import Structure
 from whale.ir.units import BATCH, NOTHING
@@ -40,10 +41,10 @@ class Search:
         self._tables: dict[object, Table] = {}
         self._known: dict[object, Table] = {}  # an earlier table for the same shards, whatever its outer axis
         self._simulated: dict[object, Simulation] = {}
-        self.micro_batch_obstacle: InputError | None = None
+        self.micro_batch_obstacle: CoupledError | None = None
         try:
             _ = structure.micro_batched
-        except InputError as error:
+        except CoupledError as error:
             self.micro_batch_obstacle = error
 
     def best(self, pins: Strategy, count: int = FINALISTS, deadline: float = float("inf")) -> list[Simulation]:

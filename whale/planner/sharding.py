@@ -60,8 +60,8 @@ def formulate(folding: Folding, site: Site, rows: int, hybrid: bool) -> Sharding
     for number in range(max(map(len, options.values()))):
         chosen = {leader: found[min(number, len(found) - 1)] for leader, found in options.items()}
         programs.append(Program(structure, Assignment((site.mesh,), (0,), _splits(folding, chosen)), rows))
-    zeros = ({leader: np.zeros(len(found)) for leader, found in options.items()} for _ in range(3))
-    problem = ShardingProblem(options, *zeros)
+    node_s, static, saved = ({leader: np.zeros(len(found)) for leader, found in options.items()} for _ in range(3))
+    problem = ShardingProblem(options, node_s, static, saved)
     for number, program in enumerate(programs):
         _price_nodes(problem, folding, site, program, number)
     _price_edges(problem, folding, site, programs)

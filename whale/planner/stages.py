@@ -99,7 +99,10 @@ def cut_stages(
         np.append(structure.crossing_bytes[:-1], 0)[cuts] * rows / structure.graph.batch_size / sites[0].mesh.shape[0]
     )
     links = [link_between(sites[0].cluster, a.mesh, b.mesh) for a, b in pairwise(sites)]
-    backwards = np.tril(np.full((len(cuts), len(cuts)), np.inf))
+    barred = np.tril(np.full((len(cuts), len(cuts)), np.inf))
+    weighted = np.cumsum([0, *(bool(unit.weight_splits) for unit in structure.units)])[cuts]
+    if len(set(weighted)) > stages:  # a stage without weights would save no memory
+        barred[weighted[None, :] == weighted[:, None]] = np.inf
     pass_s, excess, loads = [], [], []
     for stage, (cost, site) in enumerate(zip(costs, sites, strict=True)):
         receive_s = 2 * crossing[:, None] / links[stage - 1].bytes_per_s if stage else 0
@@ -108,7 +111,7 @@ def cut_stages(
         peak = cost.static_bytes + np.maximum(active, cost.updating_bytes) + site.reserve_bytes
         excess.append(peak - site.capacity_bytes)
         load = excess[-1] if goal == "memory" else count * pass_s[-1] + cost.step_s
-        loads.append(backwards + (np.where(excess[-1] > 0, np.inf, load) if goal == "fit" else load))
+        loads.append(barred + (np.where(excess[-1] > 0, np.inf, load) if goal == "fit" else load))
     bottleneck, path = _best_path(loads, np.maximum)
     if not np.isfinite(bottleneck):
         return None

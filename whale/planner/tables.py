@@ -18,6 +18,7 @@ from whale.planner.folding import Folding
 
 @dataclass(frozen=True)
 class Table:
+    shared: list[tuple[list[int], int]]  # weights of several units: those units, and the bytes for a second holder
     forward_s: np.ndarray  # of one micro-batch
     backward_s: np.ndarray
     step_s: np.ndarray  # once a step: reducing and applying gradients
@@ -27,7 +28,6 @@ class Table:
     working_bytes: np.ndarray
     reduced_bytes: np.ndarray  # gradients that are copied into buckets
     largest_bytes: np.ndarray  # the largest trained weight
-    shared: list[tuple[list[int], int]]  # weights of several units: those units, and the bytes for a second holder
 
 
 def variable_cost(program: Program, site: Site, variable: int, micro_batches: int) -> tuple[int, float]:
@@ -76,4 +76,4 @@ def tabulate(folding: Folding, site: Site, program: Program) -> Table:
         if others:
             shared.append(([unit, *others], size * (2 if record.update else 1)))
     columns = (forward, backward, step, static, saved, checkpoint, working, reduced, largest)
-    return Table(*(column[folding.stand_in] for column in columns), shared)  # type: ignore[call-arg]
+    return Table(shared, *(column[folding.stand_in] for column in columns))

@@ -168,7 +168,7 @@ class Flattener:
         results = [position for position in results if found[position] is None] or [0]
         arguments = [p for p, gradient in enumerate(found) if gradient is not None and inputs[p] in self.trained]
         self._refuse_hidden_weights([inputs[p] for p in results], inputs[results[-1] + 1 :], origin)
-        gradients = [found[position] for position in arguments]
+        gradients: list[tf.Tensor] = [found[position] for position in arguments]
         needed = tf_internals.ancestors(gradient.op for gradient in gradients)
         inside = {incoming[position].op for position in results}
         body = []

@@ -113,7 +113,7 @@ def forget_losses(model: keras.Model) -> None:
     model._clear_losses()
 
 
-class _Stateless(TFOptimizer):  # type: ignore[misc]
+class _Stateless(TFOptimizer):
     """Keras's portable update, which records assignments in a `StatelessScope`, in place of TensorFlow's."""
 
     add_variable_from_reference = BaseOptimizer.add_variable_from_reference
@@ -122,7 +122,7 @@ class _Stateless(TFOptimizer):  # type: ignore[misc]
 
     def _var_key(self, variable: keras.Variable) -> object:
         key = variable._value._unique_id if is_allocated(variable) else id(variable)
-        return vars(self).setdefault("_first_keys", {}).setdefault(id(variable), key)  # stable once it is allocated
+        return self.first_keys.setdefault(id(variable), key)  # stable once it is allocated
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
         variable.assign(tf.cast(tf.convert_to_tensor(value), variable.dtype))
@@ -137,7 +137,7 @@ class _Stateless(TFOptimizer):  # type: ignore[misc]
 def traceable_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
     """A copy of the user's optimizer that can be traced. It shares the variables that exist, and adds its own."""
     kind = type(optimizer)
-    clone = object.__new__(type(kind.__name__, (kind, _Stateless), {}))
+    clone: Any = object.__new__(type(kind.__name__, (kind, _Stateless), {}))
     for name, value in vars(optimizer).items():
         if isinstance(value, keras.Optimizer):
             value = traceable_copy(value)
@@ -146,6 +146,7 @@ def traceable_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
         elif isinstance(value, dict | set):
             value = copy.copy(value)
         vars(clone)[name] = value
+    vars(clone)["first_keys"] = {}
     vars(clone)["_tracker"] = tracking.Tracker(
         {"variables": (lambda value: isinstance(value, keras.Variable), clone._variables)}
     )

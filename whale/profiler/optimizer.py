@@ -73,7 +73,7 @@ def trace_update(optimizer: keras.Optimizer, gradients: Sequence[Gradient]) -> U
 
 
 def _placeholders(gradient: Gradient, inputs: list[tf.Tensor]) -> tf.Tensor | tf.IndexedSlices:
-    shape, dtype = gradient.variable.shape, gradient.variable.dtype
+    shape, dtype = tuple(gradient.variable.shape), gradient.variable.dtype
     if not gradient.row_counts:
         inputs.append(tf.compat.v1.placeholder(dtype, shape))
         return inputs[-1]

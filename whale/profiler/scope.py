@@ -16,7 +16,7 @@ from whale.profiler.flatten import Flattener, Known
 Role = Literal["trainable", "frozen", "seed"]
 
 
-class TracingScope(keras.StatelessScope):  # type: ignore[misc]
+class TracingScope(keras.StatelessScope):
     """Gives each variable that is read a placeholder, so that none is missed and none is allocated."""
 
     def __init__(self, graph: tf.Graph) -> None:

@@ -30,21 +30,21 @@ class Gradients:
         if gradient is not None:
             self._terms.setdefault(tensor.ref(), []).append(gradient)
 
-    def peek(self, tensor: tf.Tensor) -> tf.Tensor | None:
+    def take(self, tensor: tf.Tensor) -> tf.Tensor | None:
         if tensor.ref() not in self._terms:
             return None
         with tf.device(tensor.device):
-            terms = [tf.convert_to_tensor(term) for term in self._terms[tensor.ref()]]
+            terms = [dense(term) for term in self._terms.pop(tensor.ref())]
             total = tf.add_n(terms) if len(terms) > 1 else terms[0]
         if tensor.shape.is_fully_defined():
             total.set_shape(tensor.shape)
-        self._terms[tensor.ref()] = [total]
         return total
 
-    def take(self, tensor: tf.Tensor) -> tf.Tensor | None:
-        total = self.peek(tensor)
-        self._terms.pop(tensor.ref(), None)
-        return total
+
+def dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
+    return tf.convert_to_tensor(gradient)
 
 
 def or_zeros(gradient: tf.Tensor | None, tensor: tf.Tensor) -> tf.Tensor:

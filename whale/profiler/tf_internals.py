@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import func_graph, function_def_to_graph, kernels, ops
-from tensorflow.python.ops import handle_data_util
+from tensorflow.python.framework import func_graph, kernels, ops
+from tensorflow.python.ops import handle_data_util, while_v2
 
 _names = itertools.count()
 _OF_SHAPE: dict[str, Callable[[list[int], tf.DType], tf.Tensor]] = {
@@ -20,7 +20,7 @@ _OF_SHAPE: dict[str, Callable[[list[int], tf.DType], tf.Tensor]] = {
 }
 
 
-class FunctionGraph(func_graph.FuncGraph):  # type: ignore[misc]
+class FunctionGraph(func_graph.FuncGraph):
     """A graph that becomes a function, and that may use the tensors of another: a backward pass, of its forward pass.
 
     It borrows such a tensor only when it needs the values. A constant is made again and a shape is folded.
@@ -102,8 +102,7 @@ def function_names(op: tf.Operation) -> list[str]:
 
 
 def function_body(graph: tf.Graph, name: str) -> tf.Graph:
-    function = graph._get_function(name)
-    return function.cached_graph or function_def_to_graph.function_def_to_graph(function.cached_definition)
+    return graph._get_function(name).graph
 
 
 def copy_op(op: tf.Operation, attrs: dict[str, Any], inputs: Sequence[tf.Tensor], has_functions: bool) -> tf.Operation:
@@ -116,7 +115,18 @@ def copy_op(op: tf.Operation, attrs: dict[str, Any], inputs: Sequence[tf.Tensor]
         for original, tensor in zip(op.outputs, copy.outputs, strict=False):
             copy_handle_data(original, tensor)
             tensor.set_shape(original.shape)
+        _own_loop_bodies(copy)
     return copy
+
+
+def _own_loop_bodies(op: tf.Operation) -> None:
+    """A loop's gradient rewrites its functions under names made from theirs, so each copy needs its own names."""
+    for attr in ("cond", "body") if op.type in ("While", "StatelessWhile") else ():
+        body = while_v2._get_graph(op, attr, f"_{attr}_graph")
+        body.name = f"{body.name}_{next(_names)}"
+        setattr(op, f"_{attr}_graph", body)
+        for inner in body.get_operations():
+            _own_loop_bodies(inner)
 
 
 def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:

@@ -45,7 +45,7 @@ def load_function(reference: str) -> Callable[[], Any]:
     if not callable(function):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise InputError(f"{where} has no function {name}. It defines: {', '.join(own) or 'nothing'}.")
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def _load_file(path: Path) -> ModuleType:

@@ -1,0 +1,81 @@
+"""Any valid plan for any graph has parity: seeded draws of both."""
+
+import random
+from functools import partial
+from itertools import pairwise
+from math import prod
+
+import keras
+import pytest
+from keras import layers, ops
+
+import whale
+from tests import models
+from tests.models import biased
+from tests.parity import assert_parity
+from whale.ir.structure import Structure
+
+LENGTH, WIDTH = 6, 12
+
+
+def random_model(seed):
+    draw = random.Random(seed)
+    tokens = keras.Input((LENGTH,), dtype="int32")
+    shared = layers.Dense(WIDTH, activation="tanh", kernel_regularizer="l2", **biased())
+    unary = [
+        lambda x: layers.Dense(WIDTH, activation=draw.choice(["tanh", "silu", "gelu"]), **biased())(x),
+        lambda x: layers.Dense(WIDTH, use_bias=False)(layers.Dense(7, activation="tanh", **biased())(x)),
+        lambda x: layers.Conv1D(WIDTH, 3, padding="same", **biased())(x),
+        lambda x: layers.Permute((2, 1))(layers.Dense(LENGTH, **biased())(layers.Permute((2, 1))(x))),
+        lambda x: layers.Reshape((LENGTH, WIDTH))(ops.softmax(layers.Reshape((LENGTH, 3, 4))(x))),
+        lambda x: layers.LayerNormalization()(x),
+        lambda x: layers.Dropout(0.2)(x),
+        lambda x: x * ops.sigmoid(ops.mean(x, axis=draw.choice([1, 2]), keepdims=True)),
+        lambda x: ops.cumsum(x, axis=draw.choice([1, 2])) / 4,
+        shared,
+    ]
+    binary = [
+        lambda x, y: x + y,
+        lambda x, y: x * ops.tanh(y),
+        lambda x, y: ops.concatenate([x[..., :5], y[..., 5:]], axis=-1),
+        lambda x, y: layers.GroupQueryAttention(3, 4, 2, use_bias=False)(x, y),
+        lambda x, y: layers.MultiHeadAttention(3, 4, use_bias=False)(x, y),
+    ]
+    made = [layers.Embedding(13, WIDTH, embeddings_initializer=keras.initializers.RandomNormal(stddev=1))(tokens)]
+    for _ in range(6):
+        step = draw.choice(unary + binary)
+        made.append(step(made[-1]) if step in unary else step(made[-1], draw.choice(made)))
+    optimizer = draw.choice([models.sgd, partial(keras.optimizers.SGD, 0.1, 0.9, global_clipnorm=0.5)])
+    return models.compiled(tokens, layers.Dense(11, **biased())(made[-1]), optimizer)
+
+
+def data():
+    return models.batches(models.integers(13, 50, LENGTH), models.integers(11, 50, LENGTH, seed=2))
+
+
+def random_plan(build, seed):
+    draw = random.Random(seed)
+    plan = whale.estimate(build, "local:16", data=data, strategy="dp=1").to_dict()
+    units = Structure(whale.profile(build, data=data).at(models.BATCH)).units
+    named = plan["stages"][0]["layers"]
+    for layer, unit in zip(named, units, strict=True):
+        if "split" in layer:
+            layer["split"] = [draw.choice(["batch", "batch", "none", *unit.weight_splits]) for _ in range(2)]
+    cuts = [0, *sorted(draw.sample(range(1, len(named)), draw.randrange(3))), len(named)]
+    devices = draw.sample(range(16), 16)
+    plan["stages"] = []
+    for start, stop in pairwise(cuts):
+        mesh = draw.choice([(1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2)])
+        taken = [devices.pop() for _ in range(prod(mesh))]
+        plan["stages"].append({"devices": taken, "mesh": mesh, "layers": named[start:stop]})
+    return plan | {
+        "micro_batch_samples": draw.choice([10, 5, 5, 3]),
+        "schedule": draw.choice(["1f1b", "gpipe"]),
+        "recompute": draw.choice(["none", "full"]),
+    }
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 40))])
+def test_a_random_plan_for_a_random_graph_has_parity(seed):
+    build = partial(random_model, seed)
+    assert_parity(build, data, cluster=None, plan=random_plan(build, seed))
