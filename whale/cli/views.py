@@ -159,12 +159,13 @@ def run(result: Run, saved: Path | None) -> RenderableType:
         (device.name, str(device.stage), format_size(device.weight_bytes), format_size(device.optimizer_bytes))
         for device in result.devices
     ]
-    predicted = result.plan.estimate.step_time_s
+    predicted, recent = result.plan.estimate.step_time_s, result.losses[-max(1, len(result.losses) // 10) :]
     return Group(
         _headline(result.plan),
         _table("Held by each device", "Device|Stage>|Weights>|Optimizer state>", rows),
         *_notes(result.plan),
-        f"Trained {len(result.losses)} steps; the loss went from {result.losses[0]:.4f} to {result.losses[-1]:.4f}.",
+        f"Trained {len(result.losses)} steps. The loss was {result.losses[0]:.4f} at first, and "
+        f"{sum(recent) / len(recent):.4f} over the last {len(recent)}.",
         f"Step time: {_seconds(result.step_time_s)} measured, {_seconds(predicted)} predicted.",
         *([f"Saved to {saved}."] if saved else []),
     )

@@ -75,11 +75,8 @@ class Planner:
         found = {}
         for name, dp in (("one device", 1), ("data parallel", min(self._request.cluster.size, batch_size))):
             pins = Strategy(dp=dp, tp=1, pp=1)
-            found[name] = (
-                self._search.best(pins, count=1)[0]
-                if tuned
-                else self._search.priced(pins.with_the_rest_off(batch_size))
-            )
+            fitted = self._search.best(pins, count=1, closest=False) if tuned else []
+            found[name] = fitted[0] if fitted else self._search.priced(pins.with_the_rest_off(batch_size))
         return found
 
     def _finish(self, simulation: Simulation, notes: Sequence[str], baselines: dict[str, Simulation]) -> Plan:

@@ -47,8 +47,10 @@ class Search:
         except CoupledError as error:
             self.micro_batch_obstacle = error
 
-    def best(self, pins: Strategy, count: int = FINALISTS, deadline: float = float("inf")) -> list[Simulation]:
-        """Return the fastest plans that fit, the best first. If none does, return the one that comes closest."""
+    def best(
+        self, pins: Strategy, count: int = FINALISTS, deadline: float = float("inf"), closest: bool = True
+    ) -> list[Simulation]:
+        """Return the fastest plans that fit, the best first. If none does, return the `closest` one, or nothing."""
         space.check_pins(self.structure, self.cluster, pins)
         everything = sorted(
             space.all_degrees(self.structure, self.cluster, pins), key=lambda d: (-d.devices, d.pp, d.tp)
@@ -65,7 +67,9 @@ class Search:
         for candidate in found[: 4 * count]:
             if len(finalists) < count and (simulation := self.simulate(candidate.assignment)).estimate.fits:
                 finalists.append(simulation)
-        return sorted(finalists, key=lambda s: s.estimate.step_time_s) or [self._smallest(everything, pins)]
+        if closest and not finalists:
+            return [self._smallest(everything, pins)]
+        return sorted(finalists, key=lambda simulation: simulation.estimate.step_time_s)
 
     def priced(self, strategy: Strategy) -> Simulation:
         """Price a strategy whose every key is set, whether it fits or not."""

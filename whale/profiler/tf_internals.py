@@ -151,7 +151,14 @@ def evaluate(op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:
         return [result.numpy() for result in results]
 
 
-def kernel_types(op_type: str, device_type: str) -> set[tf.DType]:
-    """The dtypes for which TensorFlow's registry has a kernel of the op."""
-    found = [k for k in kernels.get_registered_kernels_for_op(op_type).kernel if k.device_type == device_type]
-    return {tf.as_dtype(t) for k in found for limit in k.constraint for t in limit.allowed_values.list.type}
+def has_kernel(op: tf.Operation, device_type: str) -> bool:
+    """Whether TensorFlow's registry has a kernel for the op, with its dtypes, on a kind of device."""
+    attrs = op.node_def.attr
+    return any(
+        kernel.device_type in (device_type, "DEFAULT")
+        and all(
+            {attrs[limit.name].type, *attrs[limit.name].list.type} - {0} <= set(limit.allowed_values.list.type)
+            for limit in kernel.constraint
+        )
+        for kernel in kernels.get_registered_kernels_for_op(op.type).kernel
+    )

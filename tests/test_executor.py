@@ -1,0 +1,113 @@
+"""The executor against the cost model, on GPU devices' names, and after a failure."""
+
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import whale
+from tests import models
+from whale.costmodel import memory
+from whale.executor import collectives, kernels
+from whale.executor.training import make_trainer
+from whale.ir.gradients import buckets
+from whale.ir.instructions import Move
+from whale.ir.layout import PARTIAL, axes_of
+from whale.profiler import tf_internals
+
+
+def compiled_step(build, data, strategy):
+    plan = whale.estimate(build, "local:8", data=data, strategy=strategy)
+    trainer = make_trainer(build(), plan)
+    return trainer, trainer.step_for(next(iter(data())))
+
+
+def live_ops(routine):
+    return tf_internals.ancestors([*(tensor.op for tensor in routine.graph.outputs), *routine.graph.control_outputs])
+
+
+def all_reduces(routine):
+    return sum(op.type == "AddN" and "all_reduce" in op.name for op in live_ops(routine))
+
+
+def kept_bytes(routines, device):
+    """The buffers that the backward function really takes from the forward function."""
+    buffers = set()
+    for key, tensor in zip(routines.forward.outputs, routines.forward.graph.outputs, strict=True):
+        if key in routines.backward.inputs and tensor.device == device:
+            while tensor.op.type in ("Identity", "Reshape", "StopGradient", "ExpandDims", "Squeeze"):
+                if tensor.op.inputs[0].device != device:
+                    break
+                tensor = tensor.op.inputs[0]
+            if tensor.op.type != "ReadVariableOp":
+                buffers.add(tensor.ref())
+    return sum(found.deref().shape.num_elements() * found.deref().dtype.size for found in buffers)
+
+
+@pytest.mark.parametrize("name", ["transformer", "unet"])
+def test_the_residuals_and_collectives_that_are_priced_are_those_that_run(name):
+    _, step = compiled_step(getattr(models, name), getattr(models, f"{name}_data"), "dp=2,tp=2")
+    program, routines = step.program, step.routines[0][0]
+    (segment,) = program.stages[0]
+    priced = sum(program.shard_bytes(*buffer) for _, buffer in memory.residuals(program, segment))
+    # A sharded lookup also keeps its mask, one byte an id.
+    assert kept_bytes(routines, "/device:CPU:1") == pytest.approx(priced, rel=0.01)
+    mesh = program.meshes[0]
+    moves = [move for move in segment if isinstance(move, Move) and move.is_all_reduce]
+    groups = sum(len(mesh.groups(axes_of(move.source.layout, PARTIAL, mesh.shape))) for move in moves)
+    assert all_reduces(routines.backward) == groups > 0
+    # Only one group's copy of the scalar loss is read. Sharded classes add an exchange in each replica.
+    assert all_reduces(routines.forward) - (groups - 1) in (0, 2)
+    assert all_reduces(step.update) == sum(len(mesh.groups(b.axes)) for b in buckets(program, 0))
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float16, tf.bfloat16])
+def test_on_gpus_an_all_reduce_is_nccl_with_a_kernel_for_its_dtype(dtype):
+    devices = [f"/device:GPU:{number}" for number in range(3)]
+    with tf_internals.FunctionGraph("gpu").as_default() as graph:
+        results = collectives.all_reduce([graph.placeholder(dtype, (4,)) for _ in devices], devices)
+    members = [op for op in graph.created if op.type == "NcclAllReduce"]
+    assert [op.device for op in members] == devices and {result.dtype for result in results} == {dtype}
+    assert len({op.get_attr("shared_name") for op in members}) == 1
+    assert members[0].get_attr("T") in members[0].op_def.attr[1].allowed_values.list.type
+    assert tf_internals.has_kernel(members[0], "GPU")
+
+
+def test_a_failed_step_names_the_cause_and_leaves_no_thread():
+    labels = models.integers(5, 20)
+    labels[13] = 99
+    before = threading.active_count()
+    with pytest.raises(whale.WhaleError, match="training step failed.*99"):
+        whale.run(
+            models.mlp, models.batches(models.normal(20, 6), labels), "local:2", strategy="pp=2,micro_batch_size=2"
+        )
+    assert threading.active_count() == before
+
+
+def test_an_id_outside_a_sharded_table_is_an_error_as_on_one_device():
+    ids, mine = kernels.local_ids(tf.constant([1, 5, 9, 10, -1]), tf.constant(4, tf.int64), 3, 10)
+    assert ids.numpy().tolist() == [0, 1, 0, -1, -1] and mine.numpy().tolist() == [False, True, False, False, False]
+
+
+def test_a_trained_model_goes_on_in_stock_keras_with_its_optimizer_state(tmp_path):
+    data = models.mlp_data()
+    keras.utils.set_random_seed(0)
+    reference = models.mlp(models.adam)
+    reference.fit(data, epochs=3, verbose=0)
+    keras.utils.set_random_seed(0)
+    whale.run(models.mlp(models.adam), data, "local:4", strategy="dp=2,tp=2", save=tmp_path / "first.keras")
+    whale.run(tmp_path / "first.keras", data, "local:3", strategy="pp=3", save=tmp_path / "second.keras")
+    resumed = keras.saving.load_model(tmp_path / "second.keras")
+    resumed.fit(data, verbose=0)
+    for ours, theirs in zip(resumed.get_weights(), reference.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_verify_fails_when_the_executor_is_wrong(monkeypatch):
+    options = {"cluster": "local:2", "strategy": "dp=2", "seed": 0}
+    assert whale.verify(models.mlp, models.mlp_data, **options).passed
+    monkeypatch.setattr(collectives, "all_reduce", lambda tensors, _: list(tensors))
+    result = whale.verify(models.mlp, models.mlp_data, **options)
+    assert not result.passed and "head/kernel" in result.failed and result.max_difference > 1e-3

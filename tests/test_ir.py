@@ -1,0 +1,74 @@
+import random
+
+import numpy as np
+import pytest
+
+from whale.errors import InputError
+from whale.inputs.strategy import Strategy, read_strategy
+from whale.ir.layout import PARTIAL, REPLICATED, Mesh, Placement, boxes, route
+from whale.ir.schedule import Action, Schedule, make_schedule
+
+
+def slices(bounds):
+    return tuple(slice(*span) for span in bounds)
+
+
+def test_any_route_gives_each_device_exactly_its_box():
+    draw, shape = random.Random(0), (10, 12)
+    whole = np.arange(120.0).reshape(shape)
+    placements = [REPLICATED, Placement("sharded", 0, 5), Placement("sharded", 1, 12)]
+    for _ in range(300):
+        shapes = [(draw.randint(1, 3), draw.randint(1, 3)) for _ in range(2)]
+        here, there = (Mesh(tuple(range(rows * columns)), (rows, columns)) for rows, columns in shapes)
+        source, target = tuple(draw.choices([*placements, PARTIAL], k=2)), tuple(draw.choices(placements, k=2))
+        terms = np.prod([size for size, placement in zip(here.shape, source, strict=True) if placement == PARTIAL])
+        arrived = np.zeros((len(there.devices), *shape))
+        for piece in route(shape, source, here, target, there):
+            held = boxes(shape, source, here)[piece.source]
+            assert all(a <= c and d <= b for (a, b), (c, d) in zip(held, piece.bounds, strict=True))
+            arrived[piece.target][slices(piece.bounds)] += whole[slices(piece.bounds)] / terms
+        for rank, bounds in enumerate(boxes(shape, target, there)):
+            expected = np.zeros(shape)
+            expected[slices(bounds)] = whole[slices(bounds)]
+            np.testing.assert_allclose(arrived[rank], expected)
+
+
+def test_uneven_shards_keep_their_parts_whole():
+    heads = (Placement("sharded", 0, 4),)
+    assert boxes((32,), heads, Mesh((0, 1, 2), (3,))) == [((0, 16),), ((16, 24),), ((24, 32),)]
+
+
+@pytest.mark.parametrize(("name", "in_flight"), [("1f1b", [3, 2, 1]), ("gpipe", [5, 5, 5])])
+def test_schedules_run_each_pass_once_and_bound_the_activations(name, in_flight):
+    schedule = make_schedule(name, [[], [0], [0, 1]], 5)
+    assert len(set(schedule.walk())) == 3 * 2 * 5
+    assert [schedule.in_flight(stage) for stage in range(3)] == in_flight
+
+
+def test_a_schedule_that_would_deadlock_is_refused():
+    eager = tuple(Action(kind, number) for number in range(2) for kind in ("forward", "backward"))
+    patient = tuple(Action(kind, number) for kind in ("forward", "backward") for number in range(2))
+    with pytest.raises(InputError, match="stage 0 waits forever to run the backward pass of micro-batch 0"):
+        Schedule((eager, patient), ((), (0,))).check()
+
+
+def test_a_strategy_reads_the_same_however_it_is_typed():
+    clean = Strategy(dp=2, pp=2, micro_batch_size=4, schedule="gpipe", layers=(1, 3))
+    assert read_strategy(" DP = 2, micro-batch-size=4; schedule=GPipe layers=1 : 3,") == clean
+    assert read_strategy({"dp": 2, "micro_batch_size": 4, "schedule": "gpipe", "layers": [1, 3]}) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("dp=0", "whole number from 1"),
+        ("dp=2,dp=4", "twice"),
+        ("dp", "has no value"),
+        ("microbatch_size=2", "Did you mean micro_batch_size"),
+        ("schedule=zigzag", "schedule=1f1b or gpipe"),
+        ("pp=3,layers=1:1", "lists 2 stages"),
+    ],
+)
+def test_a_bad_strategy_is_refused_with_its_cause(text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_strategy(text)
