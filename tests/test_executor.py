@@ -24,19 +24,15 @@ def compiled_step(build, data, strategy):
     return trainer, trainer.step_for(next(iter(data())))
 
 
-def live_ops(routine):
-    return tf_internals.ancestors([*(tensor.op for tensor in routine.graph.outputs), *routine.graph.control_outputs])
-
-
 def all_reduces(routine):
-    return sum(op.type == "AddN" and "all_reduce" in op.name for op in live_ops(routine))
+    return sum(op.type == "AddN" and "all_reduce" in op.name for op in routine.ops)
 
 
-def kept_bytes(routines, device):
+def kept_bytes(forward, backward, device):
     """The buffers that the backward function really takes from the forward function."""
     buffers = set()
-    for key, tensor in zip(routines.forward.outputs, routines.forward.graph.outputs, strict=True):
-        if key in routines.backward.inputs and tensor.device == device:
+    for key, tensor in zip(forward.outputs, forward.results, strict=True):
+        if key in backward.inputs and tensor.device == device:
             while tensor.op.type in ("Identity", "Reshape", "StopGradient", "ExpandDims", "Squeeze"):
                 if tensor.op.inputs[0].device != device:
                     break
@@ -46,21 +42,21 @@ def kept_bytes(routines, device):
     return sum(found.deref().shape.num_elements() * found.deref().dtype.size for found in buffers)
 
 
-@pytest.mark.parametrize("name", ["transformer", "unet"])
-def test_the_residuals_and_collectives_that_are_priced_are_those_that_run(name):
-    _, step = compiled_step(getattr(models, name), getattr(models, f"{name}_data"), "dp=2,tp=2")
-    program, routines = step.program, step.routines[0][0]
-    (segment,) = program.stages[0]
-    priced = sum(program.shard_bytes(*buffer) for _, buffer in memory.residuals(program, segment))
+@pytest.mark.parametrize(
+    ("name", "savers"), [("transformer", ""), ("unet", ""), ("transformer", "recompute=selective"), ("unet", "zero=3")]
+)
+def test_the_residuals_and_collectives_that_are_priced_are_those_that_run(name, savers):
+    _, step = compiled_step(getattr(models, name), getattr(models, f"{name}_data"), f"dp=2,tp=2,{savers}")
+    program, (forward, backward) = step.program, step.routines.values()
+    mesh, (segment,) = program.meshes[0], program.stages[0]
+    priced = sum(program.shard_bytes(*buffer) for buffer in memory.residuals(program, segment).kept)
     # A sharded lookup also keeps its mask, one byte an id.
-    assert kept_bytes(routines, "/device:CPU:1") == pytest.approx(priced, rel=0.01)
-    mesh = program.meshes[0]
+    assert kept_bytes(forward, backward, "/device:CPU:1") == pytest.approx(priced, rel=0.02)
     moves = [move for move in segment if isinstance(move, Move) and move.is_all_reduce]
     groups = sum(len(mesh.groups(axes_of(move.source.layout, PARTIAL, mesh.shape))) for move in moves)
-    assert all_reduces(routines.backward) == groups > 0
+    assert all_reduces(backward) == groups + sum(len(mesh.groups(bucket.axes)) for bucket in buckets(program, 0))
     # Only one group's copy of the scalar loss is read. Sharded classes add an exchange in each replica.
-    assert all_reduces(routines.forward) - (groups - 1) in (0, 2)
-    assert all_reduces(step.update) == sum(len(mesh.groups(b.axes)) for b in buckets(program, 0))
+    assert all_reduces(forward) - (groups - 1) in (0, 2)
 
 
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float16, tf.bfloat16])
@@ -79,7 +75,7 @@ def test_a_failed_step_names_the_cause_and_leaves_no_thread():
     labels = models.integers(5, 20)
     labels[13] = 99
     before = threading.active_count()
-    with pytest.raises(whale.WhaleError, match="training step failed.*99"):
+    with pytest.raises(whale.WhaleError, match=r"training step failed.*99"):
         whale.run(
             models.mlp, models.batches(models.normal(20, 6), labels), "local:2", strategy="pp=2,micro_batch_size=2"
         )

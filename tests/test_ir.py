@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -40,14 +41,21 @@ def test_uneven_shards_keep_their_parts_whole():
 
 @pytest.mark.parametrize(("name", "in_flight"), [("1f1b", [3, 2, 1]), ("gpipe", [5, 5, 5])])
 def test_schedules_run_each_pass_once_and_bound_the_activations(name, in_flight):
-    schedule = make_schedule(name, [[], [0], [0, 1]], 5)
-    assert len(set(schedule.walk())) == 3 * 2 * 5
-    assert [schedule.in_flight(stage) for stage in range(3)] == in_flight
+    schedule = make_schedule(name, [[], [0], [0, 1]], 3, 5)
+    assert len(set(schedule.walk())) == 3 * 2 * 5 + 2
+    assert [schedule.peak(mesh, [1, 1, 1]) for mesh in range(3)] == in_flight
+
+
+def test_no_interleaved_schedule_deadlocks_even_with_skips():
+    for meshes, turns, count in itertools.product((2, 3, 4), (1, 2, 3), range(1, 14)):
+        stages = meshes * turns
+        schedule = make_schedule("1f1b", [range(stage) for stage in range(stages)], meshes, count)
+        assert len(set(schedule.walk())) == 2 * stages * count + stages - 1
 
 
 def test_a_schedule_that_would_deadlock_is_refused():
-    eager = tuple(Action(kind, number) for number in range(2) for kind in ("forward", "backward"))
-    patient = tuple(Action(kind, number) for kind in ("forward", "backward") for number in range(2))
+    eager = tuple(Action(kind, 0, number) for number in range(2) for kind in ("forward", "backward"))
+    patient = tuple(Action(kind, 1, number) for kind in ("forward", "backward") for number in range(2))
     with pytest.raises(InputError, match="stage 0 waits forever to run the backward pass of micro-batch 0"):
         Schedule((eager, patient), ((), (0,))).check()
 

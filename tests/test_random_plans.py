@@ -61,17 +61,19 @@ def random_plan(build, seed):
     for layer, unit in zip(named, units, strict=True):
         if "split" in layer:
             layer["split"] = [draw.choice(["batch", "batch", "none", *unit.weight_splits]) for _ in range(2)]
-    cuts = [0, *sorted(draw.sample(range(1, len(named)), draw.randrange(3))), len(named)]
-    devices = draw.sample(range(16), 16)
-    plan["stages"] = []
-    for start, stop in pairwise(cuts):
-        mesh = draw.choice([(1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2)])
-        taken = [devices.pop() for _ in range(prod(mesh))]
-        plan["stages"].append({"devices": taken, "mesh": mesh, "layers": named[start:stop]})
+    devices = draw.sample(range(15), 15)
+    shapes = draw.choices([(1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2)], k=draw.randint(1, 3))
+    meshes = [{"mesh": shape, "devices": [devices.pop() for _ in range(prod(shape))]} for shape in shapes]
+    meshes *= draw.randint(1, 2)  # interleaved
+    cuts = [0, *sorted(draw.sample(range(1, len(named)), len(meshes) - 1)), len(named)]
+    plan["stages"] = [mesh | {"layers": named[a:b]} for mesh, (a, b) in zip(meshes, pairwise(cuts), strict=True)]
     return plan | {
         "micro_batch_samples": draw.choice([10, 5, 5, 3]),
         "schedule": draw.choice(["1f1b", "gpipe"]),
-        "recompute": draw.choice(["none", "full"]),
+        "recompute": draw.choice(["none", "selective", "full"]),
+        "zero": draw.randrange(4),
+        "offload": draw.choice(["none", "none", "optimizer", "all"]),
+        "sequence_parallel": draw.random() < 0.5,
     }
 
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from whale.ir.plan import Plan
     from whale.ir.profile import Profile
     from whale.ir.results import Run, Verification
+    from whale.profiler.pins import replicate, split, stage
+    from whale.service.parallel import parallelize
     from whale.service.plans import estimate, plan, profile
     from whale.service.runs import run, use_cpu_devices, verify
 
@@ -26,9 +28,13 @@ __all__ = [
     "Verification",
     "WhaleError",
     "estimate",
+    "parallelize",
     "plan",
     "profile",
+    "replicate",
     "run",
+    "split",
+    "stage",
     "use_cpu_devices",
     "verify",
 ]
@@ -37,6 +43,8 @@ _MODULES = {
     "whale.ir.plan": ("Plan",),
     "whale.ir.profile": ("Profile",),
     "whale.ir.results": ("Run", "Verification"),
+    "whale.profiler.pins": ("replicate", "split", "stage"),
+    "whale.service.parallel": ("parallelize",),
     "whale.service.plans": ("estimate", "plan", "profile"),
     "whale.service.runs": ("run", "use_cpu_devices", "verify"),
 }

@@ -1,4 +1,4 @@
-"""Where a command's output goes: results to standard output, and progress, errors and others' noise to standard error."""
+"""Results go to standard output; progress, errors and others' noise go to standard error."""
 
 from __future__ import annotations
 

@@ -17,6 +17,8 @@ LINK_EFFICIENCY = 0.72
 # Assumed.
 LAUNCH_S = {"gpu": 8e-6, "cpu": 6e-6}  # to dispatch one kernel from TensorFlow's executor
 CALL_S = 3e-4  # to call one routine from Python
+HOST_LINK_BYTES_PER_S = 12e9  # between the host and one device
+HOST_MEMORY_BYTES_PER_S = 10e9  # one device's share, for an offloaded update
 RESERVE_BYTES = {"gpu": 2**30, "cpu": 0}  # CUDA's context, and the workspaces of cuDNN and NCCL
 
 
@@ -28,7 +30,8 @@ class Site:
         groups = list({id(group): group for group in map(cluster.group_of, mesh.devices)}.values())
         devices = [group.device for group in groups]
         speed = min(g.shared_cores / min(devices_used, g.devices) if g.shared_cores else 1.0 for g in groups)
-        self.kind = (tuple(devices), speed)
+        self.kind = (tuple(devices), speed, mesh.shape)
+        self.overlaps = all(device.kind == "gpu" for device in devices)  # a CPU's copies take its own cores
         self.capacity_bytes = min(device.memory_bytes for device in devices)
         self.reserve_bytes = max(RESERVE_BYTES[device.kind] for device in devices)
         self.launch_s = max(LAUNCH_S[device.kind] for device in devices) / min(speed, 1)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from whale.ir.instructions import HOST, Compute, Home, Move
+from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
 from whale.ir.program import Program, Segment
+from whale.ir.recomputation import is_dropped
+from whale.ir.storage import Savers
 
 Buffer = tuple[int, Home]
 
@@ -23,43 +25,56 @@ def buffer_of(program: Program, tensor: int, home: Home) -> Buffer | None:
     return None if is_weight or home.stage == HOST or graph.is_constant(tensor) else (tensor, home)
 
 
-def residuals(program: Program, segment: Segment) -> Iterator[tuple[int, Buffer]]:
-    """Yield each buffer that the backward pass reads, once, with the op that first saves it."""
-    seen: set[Buffer | None] = {None}
+@dataclass
+class Residuals:
+    """What a segment's backward pass reads. Each entry names the op that first needs it."""
+
+    kept: dict[Buffer, int] = field(default_factory=dict)
+    remade: dict[Buffer, int] = field(default_factory=dict)  # activations that last until the segment's pass ends
+    replayed: dict[Instruction, int] = field(default_factory=dict)
+
+
+def residuals(program: Program, segment: Segment) -> Residuals:
+    found, graph = Residuals(), program.graph
+    steps = segment if program.assignment.savers != Savers() else ()
+    dropped = {value: step for step in steps if is_dropped(program, step) for value in program.written(step)}
     for step in segment:
-        if isinstance(step, Compute) and (op := program.graph.ops[step.op]).backward:
-            saves = (1,) if step.op in program.structure.row_gradient_ops else op.backward.saves
-            for position in saves:
-                buffer = buffer_of(program, op.operands[position], step.homes[position])
-                if buffer not in seen and buffer is not None:
-                    seen.add(buffer)
-                    yield step.op, buffer
+        if not isinstance(step, Compute) or not (backward := graph.ops[step.op].backward):
+            continue
+        saves = (1,) if step.op in program.structure.row_gradient_ops else backward.saves
+        pending = [(graph.ops[step.op].operands[position], step.homes[position]) for position in saves]
+        for value in pending:
+            if isinstance(dropped.get(value), Compute) and value[0] in graph.from_data:
+                found.remade.setdefault(buffer_of(program, *value) or value, step.op)
+        while pending:
+            value = pending.pop()
+            if value not in dropped:
+                if buffer := buffer_of(program, *value):
+                    found.kept.setdefault(buffer, step.op)
+            elif dropped[value] not in found.replayed:
+                found.replayed[dropped[value]] = step.op
+                pending += program.read(dropped[value])
+    return found
 
 
 def checkpoints(program: Program, segment: Segment) -> set[Buffer]:
     """The buffers from which a segment is recomputed."""
-    made: set[Buffer] = set()
-    read: set[Buffer] = set()
-    for step in segment:
-        if isinstance(step, Move):
-            read.add((step.tensor, step.source))
-            made.add((step.tensor, step.target))
-        else:
-            op = program.graph.ops[step.op]
-            read.update(zip(op.inputs, step.homes, strict=False))
-            made.update(zip(op.outputs, step.homes[len(op.inputs) :], strict=True))
-    return {buffer for tensor, home in read - made if (buffer := buffer_of(program, tensor, home))}
+    made = {value for step in segment for value in program.written(step)}
+    read = {value for step in segment for value in program.read(step)}
+    return {buffer for value in read - made if (buffer := buffer_of(program, *value))}
 
 
-def working_bytes(program: Program, compute: Compute) -> int:
+def working_bytes(program: Program, step: Instruction) -> int:
     """What an op needs beyond its residuals while it runs: its activations, or the gradients of its operands."""
     graph = program.graph
-    op = graph.ops[compute.op]
-    if op.rule.family == "view":
+    if isinstance(step, Move) or graph.ops[step.op].rule.family == "view":
         return 0
-    operands = [
-        (tensor, program.shard_bytes(tensor, home)) for tensor, home in zip(op.operands, compute.homes, strict=True)
-    ]
-    forward = sum(size for tensor, size in operands if tensor not in graph.variable_of)
-    sparse = compute.op in program.structure.row_gradient_ops
-    return max(forward, 0 if sparse else sum(size for tensor, size in operands if tensor in graph.differentiated))
+    forward = backward = fetched = 0
+    for tensor, home in zip(graph.ops[step.op].operands, step.homes, strict=True):
+        size = program.shard_bytes(tensor, home)
+        if tensor not in graph.variable_of:
+            forward += size
+        elif program.home(tensor, home.stage) != home:
+            fetched += size
+        backward += size * (tensor in graph.differentiated and step.op not in program.structure.row_gradient_ops)
+    return fetched + max(forward, backward)

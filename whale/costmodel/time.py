@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from whale.costmodel.hardware import Site, link_between, transfer_s
-from whale.ir.gradients import has_dense_gradient, sparse_rows
-from whale.ir.graph import elements, traffic_bytes
-from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
-from whale.ir.layout import PARTIAL, REPLICATED, axes_of, largest_shard
+from whale.costmodel.hardware import HOST_LINK_BYTES_PER_S, Site, link_between, transfer_s
+from whale.ir.graph import traffic_bytes
+from whale.ir.instructions import HOST, Compute, Instruction, Move
+from whale.ir.layout import PARTIAL, REPLICATED, axes_of
 from whale.ir.program import Program
-
-HOST_BYTES_PER_S = 12e9  # assumed: from the host to one device
 
 
 class Time(NamedTuple):
@@ -60,7 +56,7 @@ def _move_s(program: Program, site: Site, move: Move) -> float:
     tensor, source, target = move
     arriving = program.shard_bytes(tensor, target)
     if source.stage == HOST:
-        return site.launch_s + arriving / HOST_BYTES_PER_S
+        return site.launch_s + arriving / HOST_LINK_BYTES_PER_S
     if source.stage != target.stage:
         return transfer_s(link_between(site.cluster, program.meshes[source.stage], site.mesh), arriving)
     leaving = program.shard_bytes(tensor, source._replace(row_dim=target.row_dim))
@@ -68,50 +64,5 @@ def _move_s(program: Program, site: Site, move: Move) -> float:
     if move.is_all_reduce:
         return site.launch_s + site.all_reduce_s(leaving, tuple(changed))
     exchanged = tuple(axis for axis in changed if source.layout[axis] != REPLICATED)
-    copy_s = site.kernels_s(1, 0, "", leaving + arriving)
+    copy_s = site.kernels_s(1, 0, "", leaving + arriving) + source.offloaded * arriving / HOST_LINK_BYTES_PER_S
     return copy_s + site.all_gather_s(max(leaving, arriving), exchanged)
-
-
-class Upkeep(NamedTuple):
-    """What one variable costs one device of a stage that holds it."""
-
-    weight_bytes: int
-    gradient_bytes: int = 0
-    optimizer_bytes: int = 0
-    compute_s: float = 0.0
-    communication_s: float = 0.0  # apart from its share of a bucket
-    bucketed: tuple[int, ...] = ()  # the axes along which its bucket is all-reduced
-
-
-def upkeep(programs: Sequence[Program], site: Site, stage: int, index: int) -> Upkeep:
-    """`programs` has the program of each micro-batch."""
-    program = programs[0]
-    variable, holders = program.graph.variables[index], program.holders(index)
-    whole = program.graph.tensors[variable.tensor]
-    size = program.shard_bytes(variable.tensor, Home(stage, holders[stage]))
-    if variable.update is None:
-        return Upkeep(size)
-    owner, share = next(iter(holders)), size / max(whole.bytes, 1)
-    replicas = axes_of(holders[stage], REPLICATED, site.mesh.shape)
-    compute_s = communication_s = 0.0
-    if stage == owner:
-        compute_s = site.kernels_s(variable.update.kernels, 0, "", variable.update.traffic_bytes * share)
-    else:  # it sends the owner its gradient, and gets the new weights
-        communication_s = 2 * transfer_s(link_between(site.cluster, program.meshes[owner], site.mesh), size)
-    state_bytes = round(variable.update.state_bytes * share) if stage == owner else 0
-    if has_dense_gradient(program, index):
-        if len(programs) > 1:  # each micro-batch adds to it
-            compute_s += len(programs) * site.kernels_s(1, 0, "", 3 * size)
-        return Upkeep(size, size, state_bytes, compute_s, communication_s, replicas)
-    gradient_bytes = 0
-    for lookup in program.structure.sparse_lookups[index]:
-        rows = sparse_rows(programs, lookup)
-        if rows.stage == stage:
-            shape = (rows.length * rows.ways, *whole.shape[1:])
-            held = elements(largest_shard(shape, rows.layout, site.mesh.shape)) * whole.item_bytes
-            axes = tuple(axis for axis, placement in enumerate(rows.layout) if placement.dim == 0)
-            gathered = rows.travels_as_rows(whole.shape[0])
-            gradient_bytes += held * rows.ways if gathered else held
-            dense_s = variable.update.densifications * site.all_reduce_s(size, axes)
-            communication_s += site.all_gather_s(held * rows.ways, axes) if gathered else dense_s
-    return Upkeep(size, gradient_bytes, state_bytes, compute_s, communication_s)

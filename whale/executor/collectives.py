@@ -16,7 +16,7 @@ _nccl_keys = itertools.count()
 
 def all_reduce(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.Tensor]:
     """Give each device the sum. All get the very same bits, so replicas never drift apart."""
-    with tf.name_scope("all_reduce"):
+    with tf.name_scope("all_reduce"), tf.compat.v1.get_default_graph().between_segments():
         if "GPU" in devices[0] and tensors[0].dtype.is_floating:
             return _nccl_all_reduce(tensors, devices)
         with tf.device(devices[0]):
@@ -46,6 +46,21 @@ def all_reduce_along(
     return results
 
 
+def all_reduce_fused(
+    values: Sequence[Sequence[tf.Tensor]], axes: Sequence[int], mesh: Mesh, devices: Sequence[str]
+) -> list[list[tf.Tensor]]:
+    """All-reduce several values in one collective."""
+    by_rank, flat, results = list(zip(*values, strict=True)), [], []
+    for tensors, device in zip(by_rank, devices, strict=True):
+        with tf.device(device):
+            flat.append(tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0))
+    for tensors, total in zip(by_rank, all_reduce_along(flat, axes, mesh, devices), strict=True):
+        with tf.device(total.device):
+            parts = tf.split(total, [tensor.shape.num_elements() for tensor in tensors])
+            results.append([tf.reshape(part, tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])
+    return [list(value) for value in zip(*results, strict=True)]
+
+
 def copy_to(tensor: tf.Tensor, device: str) -> tf.Tensor:
     with tf.device(device):
         return tf.identity(tensor)
@@ -61,7 +76,7 @@ def deliver(
     """Cut each piece on its source and put each target's box together. A target without pieces gets zeros."""
     cut: dict[tuple[int, Box], tf.Tensor] = {}
     arrived: list[dict[Box, list[tf.Tensor]]] = [{} for _ in wanted]
-    with tf.name_scope("route"):
+    with tf.name_scope("route"), tf.compat.v1.get_default_graph().between_segments():
         for source, target, bounds in pieces:
             if (source, bounds) not in cut:
                 with tf.device(tensors[source].device):

@@ -11,6 +11,7 @@ from whale.ir.cluster import Cluster
 from whale.ir.instructions import HOST
 
 HOST_DEVICE = "/device:CPU:0"
+OFFLOAD = -2  # the number of the device that holds offloaded shards
 
 
 def local_devices(cluster: Cluster, used: Sequence[int]) -> dict[int, str]:
@@ -29,4 +30,6 @@ def local_devices(cluster: Cluster, used: Sequence[int]) -> dict[int, str]:
             f"The plan needs {needed} CPU devices, but TensorFlow had already started with {found}. Pass Whale a "
             f"function that builds the model, or call whale.use_cpu_devices({needed}) before any other TensorFlow work."
         )
-    return {HOST: HOST_DEVICE, **{device: f"/device:{kind}:{device}" for device in used}}
+    # A spare CPU device, where there is one, keeps offloaded shards apart from those of a plan's CPU device 0.
+    offload = f"/device:CPU:{len(tf.config.list_logical_devices('CPU')) - 1}"
+    return {HOST: HOST_DEVICE, OFFLOAD: offload, **{device: f"/device:{kind}:{device}" for device in used}}

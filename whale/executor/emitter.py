@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -10,26 +10,16 @@ import tensorflow as tf
 from whale.executor import collectives
 from whale.executor.cross_entropy import sharded_cross_entropy
 from whale.executor.kernels import KERNELS, Shard
+from whale.executor.meshes import Meshes, Value
 from whale.ir.graph import Shape
 from whale.ir.instructions import Compute, Home, Instruction, Move
-from whale.ir.layout import PARTIAL, REPLICATED, Mesh, Piece, axes_of, boxes, extent, route
+from whale.ir.layout import PARTIAL, REPLICATED, axes_of, boxes, extent
 from whale.ir.program import Program
+from whale.ir.recomputation import is_dropped
 from whale.profiler.nodes import Capture
 from whale.profiler.tape import Tape
 
-Value = list[tf.Tensor]  # by rank in the mesh
 Fetch = Callable[[int, Home], Value]
-
-
-@dataclass(frozen=True)
-class Meshes:
-    """Each stage's mesh, and the TensorFlow device for each device number."""
-
-    by_stage: Mapping[int, Mesh]
-    names: Mapping[int, str]
-
-    def devices(self, stage: int) -> list[str]:
-        return [self.names[device] for device in self.by_stage[stage].devices]
 
 
 @dataclass(frozen=True)
@@ -47,29 +37,33 @@ class Emitter:
         self.values: dict[tuple[int, Home], Value] = {}
         self.tape = Tape()
         self._untaped = micro_batch.program.structure.row_gradient_ops if micro_batch else frozenset()
+        self._latest: Value = []  # the last activation
 
     def run(self, instructions: Iterable[Instruction]) -> None:
+        graph = tf.compat.v1.get_default_graph()
         for instruction in instructions:
+            program = self._micro_batch and self._micro_batch.program
+            for tensor, home in program.read(instruction) if program else ():
+                self.value(tensor, home)
+            first = len(graph.created)
             if isinstance(instruction, Move):
                 self.values[instruction.tensor, instruction.target] = self._move(instruction)
             else:
                 self._compute(instruction)
+            if program and is_dropped(program, instruction):
+                graph.dropped.update(op for op in graph.created[first:] if op.inputs)
 
     def value(self, tensor: int, home: Home) -> Value:
         if (tensor, home) not in self.values:
             if tensor in self._capture.constants:
-                made = self._on_each(home.stage, lambda _: self._capture.constant(tensor))
+                made = []
+                for device in self._meshes.devices(home):
+                    with tf.device(device):
+                        made.append(self._capture.constant(tensor))
             else:
                 made = self._fetch(tensor, home)
             self.values[tensor, home] = made
         return self.values[tensor, home]
-
-    def _on_each(self, stage: int, make: Callable[[int], tf.Tensor]) -> Value:
-        made = []
-        for rank, device in enumerate(self._meshes.devices(stage)):
-            with tf.device(device):
-                made.append(make(rank))
-        return made
 
     def _shape(self, tensor: int, home: Home) -> Shape:
         return self._micro_batch.program.shape(tensor, home) if self._micro_batch else self._graph.tensors[tensor].shape
@@ -81,7 +75,7 @@ class Emitter:
     def _move(self, move: Move) -> Value:
         tensor, source, target = move
         value = self.value(tensor, source)
-        mesh, devices = self._meshes.by_stage[source.stage], self._meshes.devices(source.stage)
+        mesh, devices = self._meshes.by_stage[source.stage], self._meshes.devices(source)
         if move.is_all_reduce:
             axes = [axis for axis in axes_of(source.layout, PARTIAL, mesh.shape) if target.layout[axis] == REPLICATED]
             results = collectives.all_reduce_along(value, axes, mesh, devices)
@@ -89,18 +83,18 @@ class Emitter:
                 value, results, lambda incoming: collectives.all_reduce_along(incoming, axes, mesh, devices)
             )
             return results
-        shape, target_mesh = self._shape(tensor, target), self._meshes.by_stage[target.stage]
+        shape, send = self._shape(tensor, target), self._meshes.send
         if source.row_dim != target.row_dim:
             assert target.row_dim is not None
             value = self._rows(tensor, value, target.row_dim, shape[target.row_dim])
-        held, wanted = boxes(shape, source.layout, mesh), boxes(shape, target.layout, target_mesh)
-        pieces = route(shape, source.layout, mesh, target.layout, target_mesh)
-        results = collectives.deliver(pieces, value, held, wanted, self._meshes.devices(target.stage))
+        sent = value
+        if tensor in self._graph.variable_of and self._micro_batch:
+            # Nothing else would hold it back, and the devices would fetch all their weights at once.
+            with tf.control_dependencies(self._latest):
+                sent = [collectives.copy_to(shard, shard.device) for shard in value]
+        results = send(sent, shape, source, target)
         if tensor in self._graph.differentiated:
-            back = [Piece(piece.target, piece.source, piece.bounds) for piece in pieces]
-            self.tape.record(
-                value, results, lambda incoming: collectives.deliver(back, incoming, wanted, held, devices)
-            )
+            self.tape.record(value, results, lambda incoming: send(incoming, shape, source, target, backwards=True))
         return results
 
     def _rows(self, tensor: int, value: Value, dim: int, count: int) -> Value:
@@ -115,7 +109,7 @@ class Emitter:
 
     def _compute(self, compute: Compute) -> None:
         op, stage = self._graph.ops[compute.op], compute.homes[-1].stage
-        mesh, devices = self._meshes.by_stage[stage], self._meshes.devices(stage)
+        mesh, devices = self._meshes.by_stage[stage], self._meshes.devices(compute.homes[-1])
         inputs = [self.value(tensor, home) for tensor, home in zip(op.inputs, compute.homes, strict=False)]
         for position in self._micro_batch.program.timing.counted_once.get(compute.op, ()) if self._micro_batch else ():
             inputs[position] = self.counted_once(inputs[position])
@@ -134,6 +128,8 @@ class Emitter:
             for made_here, shard in zip(value, shards, strict=True):
                 if min(shape := shard.shapes[len(inputs) + position], default=0) >= 0:
                     made_here.set_shape(shape)  # fails loudly if a rule is wrong
+            if tensor in self._graph.from_data and op.rule.family != "view":
+                self._latest = value
         if op.backward and not op.backward.linear:
             self._with_whole_gradient(compute, op.outputs)
 
@@ -172,7 +168,7 @@ class Emitter:
     def _with_whole_gradient(self, compute: Compute, outputs: Sequence[int]) -> None:
         """Replicas each hold a part of a gradient. For a nonlinear custom gradient, one of them gets the whole."""
         for tensor, home in zip(outputs, compute.homes[-len(outputs) :], strict=True):
-            mesh, devices = self._meshes.by_stage[home.stage], self._meshes.devices(home.stage)
+            mesh, devices = self._meshes.by_stage[home.stage], self._meshes.devices(home)
             axes = axes_of(home.layout, REPLICATED, mesh.shape)
             replicas = self.values[tensor, home]
             leading = {rank: ranks[0] for ranks in mesh.groups(axes) for rank in ranks}

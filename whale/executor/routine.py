@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
@@ -11,22 +12,30 @@ import tensorflow as tf
 from whale.profiler import tf_internals
 
 Key = tuple[Hashable, ...]
+_READ_BY_ONE_STAGE = ("sent", "returned", "residual")
 
 
 @dataclass(frozen=True)
 class Routine:
     inputs: tuple[Key, ...]
     outputs: tuple[Key, ...]
-    graph: tf.Graph
+    results: Sequence[tf.Tensor]  # the symbolic tensor of each output
+    ops: Sequence[tf.Operation]
     function: Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 
+    @cached_property
+    def consumed(self) -> frozenset[Key]:
+        """The inputs that no other stage reads."""
+        return frozenset(key for key in self.inputs if key[0] in _READ_BY_ONE_STAGE)
+
     def __call__(self, values: Mapping[Key, tf.Tensor]) -> dict[Key, tf.Tensor]:
-        return dict(zip(self.outputs, self.function([values[key] for key in self.inputs]), strict=True))
+        results = self.function([values[key] for key in self.inputs]) if self.ops else ()
+        return dict(zip(self.outputs, results, strict=True))
 
 
 class RoutineBuilder:
-    def __init__(self, name: str) -> None:
-        self.graph = tf_internals.FunctionGraph(name)
+    def __init__(self, name: str, xla: bool = False) -> None:
+        self.graph = tf_internals.FunctionGraph(name, xla)
         self.outputs: dict[Key, tf.Tensor] = {}
         self.effects: list[tf.Operation] = []
         self._inputs: dict[Key, tf.Tensor] = {}
@@ -52,12 +61,34 @@ class RoutineBuilder:
 
     def build(self, lender: RoutineBuilder | None = None) -> Routine:
         """`lender` is the forward pass whose tensors this routine uses. Build that one afterwards."""
-        # Every member of a NCCL group must take part, even one whose result is unused.
-        effects = self.effects + [op for op in self.graph.created if op.type == "NcclAllReduce"]
-        needed = tf_internals.ancestors([*(tensor.op for tensor in self.outputs.values()), *effects])
+        results = []
+        for tensor in self.outputs.values():  # an output stays on the device of the op that makes it
+            with self.graph.as_default(), tf.device(tensor.device):
+                results.append(tf.identity(tensor))
+        effects = self.effects + self._collectives([*(tensor.op for tensor in results), *self.effects])
+        needed = tf_internals.ancestors([*(tensor.op for tensor in results), *effects])
         inputs = [(key, tensor) for key, tensor in self._inputs.items() if tensor.op in needed]
         for reference, tensor in self.graph.borrowed.items():
             if lender and tensor.op in needed:
                 inputs.append((lender._lend(reference.deref()), tensor))
-        function = self.graph.function([tensor for _, tensor in inputs], list(self.outputs.values()), effects)
-        return Routine(tuple(key for key, _ in inputs), tuple(self.outputs), self.graph, function)
+        ops = [op for op in self.graph.get_operations() if op in needed]
+        function = self.graph.function(ops, [tensor for _, tensor in inputs], results, effects)
+        return Routine(tuple(key for key, _ in inputs), tuple(self.outputs), results, ops, function)
+
+    def _collectives(self, targets: list[tf.Operation]) -> list[tf.Operation]:
+        """NCCL's rules: every member of a group takes part, and each device issues its collectives in one order."""
+        every = [op for op in self.graph.created if op.type == "NcclAllReduce"]
+        members: list[tf.Operation] = []
+        while every:
+            needed = tf_internals.ancestors(targets + members)
+            groups = {op.get_attr("shared_name") for op in every if op in needed}
+            found = [op for op in every if op.get_attr("shared_name") in groups]
+            if len(found) == len(members):
+                break
+            members = found
+        previous: dict[str, tf.Operation] = {}
+        for op in members:
+            if op.device in previous:
+                tf_internals.run_after(op, previous[op.device])
+            previous[op.device] = op
+        return members

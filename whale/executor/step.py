@@ -1,9 +1,8 @@
-"""One training step for one shape of batch: the routines, and a thread for each stage that follows the schedule."""
+"""One step for one shape of batch: its routines, and a thread for each mesh that follows the schedule."""
 
 from __future__ import annotations
 
 import threading
-from collections import ChainMap
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from itertools import accumulate
@@ -11,10 +10,14 @@ from itertools import accumulate
 import keras
 import tensorflow as tf
 
+from whale.executor.backward import LOSS_SCALE, Backward, build_reduce
+from whale.executor.context import Context
 from whale.executor.devices import HOST_DEVICE
-from whale.executor.routine import Key
-from whale.executor.stages import FIRST_ROW, LOSS_SCALE, Context, build_host_routine, build_stages
-from whale.executor.update import LOSS, UpdateBuilder
+from whale.executor.forward import FIRST_ROW, Forward, build_start
+from whale.executor.reduction import Accumulators
+from whale.executor.results import Results
+from whale.executor.routine import Key, Routine
+from whale.executor.update import apply_optimizer
 from whale.ir.program import Program
 from whale.ir.schedule import Action
 
@@ -22,75 +25,103 @@ Values = dict[Key, tf.Tensor]
 
 
 class Step:
-    def __init__(self, context: Context, optimizer: keras.Optimizer, program: Program) -> None:
-        self.program = program
-        self.schedule = program.schedule()
+    """Without an optimizer it runs the forward passes only."""
+
+    def __init__(self, context: Context, optimizer: keras.Optimizer | None, program: Program) -> None:
+        self.program, self.trace = program, context.trace
+        self.schedule = program.schedule() if optimizer else program.schedule().forward_only()
         self.schedule.check()
         sizes = program.assignment.micro_batches(program.graph.batch_size)
-        programs = {program.rows: program}
-        programs.setdefault(sizes[-1], Program(program.structure, program.assignment, sizes[-1], program.stored))
-        built = {rows: build_stages(context, found) for rows, found in programs.items()}
-        self.routines = [built[rows] for rows in sizes]
-        self.host = build_host_routine(context, program)
-        self.update = UpdateBuilder(context, optimizer, [programs[rows] for rows in sizes], self.routines).build()
+        last = (
+            program
+            if sizes[-1] == sizes[0]
+            else Program(program.structure, program.assignment, sizes[-1], program.stored)
+        )
+        programs, stages = [program] * (len(sizes) - 1) + [last], range(len(program.stages))
+        accumulators = [Accumulators(context, program, stage) for stage in stages] if optimizer else []
+        built = {found: _build_passes(context, found, accumulators) for found in dict.fromkeys(programs)}
+        self.routines: dict[Action, Routine] = {}
+        offered: list[Values] = [{} for _ in sizes]
+        for action in (action for actions in self.schedule.actions for action in actions):
+            kind, stage, number = action
+            if kind == "reduce":
+                routine = build_reduce(context, program, stage, accumulators[stage])
+            else:
+                routine = built[programs[number]][stage][0 if kind == "forward" else 1 + (number == len(sizes) - 1)]
+            self.routines[action] = routine
+            offered[number].update(zip(routine.outputs, routine.results, strict=True))
+        self.start = build_start(context, program, accumulators if len(sizes) > 1 else [])
+        builder = context.builder("end")
+        with builder.graph.as_default():
+            results = Results(context, builder, programs, offered)
+            builder.effects += apply_optimizer(context, results, optimizer) if optimizer else []
+            results.collect()
+        self.end = builder.build()
         with tf.device(HOST_DEVICE):
             self._first_rows = [tf.constant(row, tf.int64) for row in accumulate(sizes[:-1], initial=0)]
 
-    def __call__(self, tensors: Sequence[tf.Tensor], loss_scale: tf.Tensor) -> tf.Tensor:
-        """Train on one batch, and return its loss."""
+    def __call__(self, tensors: Sequence[tf.Tensor], loss_scale: tf.Tensor | None) -> Values:
         shared: Values = {("host", number): t for number, t in zip(self.program.graph.inputs, tensors, strict=True)}
         shared[LOSS_SCALE] = loss_scale
-        if self.host.outputs:
-            shared.update(self.host(shared))
-        run = _Run(self, [ChainMap({}, {FIRST_ROW: row}, shared) for row in self._first_rows])
-        run.all_stages()
+        shared.update(self.start(shared))
+        run = _Run(self, [{**shared, FIRST_ROW: row} for row in self._first_rows])
+        run.all_meshes()
         for number, values in enumerate(run.values):
-            shared.update(((number, *key), tensor) for key, tensor in values.maps[0].items())
-        return self.update(shared)[LOSS]
+            shared.update(((number, *key), tensor) for key, tensor in values.items())
+        return self.end(shared)
+
+
+def _build_passes(context: Context, program: Program, accumulators: list[Accumulators]) -> list[tuple[Routine, ...]]:
+    """For each stage: its forward routine and, when training, its two backward routines."""
+    forwards: list[Forward] = []
+    for index in range(len(program.stages)):
+        forwards.append(Forward(context, program, index, forwards))
+    backwards: dict[int, tuple[Routine, ...]] = {}
+    returned: Values = {}
+    for index, found in reversed(list(enumerate(accumulators))):
+        backward = Backward(context, forwards[index], found, returned)
+        backwards[index] = backward.build()
+        returned.update(backward.builder.outputs)
+    return [(forward.builder.build(), *backwards.get(forward.index, ())) for forward in forwards]
 
 
 class _Run:
     """The values and the progress of one step. TensorFlow releases Python's lock while a routine runs."""
 
-    def __init__(self, step: Step, values: list[ChainMap[Key, tf.Tensor]]) -> None:
+    def __init__(self, step: Step, values: list[Values]) -> None:
         self._step, self.values = step, values
         self._changed = threading.Condition()
-        self._done: set[tuple[int, Action]] = set()
+        self._done: set[Action] = set()
         self._stopped = False
 
-    def all_stages(self) -> None:
-        stages = range(len(self._step.schedule.actions))
-        if len(stages) == 1:
-            self._one_stage(0)
+    def all_meshes(self) -> None:
+        lists = self._step.schedule.actions
+        if len(lists) == 1:
+            self._follow(lists[0])
             return
-        with ThreadPoolExecutor(len(stages), "whale-stage") as pool:
-            futures = [pool.submit(self._one_stage, stage) for stage in stages]
+        with ThreadPoolExecutor(len(lists), "whale-mesh") as pool:
             try:
+                futures = [pool.submit(self._follow, actions) for actions in lists]
                 for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                     future.result()
-            finally:  # after a failure or Ctrl-C, no stage may wait for ever
+            finally:  # after a failure or Ctrl-C, no mesh may wait for ever
                 with self._changed:
                     self._stopped = True
                     self._changed.notify_all()
 
-    def _one_stage(self, stage: int) -> None:
-        for action in self._step.schedule.actions[stage]:
-            needed = self._step.schedule.waits_for(stage, action)
+    def _follow(self, actions: Sequence[Action]) -> None:
+        for action in actions:
+            needed = self._step.schedule.waits_for(action)
             with self._changed:
                 while not self._stopped and not self._done.issuperset(needed):
                     self._changed.wait()
                 if self._stopped:
                     return
-            routines, values = self._step.routines[action.micro_batch][stage], self.values[action.micro_batch]
-            if action.kind == "forward":
-                values.update(routines.forward(values))
-                spent = set(routines.forward.inputs).difference(routines.backward.inputs)
-            else:
-                if routines.backward.outputs or routines.backward.graph.control_outputs:  # a frozen stage has neither
-                    values.update(routines.backward(values))
-                spent = set(routines.backward.inputs)
-            for key in spent:
-                values.maps[0].pop(key, None)
+            routine, values = self._step.routines[action], self.values[action.micro_batch]
+            values.update(routine(values))
+            backward = self._step.routines.get(action._replace(kind="backward")) if action.kind == "forward" else None
+            for key in routine.consumed - backward.consumed if backward else routine.consumed:
+                del values[key]
             with self._changed:
-                self._done.add((stage, action))
+                self._done.add(action)
                 self._changed.notify_all()

@@ -69,10 +69,12 @@ def train(
         progress(f"Step {number}{f' of {count}' if count else ''}: loss {losses[-1]:.4f}")
     weights, state = trainer.held_bytes()
     names = devices_for(plan)
+    first_stages: dict[int, int] = {}
+    for number, stage in enumerate(plan.stages):
+        first_stages |= {device: first_stages.get(device, number) for device in stage.devices}
     reports = tuple(
         DeviceReport(device, names[device], number, weights[names[device]], state[names[device]])
-        for number, stage in enumerate(plan.stages)
-        for device in stage.devices
+        for device, number in first_stages.items()
     )
     return Run(plan, tuple(losses), statistics.median(warm or cold), reports)
 

@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from whale.executor.trainer import Trainer
 from whale.executor.training import make_trainer, train
 from whale.ir.plan import Plan
 from whale.ir.results import Verification
@@ -23,15 +22,15 @@ Outcome = dict[str, np.ndarray]
 
 
 def verify(model: keras.Model, plan: Plan, batches: Sequence[Any], progress: Callable[[str], None]) -> Verification:
-    trainer: Trainer = make_trainer(model, plan)
-    run = train(trainer, plan, batches, len(batches), progress)
-    ours = _outcome(model, run.losses, [trainer.value_of(weight).numpy() for weight in model.weights])
-    del trainer
-    progress("Training the same steps in stock Keras")
-    for variable in model.variables:
-        keras_internals.store_value(variable, keras_internals.current_value(variable))
+    keras_internals.allocate(model.variables)
     if not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
+    with _restored(model):
+        trainer = make_trainer(model, plan)
+        run = train(trainer, plan, batches, len(batches), progress)
+        ours = _outcome(model, run.losses, [trainer.value_of(weight).numpy() for weight in model.weights])
+    del trainer
+    progress("Training the same steps in stock Keras")
     stock = _train_stock(model, batches)
     failed = [name for name in stock if not np.allclose(ours[name], stock[name], RTOL, ATOL)]
     if failed:

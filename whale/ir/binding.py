@@ -10,6 +10,7 @@ from whale.ir import records
 from whale.ir.layout import Mesh
 from whale.ir.plan import Layer, Plan
 from whale.ir.program import Assignment
+from whale.ir.storage import Savers
 from whale.ir.structure import Structure
 from whale.ir.units import BATCH, NOTHING
 
@@ -44,29 +45,37 @@ def bind(plan: Plan, structure: Structure) -> Assignment:
         if unit.name not in by_name and (same_graph or unit.weight_splits):
             raise InputError(f"The plan does not place the layer {unit.name}. Add it to a stage, or plan again.")
         stage, layer = by_name.get(unit.name, (max(len(starts) - 1, 0), Layer(unit.name)))
-        if stage == len(starts):
-            starts.append(index)
-        elif stage != len(starts) - 1:
+        if not same_graph and not unit.variables:  # an optional unit's number may have shifted, so it opens no gap
+            stage = stage if stage == len(starts) else max(len(starts) - 1, 0)
+        if stage < len(starts) - 1 or (stage > len(starts) and same_graph):
             raise InputError(f"The plan puts {unit.name} in stage {stage}, out of the model's order. Keep that order.")
+        starts += [index] * (stage + 1 - len(starts))
         if unit.leader == index:
             splits[index] = _split(layer, list(unit.weight_splits), len(meshes[0].shape), same_graph)
         elif layer.split is not None and same_graph:
             raise InputError(f"{unit.name} splits as its input does, so the plan cannot set its split. Remove that.")
-    if len(starts) < len(meshes):
+    if len(starts) < len(meshes) and same_graph:
         raise InputError(f"Stage {len(starts)} of the plan has no layer of the model. Give it one, or remove it.")
+    starts += [len(units)] * (len(meshes) - len(starts))  # such as a stage of the loss, when predicting
     for start in starts:
         if structure.crossing_bytes[start] == float("inf"):
             raise InputError(f"The plan starts a stage at {units[start].name}, inside a loop. Move the cut.")
     if plan.micro_batch_samples < 1:
         raise InputError(f"The plan's micro_batch_samples is {plan.micro_batch_samples}. Make it at least 1.")
     rows = plan.micro_batch_samples if plan.micro_batch_samples < plan.batch_size else None
-    return Assignment(meshes, tuple(starts), splits, rows, plan.schedule, plan.recompute == "full")
+    savers = Savers(plan.recompute, plan.zero, plan.offload, plan.sequence_parallel)
+    return Assignment(meshes, tuple(starts), splits, rows, plan.schedule, savers)
 
 
 def _meshes(plan: Plan) -> tuple[Mesh, ...]:
-    devices = [device for stage in plan.stages for device in stage.devices]
-    if not devices or len(set(devices)) < len(devices):
-        raise InputError("The plan's stages must have devices, and share none. Give each device to one stage.")
+    meshes = [Mesh(stage.devices, stage.mesh) for stage in plan.stages]
+    distinct = list(dict.fromkeys(meshes))
+    devices = [device for mesh in distinct for device in mesh.devices]
+    if not devices or len(set(devices)) < len(devices) or meshes != distinct * (len(meshes) // len(distinct)):
+        raise InputError(
+            "The plan's stages must have devices, and share none, unless they go round the same meshes in whole "
+            "turns. Give each device to one mesh."
+        )
     if min(devices) < 0 or max(devices) >= plan.cluster.size:
         raise InputError(
             f"The plan uses devices {min(devices)} to {max(devices)}, but {plan.cluster.name} has only 0 to "
@@ -79,7 +88,7 @@ def _meshes(plan: Plan) -> tuple[Mesh, ...]:
             )
         if len(stage.mesh) != len(plan.stages[0].mesh):
             raise InputError(f"Stage {number}'s mesh has another number of axes than stage 0's. Add axes of size 1.")
-    return tuple(Mesh(stage.devices, stage.mesh) for stage in plan.stages)
+    return tuple(meshes)
 
 
 def _split(layer: Layer, weight_splits: list[str], axes: int, same_graph: bool) -> tuple[str, ...]:

@@ -60,7 +60,7 @@ def _structure(graph: Graph, unit: Unit, index: int) -> object:
     ops = (graph.ops[position] for position in unit.ops)
     # The tensors' shapes and the gradient's presence decide an op's cost; its own constants do not.
     described = tuple((op.type, op.backward is None, *(graph.tensors[t] for t in op.operands)) for op in ops)
-    return described, unit.leader == index, tuple(unit.weight_splits)
+    return described, unit.leader == index, tuple(unit.weight_splits), unit.pin
 
 
 def _longest_repeat(

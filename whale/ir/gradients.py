@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from whale.ir.graph import elements
-from whale.ir.instructions import Home
 from whale.ir.layout import REPLICATED, Layout, Placement, axes_of, largest_shard, summed
 from whale.ir.program import Program
 
@@ -27,22 +26,31 @@ def has_dense_gradient(program: Program, variable: int) -> bool:
     return trained and variable not in program.structure.sparse_lookups
 
 
+def bucket_axes(program: Program, variable: int, stage: int) -> tuple[int, ...]:
+    """The axes along which a gradient is all-reduced. Under ZeRO there are none: it is scattered instead."""
+    if not has_dense_gradient(program, variable):
+        return ()
+    return axes_of(program.holders(variable)[stage].update.layout, REPLICATED, program.meshes[stage].shape)
+
+
 def buckets(program: Program, stage: int) -> list[Bucket]:
+    """Fill buckets in the order in which the backward pass completes the gradients."""
     found: list[Bucket] = []
     filling: dict[tuple[tuple[int, ...], str], int] = {}
-    for index, holders in program.stored.items():
-        if stage not in holders or not has_dense_gradient(program, index):
-            continue
-        tensor = program.graph.variables[index].tensor
-        axes = axes_of(holders[stage], REPLICATED, program.meshes[stage].shape)
-        size = program.shard_bytes(tensor, Home(stage, holders[stage]))
+    graph = program.graph
+    held = [
+        index for index, holders in program.stored.items() if stage in holders and bucket_axes(program, index, stage)
+    ]
+    for index in sorted(held, key=lambda index: -graph.consumers[graph.variables[index].tensor][0]):
+        tensor, axes = graph.variables[index].tensor, bucket_axes(program, index, stage)
+        size = program.shard_bytes(tensor, program.holders(index)[stage].gradient)
         kind = (axes, program.graph.tensors[tensor].dtype)
         if kind not in filling or found[filling[kind]].bytes + size > BUCKET_BYTES:
             filling[kind] = len(found)
             found.append(Bucket(axes, (), 0))
         bucket = found[filling[kind]]
         found[filling[kind]] = Bucket(axes, (*bucket.variables, index), bucket.bytes + size)
-    return [bucket for bucket in found if bucket.axes]
+    return found
 
 
 class Rows(NamedTuple):

@@ -13,6 +13,7 @@ from whale.errors import InputError
 Shape = tuple[int, ...]
 Family = Literal["elementwise", "view", "product", "lookup", "reduction", "other", "whole"]
 
+ALL_DEVICES = 0  # the count of an annotation that gives none
 UNKNOWN = -1  # the size of a dim that depends on values
 WHOLE = -1  # the factor of a dim that cannot be split
 
@@ -69,6 +70,15 @@ class Backward:
 
 
 @dataclass(frozen=True)
+class Pin:
+    """The annotations around an op."""
+
+    stage: int | None = None  # ops of one stage have one number
+    replicate: int | None = None  # a count of devices, or ALL_DEVICES
+    split: int | None = None
+
+
+@dataclass(frozen=True)
 class Op:
     name: str
     type: str
@@ -80,6 +90,7 @@ class Op:
     backward: Backward | None = None
     # "host": needs strings or a resource; "random": draws anew on each run; "statistic": a BatchNorm mean.
     trait: Literal["host", "random", "statistic"] | None = None
+    pin: Pin | None = None
 
     @property
     def operands(self) -> tuple[int, ...]:
@@ -114,6 +125,7 @@ class Graph:
     inputs: tuple[int, ...]
     variables: tuple[Variable, ...]
     loss: int | None = None
+    outputs: tuple[int, ...] = ()  # the predictions, when metrics or the caller need them
 
     @cached_property
     def producer(self) -> dict[int, int]:
@@ -135,7 +147,7 @@ class Graph:
     def differentiated(self) -> frozenset[int]:
         """The tensors that receive a gradient."""
         found = {op.inputs[position] for op in self.ops if op.backward for position in op.backward.gradients}
-        return frozenset(found | {self.loss} if self.loss is not None else found)
+        return frozenset(found | {self.loss} if self.loss is not None and found else found)
 
     @cached_property
     def from_data(self) -> frozenset[int]:
@@ -144,6 +156,11 @@ class Graph:
     @cached_property
     def from_weights(self) -> frozenset[int]:
         return self.downstream(variable.tensor for variable in self.variables if variable.role != "seed")
+
+    @cached_property
+    def results(self) -> frozenset[int]:
+        """The tensors that are needed after the last micro-batch, besides the loss."""
+        return frozenset({*self.outputs, *(v.assigned for v in self.variables if v.assigned is not None)})
 
     @property
     def batch_size(self) -> int:

@@ -17,6 +17,7 @@ class Home(NamedTuple):
     stage: int
     layout: Layout
     row_dim: int | None = None  # the dim of which it holds one micro-batch
+    offloaded: bool = False  # each device's shard is in the host's memory
 
 
 class Split(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from whale.ir import records
 from whale.ir.cluster import Cluster
 from whale.ir.schedule import ScheduleName
+from whale.ir.storage import Offload, Recompute, Zero
 
 FORMAT = 1
 
@@ -48,7 +49,7 @@ class Estimate:
 
 
 class Event(NamedTuple):
-    kind: Literal["forward", "backward", "update"]
+    kind: Literal["forward", "backward", "reduce", "update"]
     micro_batch: int | None
     start_s: float
     end_s: float
@@ -106,7 +107,10 @@ class Plan:
     devices_used: int
     micro_batch_samples: int  # over all replicas
     schedule: ScheduleName
-    recompute: Literal["none", "full"]
+    recompute: Recompute
+    zero: Zero
+    offload: Offload
+    sequence_parallel: bool
     local_batch_norm: bool
     exact: bool  # it trains the weights that one device would
     estimate: Estimate

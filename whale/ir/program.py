@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,12 +12,13 @@ from whale.errors import InputError
 from whale.ir.dimensions import Dim
 from whale.ir.graph import Shape, elements
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move, Split, bridge, on_host, place
-from whale.ir.layout import REPLICATED, Layout, Mesh, largest_shard, summed
+from whale.ir.layout import REPLICATED, Mesh, largest_shard, summed
 from whale.ir.schedule import Schedule, ScheduleName, make_schedule
+from whale.ir.storage import Savers, Storage, store
 from whale.ir.structure import Structure
 from whale.ir.units import BATCH
 
-Stored = Mapping[int, Mapping[int, Layout]]  # for each variable, its layout in each stage that holds it
+Stored = Mapping[int, Mapping[int, Storage]]  # by variable, then by each stage that holds it
 Segment = tuple[Instruction, ...]
 
 
@@ -30,7 +31,16 @@ class Assignment:
     splits: Mapping[int, tuple[str, ...]]  # for each leader, what each axis splits
     micro_batch_rows: int | None = None  # samples in one micro-batch, over all replicas
     schedule: ScheduleName = "1f1b"
-    recompute: bool = False
+    savers: Savers = field(default_factory=Savers)
+
+    @property
+    def interleave(self) -> int:
+        """How many stages each mesh runs."""
+        return len(self.meshes) // len(set(self.meshes))
+
+    @property
+    def devices_used(self) -> int:
+        return sum(len(mesh.devices) for mesh in set(self.meshes))
 
     def micro_batches(self, batch_size: int) -> list[int]:
         rows = self.micro_batch_rows or batch_size
@@ -46,7 +56,7 @@ class Program:
         self.axes = len(assignment.meshes[0].shape)
         self.meshes = {**dict(enumerate(assignment.meshes)), HOST: Mesh((HOST,), (1,) * self.axes)}
         self._given = stored
-        self._holders: dict[int, dict[int, Layout]] = {}
+        self._holders: dict[int, dict[int, Storage]] = {}
         self._computes: dict[int, Compute] = {}
         self._choices: dict[int, tuple[Dim | str | None, ...]] = {}
 
@@ -72,6 +82,8 @@ class Program:
         if index not in self._computes:
             stage = self.stage_of(index)
             splits = self._splits(index, self.meshes[stage].shape)
+            if self.assignment.savers.sequence_parallel:
+                splits = self._with_sequence(index, splits, self.meshes[stage].shape[-1])
             homes = place(self.graph.ops[index], stage, splits, self.timing.factors.get(index))
             self._computes[index] = Compute(index, splits, homes)
         return self._computes[index]
@@ -118,18 +130,32 @@ class Program:
                 splits[-1] = Split(factor, parts)
         return tuple(splits)
 
-    def holders(self, variable: int) -> Mapping[int, Layout]:
+    def _with_sequence(self, index: int, splits: tuple[Split | None, ...], ways: int) -> tuple[Split | None, ...]:
+        """Give the inner axis to the sequence in an op that would otherwise be the same on all of its devices."""
+        structure, op = self.structure, self.graph.ops[index]
+        if splits[-1] or ways == 1 or op.outputs[0] not in self.graph.from_weights or structure.sequence is None:
+            return splits
+        factor = structure.dimensions.factor(index, structure.sequence)
+        parts = structure.dimensions.parts.get(structure.sequence, 1)
+        taken = factor in (None, self.timing.factors.get(index), *(split.factor for split in splits if split))
+        if factor is None or taken or parts < ways or op.trait == "statistic":
+            return splits
+        return (*splits[:-1], Split(factor, parts))
+
+    def holders(self, variable: int) -> Mapping[int, Storage]:
         """Each stage that uses a variable stores it as its first op needs it. The first such stage updates it."""
         if self._given is not None:
             return self._given[variable]
         if variable not in self._holders:
-            tensor, whole = self.graph.variables[variable].tensor, (REPLICATED,) * self.axes
-            found: dict[int, Layout] = {}
-            for index in self.graph.consumers.get(tensor, []):
-                home = self.compute(index).homes[self.graph.ops[index].inputs.index(tensor)]
-                found.setdefault(home.stage, home.layout if home.row_dim is None else whole)
-            seed = self.graph.variables[variable].role == "seed"
-            self._holders[variable] = {HOST: whole} if seed else found or {0: whole}
+            record, whole = self.graph.variables[variable], on_host(self.axes)
+            used: dict[int, Home] = {}
+            for index in self.graph.consumers.get(record.tensor, []) if record.role != "seed" else ():
+                home = self.compute(index).homes[self.graph.ops[index].inputs.index(record.tensor)]
+                used.setdefault(home.stage, home if home.row_dim is None else whole._replace(stage=home.stage))
+            homes = list(used.values()) or [whole if record.role == "seed" else whole._replace(stage=0)]
+            savers = self.assignment.savers if record.role != "seed" and record.assigned is None else Savers()
+            shape = self.graph.tensors[record.tensor].shape
+            self._holders[variable] = {h.stage: store(shape, h, self.meshes[h.stage].shape, savers) for h in homes}
         return self._holders[variable]
 
     @cached_property
@@ -143,7 +169,7 @@ class Program:
             if stage not in holders and HOST not in holders:
                 name = self.graph.variables[self.graph.variable_of[tensor]].name
                 raise InputError(f"For a batch of this shape, stage {stage} needs {name} too. Plan with one stage.")
-            return Home(stage, holders[stage]) if stage in holders else on_host(self.axes)
+            return holders[stage if stage in holders else HOST].weight
         if tensor not in self.graph.producer:
             return on_host(self.axes)
         index = self.graph.producer[tensor]
@@ -176,15 +202,22 @@ class Program:
                 moves += bridge(tensor, self.home(tensor, wanted.stage), wanted)
         return moves
 
-    def _leaves(self, tensor: int, stage: int) -> bool:
-        return tensor in self._assigned or self.stage_of(self.graph.consumers.get(tensor, [0])[-1]) > stage
+    def read(self, step: Instruction) -> list[tuple[int, Home]]:
+        if isinstance(step, Move):
+            return [(step.tensor, step.source)]
+        return list(zip(self.graph.ops[step.op].inputs, step.homes, strict=False))
 
-    @cached_property
-    def _assigned(self) -> frozenset[int | None]:
-        return frozenset(variable.assigned for variable in self.graph.variables)
+    def written(self, step: Instruction) -> list[tuple[int, Home]]:
+        if isinstance(step, Move):
+            return [(step.tensor, step.target)]
+        op = self.graph.ops[step.op]
+        return list(zip(op.outputs, step.homes[len(op.inputs) :], strict=True))
+
+    def _leaves(self, tensor: int, stage: int) -> bool:
+        return tensor in self.graph.results or self.stage_of(self.graph.consumers.get(tensor, [0])[-1]) > stage
 
     def ops_of(self, units: range) -> list[int]:
-        everything = range(self.structure.units[units[0]].ops.start, self.structure.units[units[-1]].ops.stop)
+        everything = (index for unit in units for index in self.structure.units[unit].ops)
         return [index for index in everything if index not in self.timing.host_ops]
 
     @cached_property
@@ -192,7 +225,8 @@ class Program:
         """Each stage's instructions: in the segments that are recomputed, or else in one."""
         found = []
         for start, stop in pairwise((*self.assignment.starts, len(self.structure.units))):
-            inner = [at for at in self.structure.segments if start < at < stop] if self.assignment.recompute else []
+            full = self.assignment.savers.recompute == "full"
+            inner = [at for at in self.structure.segments if start < at < stop and full]
             found.append(tuple(self.lower(self.ops_of(range(a, b))) for a, b in pairwise((start, *inner, stop))))
         return tuple(found)
 
@@ -208,4 +242,4 @@ class Program:
             for stage in range(len(self.stages))
         ]
         count = len(self.assignment.micro_batches(self.graph.batch_size))
-        return make_schedule(self.assignment.schedule, sources, count)
+        return make_schedule(self.assignment.schedule, sources, len(set(self.assignment.meshes)), count)

@@ -1,9 +1,11 @@
-"""The order in which each stage works. The validator, the simulator and the executor all read this one list."""
+"""The order in which each mesh works. The validator, the simulator and the executor all read this one list."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 from whale.errors import InputError
@@ -12,50 +14,64 @@ ScheduleName = Literal["1f1b", "gpipe"]
 
 
 class Action(NamedTuple):
-    kind: Literal["forward", "backward"]
+    kind: Literal["forward", "backward", "reduce"]
+    stage: int
     micro_batch: int
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A list of actions for each stage. Gradients are reduced and applied when every list has ended."""
+    """A list of actions for each mesh. The optimizer runs when every list has ended.
+
+    Under interleaving the stages go round the meshes several times. A stage reduces its gradients after its last
+    backward pass, so that no earlier stage waits for that; the first stage does so during the pass.
+    """
 
     actions: tuple[tuple[Action, ...], ...]
     sources: tuple[tuple[int, ...], ...]  # for each stage, the stages whose activations it receives
 
-    def waits_for(self, stage: int, action: Action) -> list[tuple[int, Action]]:
+    @cached_property
+    def _readers(self) -> list[list[int]]:
+        stages = range(len(self.sources))
+        return [[other for other in stages if stage in self.sources[other]] for stage in stages]
+
+    def waits_for(self, action: Action) -> list[Action]:
         """Return the actions that must end before this one starts."""
-        if action.kind == "forward":
-            return [(source, action) for source in self.sources[stage]]
-        later = [(other, action) for other, sources in enumerate(self.sources) if stage in sources]
-        return [(stage, Action("forward", action.micro_batch)), *later]
+        kind, stage, micro_batch = action
+        if kind == "forward":
+            return [Action(kind, source, micro_batch) for source in self.sources[stage]]
+        if kind == "reduce":
+            return [Action("backward", stage, micro_batch)]
+        later = (Action(kind, reader, micro_batch) for reader in self._readers[stage])
+        return [Action("forward", stage, micro_batch), *later]
 
-    def in_flight(self, stage: int) -> int:
-        """The most micro-batches whose activations the stage holds at once."""
-        held = most = 0
-        for action in self.actions[stage]:
-            held += 1 if action.kind == "forward" else -1
-            most = max(most, held)
-        return most
+    def peak(self, mesh: int, kept: Sequence[int]) -> int:
+        """The most that a mesh holds at once, if each stage keeps so much between a micro-batch's two passes."""
+        signs = {"forward": 1, "backward": -1, "reduce": 0}
+        return max(accumulate(signs[action.kind] * kept[action.stage] for action in self.actions[mesh]))
 
-    def walk(self) -> Iterator[tuple[int, Action]]:
+    def forward_only(self) -> Schedule:
+        lists = (tuple(action for action in actions if action.kind == "forward") for actions in self.actions)
+        return Schedule(tuple(lists), self.sources)
+
+    def walk(self) -> Iterator[Action]:
         """Yield every action after those that it waits for, and refuse a schedule that would deadlock."""
-        done: set[tuple[int, Action]] = set()
+        done: set[Action] = set()
         positions = [0] * len(self.actions)
-        while waiting := [stage for stage, at in enumerate(positions) if at < len(self.actions[stage])]:
+        while waiting := [mesh for mesh, at in enumerate(positions) if at < len(self.actions[mesh])]:
             before = len(done)
-            for stage in waiting:
-                while positions[stage] < len(self.actions[stage]):
-                    action = self.actions[stage][positions[stage]]
-                    if not done.issuperset(self.waits_for(stage, action)):
+            for mesh in waiting:
+                while positions[mesh] < len(self.actions[mesh]):
+                    action = self.actions[mesh][positions[mesh]]
+                    if not done.issuperset(self.waits_for(action)):
                         break
-                    done.add((stage, action))
-                    positions[stage] += 1
-                    yield stage, action
+                    done.add(action)
+                    positions[mesh] += 1
+                    yield action
             if len(done) == before:
-                kind, micro_batch = self.actions[waiting[0]][positions[waiting[0]]]
+                kind, stage, micro_batch = self.actions[waiting[0]][positions[waiting[0]]]
                 raise InputError(
-                    f"The schedule would deadlock: stage {waiting[0]} waits forever to run the {kind} pass of "
+                    f"The schedule would deadlock: stage {stage} waits forever to run the {kind} pass of "
                     f"micro-batch {micro_batch}. Use schedule=1f1b or schedule=gpipe."
                 )
 
@@ -64,19 +80,31 @@ class Schedule:
             pass
 
 
-def warm_up(name: ScheduleName, stage: int, stages: int, micro_batches: int) -> int:
-    """How many forward passes a stage runs before its first backward pass."""
-    return micro_batches if name == "gpipe" else min(micro_batches, stages - stage)
+def _rounds(micro_batches: int, meshes: int) -> list[range]:
+    """Under interleaving, micro-batches go through a stage in rounds of at least one for each mesh."""
+    count = max(1, micro_batches // meshes)
+    return [range(a, b) for a, b in pairwise(micro_batches * number // count for number in range(count + 1))]
 
 
-def make_schedule(name: ScheduleName, sources: Sequence[Sequence[int]], micro_batches: int) -> Schedule:
+def warm_up(name: ScheduleName, mesh: int, meshes: int, interleave: int, micro_batches: int) -> int:
+    """How many forward passes a mesh runs before its first backward pass."""
+    ahead = meshes - mesh
+    if interleave > 1:
+        ahead = 2 * ahead - 1 + (interleave - 1) * max(map(len, _rounds(micro_batches, meshes)))
+    return interleave * micro_batches if name == "gpipe" else min(interleave * micro_batches, ahead)
+
+
+def make_schedule(name: ScheduleName, sources: Sequence[Sequence[int]], meshes: int, micro_batches: int) -> Schedule:
     lists = []
-    for stage in range(len(sources)):
-        ahead = warm_up(name, stage, len(sources), micro_batches)
-        actions = [Action("forward", index) for index in range(ahead)]
-        for index in range(micro_batches):
-            actions.append(Action("backward", index))
-            if index + ahead < micro_batches:
-                actions.append(Action("forward", index + ahead))
+    for mesh in range(meshes):
+        stages = range(mesh, len(sources), meshes)
+        rounds = _rounds(micro_batches, meshes)
+        forward = [Action("forward", stage, number) for found in rounds for stage in stages for number in found]
+        backward = [Action("backward", stage, number) for found in rounds for stage in stages[::-1] for number in found]
+        ahead = warm_up(name, mesh, meshes, len(stages), micro_batches)
+        actions = forward[:ahead]
+        for position, action in enumerate(backward):
+            actions += [action, *forward[position + ahead : position + ahead + 1]]
+        actions += [Action("reduce", stage, micro_batches - 1) for stage in stages if stage]
         lists.append(tuple(actions))
     return Schedule(tuple(lists), tuple(map(tuple, sources)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +11,7 @@ from whale.ir.blocks import Repeat, crossing_bytes, find_repeats, find_segments
 from whale.ir.dimensions import Dimensions
 from whale.ir.graph import Graph
 from whale.ir.microbatches import Timing, split_in_time, whole_in_time
+from whale.ir.storage import Savers
 from whale.ir.units import find_units
 
 
@@ -18,6 +20,8 @@ class Structure:
         self.graph = graph
         self.dimensions = Dimensions(graph, range(len(graph.ops)), [(tensor, 0) for tensor in graph.inputs])
         self.batch = self.dimensions.of((graph.inputs[0], 0))
+        first = graph.inputs[0]
+        self.sequence = self.dimensions.of((first, 1)) if len(graph.tensors[first].shape) > 1 else None
         self.units = find_units(graph)
         self.unit_of_op = [index for index, unit in enumerate(self.units) for _ in unit.ops]
         self.leaders = [index for index, unit in enumerate(self.units) if unit.leader == index]
@@ -34,16 +38,34 @@ class Structure:
     def segments(self) -> tuple[int, ...]:
         return find_segments(self.units, self.repeats, self.crossing_bytes)
 
+    def segment_of_op(self, op: int) -> int:
+        return bisect_right(self.segments, self.unit_of_op[op]) - 1
+
     @cached_property
-    def static_bytes(self) -> int:
-        """The weights, with the gradients and optimizer state of those that are trained, on one device."""
-        total = 0
+    def weighted_units(self) -> int:
+        return sum(bool(unit.weight_splits) for unit in self.units)
+
+    @cached_property
+    def _static_items(self) -> tuple[int, int, int]:
+        """The bytes of the optimizer's state, of dense gradients and of weights."""
+        state = gradients = weights = 0
         for index, variable in enumerate(self.graph.variables):
             size = self.graph.tensors[variable.tensor].bytes * (variable.role != "seed")
-            total += size + (
-                variable.update.state_bytes + size * (index not in self.sparse_lookups) if variable.update else 0
-            )
-        return total
+            weights += size
+            if variable.update:
+                state += variable.update.state_bytes
+                gradients += size * (index not in self.sparse_lookups)
+        return state, gradients, weights
+
+    @property
+    def static_bytes(self) -> int:
+        return sum(self._static_items)
+
+    def least_static_bytes(self, savers: Savers, replicas: int) -> float:
+        """What one replica must hold of them."""
+        on_device = {"none": 0, "optimizer": 1, "all": 3}[savers.offload]
+        items = enumerate(self._static_items, 1)
+        return sum(size / (replicas if savers.zero >= level else 1) for level, size in items if level > on_device)
 
     @cached_property
     def local_statistics(self) -> list[int]:

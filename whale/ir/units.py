@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from whale.ir.dimensions import Dim, Dimensions
-from whale.ir.graph import Graph, Op, elements
+from whale.ir.graph import WHOLE, Graph, Op, Pin, elements
 
 BATCH = "batch"
 NOTHING = "none"
@@ -19,7 +19,8 @@ NOTHING = "none"
 
 @dataclass(frozen=True)
 class Unit:
-    name: str  # the layer's path; its later units add "#2", "#3", ...
+    name: str  # the layer's path; its other units add "#2", "#3", ..., or "#ops1", ... when they have no weights
+    pin: Pin
     ops: range
     variables: tuple[int, ...]
     dimensions: Dimensions
@@ -32,38 +33,84 @@ class Unit:
 def find_units(graph: Graph) -> tuple[Unit, ...]:
     units: list[Unit] = []
     unit_of_op: list[int] = []
-    seen = Counter[str]()
-    for ops in _runs(graph):
-        layer = graph.ops[ops[-1]].layer or (units[-1].name.partition("#")[0] if units else "inputs")
-        seen[layer] += 1
-        name = layer if seen[layer] == 1 else f"{layer}#{seen[layer]}"
+    runs = _runs(graph)
+    for ops, name in zip(runs, _names(graph, runs), strict=True):
+        pin = graph.ops[ops[-1]].pin or Pin()
+        pin = replace(pin, stage=next((op.pin.stage for op in graph.ops[ops.start : ops.stop] if op.pin), None))
         tensors = dict.fromkeys(tensor for index in ops for tensor in graph.ops[index].inputs)
         variables = tuple(graph.variable_of[tensor] for tensor in tensors if tensor in graph.variable_of)
         dimensions = Dimensions(graph, ops)
         splits = _weight_splits(graph, ops, variables, dimensions)
         arriving = [t for t in tensors if t in graph.from_data and graph.producer.get(t, ops.start) < ops.start]
-        if splits or not arriving:
-            units.append(Unit(name, ops, variables, dimensions, len(units), splits, None, {}))
+        returns = bool(units) and _returns_from_experts(graph, ops.start, units[-1].ops.start)
+        if splits or not arriving or returns:
+            units.append(Unit(name, pin, ops, variables, dimensions, len(units), splits, None, {}))
         else:
             main = max(arriving, key=lambda t: (t in graph.from_weights, elements(graph.tensors[t].shape), t))
             source = unit_of_op[graph.producer[main]]
             dims = [(main, position) for position in range(len(graph.tensors[main].shape))]
             inherited = {units[source].dimensions.of(dim): dimensions.of(dim) for dim in dims}
-            units.append(Unit(name, ops, variables, dimensions, units[source].leader, {}, source, inherited))
+            units.append(Unit(name, pin, ops, variables, dimensions, units[source].leader, {}, source, inherited))
         unit_of_op += [len(units) - 1] * len(ops)
     return tuple(units)
 
 
-def _applies_weights(graph: Graph, op: Op) -> bool:
+def _names(graph: Graph, runs: list[range]) -> list[str]:
+    """Units with weights are numbered apart, so that their names hold when dropout is off or Keras's ops change."""
+    layers: list[str] = []
+    for ops in runs:
+        layers.append(graph.ops[ops[-1]].layer or (layers[-1] if layers else "inputs"))
+    weighted = [any(applies_weights(graph, graph.ops[index]) for index in ops) for ops in runs]
+    taken = {layer for layer, has_weights in zip(layers, weighted, strict=True) if has_weights}
+    seen = Counter[tuple[str, bool]]()
+    names = []
+    for layer, has_weights in zip(layers, weighted, strict=True):
+        seen[layer, has_weights] += 1
+        number = seen[layer, has_weights]
+        first = number == 1 and (has_weights or layer not in taken)
+        names.append(layer if first else f"{layer}#{'' if has_weights else 'ops'}{number}")
+    return names
+
+
+def applies_weights(graph: Graph, op: Op) -> bool:
     weights = [tensor in graph.from_weights and tensor not in graph.from_data for tensor in op.inputs]
     return any(weights) and (op.rule.family == "product" or op.type == "GatherV2")
+
+
+def _scope(op: Op) -> object:
+    """A stage that is pinned by layer name marks only its first op, with a number below one."""
+    pin = op.pin or Pin()
+    return pin.replicate, pin.split, max(pin.stage or 0, 0)
+
+
+def _returns_from_experts(graph: Graph, index: int, start: int) -> bool:
+    """Whether an op sums over a dim for which the op before it, in the run from `start`, has separate weights.
+
+    Such a product brings tokens back from their experts. It decides for itself, so that it can split the batch again.
+    """
+    op = graph.ops[index]
+    if op.rule.family != "product" or not graph.from_data.issuperset(op.inputs):
+        return False
+    for tensor, factors in zip(op.inputs, op.rule.dims, strict=False):
+        if graph.producer.get(tensor, -1) >= start and applies_weights(
+            graph, before := graph.ops[graph.producer[tensor]]
+        ):
+            shared = set.intersection(*map(set, before.rule.dims)) - {WHOLE}
+            if any(
+                own in shared and factor in op.rule.sums
+                for own, factor in zip(before.rule.dims[-1], factors, strict=True)
+            ):
+                return True
+    return False
 
 
 def _runs(graph: Graph) -> list[range]:
     starts, applied = [0], False
     for index, op in enumerate(graph.ops):
-        applies = _applies_weights(graph, op) and op.outputs[0] in graph.from_data
-        if index and op.layer != graph.ops[index - 1].layer:
+        applies = applies_weights(graph, op) and op.outputs[0] in graph.from_data
+        if (index and (op.layer != graph.ops[index - 1].layer or _scope(op) != _scope(graph.ops[index - 1]))) or (
+            applied and _returns_from_experts(graph, index, starts[-1])
+        ):
             starts.append(index)
             applied = False
         elif applies and applied:
@@ -77,10 +124,7 @@ def _runs(graph: Graph) -> list[range]:
 
 def _weight_splits(graph: Graph, ops: range, variables: tuple[int, ...], dimensions: Dimensions) -> dict[str, Dim]:
     heavy = {
-        name
-        for index in ops
-        if _applies_weights(graph, graph.ops[index])
-        for name in dimensions.classes[index].values()
+        name for index in ops if applies_weights(graph, graph.ops[index]) for name in dimensions.classes[index].values()
     }
     splits: dict[str, Dim] = {}
     for variable in (graph.variables[index] for index in variables):

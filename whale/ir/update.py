@@ -45,7 +45,7 @@ class UpdateProgram:
             return self._host
         if self._graph.tensors[weight].shape == self._graph.tensors[tensor].shape:
             return self.homes[weight]
-        return self._host._replace(stage=self.homes[weight].stage)
+        return self.homes[weight]._replace(layout=self._host.layout)
 
     def _bring(self, tensor: int, wanted: Home) -> None:
         whole = all(placement == REPLICATED for placement in wanted.layout)
@@ -58,7 +58,8 @@ class UpdateProgram:
 
     def _lower(self, index: int, op: Op) -> None:
         tensors = self._graph.tensors
-        stage = next((s for t in op.operands if tensors[t].shape and (s := self._preferred(t).stage) != HOST), HOST)
+        beside = (self._preferred(tensor) for tensor in op.operands if tensors[tensor].shape)
+        stage, _, _, offloaded = next((home for home in beside if home.stage != HOST), self._host)
         hints = [(position, self.homes.get(tensor, self._host)) for position, tensor in enumerate(op.inputs)]
         hints.sort(key=lambda hint: -elements(tensors[op.inputs[hint[0]]].shape))
         hints.append((len(op.inputs), self._preferred(op.outputs[0])))
@@ -66,7 +67,7 @@ class UpdateProgram:
         splits: list[Split | None] = []
         for size in self._meshes[stage].shape:
             splits.append(self._split(op, layouts, splits, stage) if size > 1 else None)
-        homes = place(op, stage, splits)
+        homes = tuple(home._replace(offloaded=offloaded) for home in place(op, stage, splits))
         for tensor, wanted in zip(op.inputs, homes, strict=False):
             self._bring(tensor, wanted)
         self.instructions.append(Compute(index, tuple(splits), homes))

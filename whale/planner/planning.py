@@ -8,20 +8,23 @@ from dataclasses import replace
 
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError, NoFitError
-from whale.inputs.strategy import Strategy
+from whale.inputs.strategy import LayerPin, Strategy
 from whale.inputs.units import format_size
 from whale.ir import plan as documents
 from whale.ir.binding import bind
 from whale.ir.plan import Alternative, Plan
 from whale.ir.structure import Structure
-from whale.planner.report import Request, alternative, devices_used, make_plan
+from whale.planner.annotated import with_layer_pins
+from whale.planner.report import Request, alternative, make_plan
 from whale.planner.search import Search
 
 
 class Planner:
-    def __init__(self, request: Request, batch_size: int, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, request: Request, batch_size: int, progress: Callable[[str], None], pins: tuple[LayerPin, ...] = ()
+    ) -> None:
         self._request, self._started = request, time.monotonic()
-        graph = request.profile.at(batch_size)
+        graph = with_layer_pins(request.profile.at(batch_size), pins)
         self._structure = Structure(graph.with_local_statistics() if request.local_batch_norm else graph)
         self._search = Search(self._structure, request.cluster, progress)
 
@@ -30,18 +33,18 @@ class Planner:
         best, *others = self._search.best(pins, deadline=deadline)
         notes = ["The time limit ended the search early."] * (time.monotonic() > deadline)
         baselines = self._baselines(tuned=best.estimate.fits)
+        is_free = pins == Strategy() and self._search.annotated is None
+        notes += self._overruled(pins)
         # A baseline is a plan too, so the answer is never worse than one.
-        contenders = [
-            s for s in baselines.values() if s.estimate.fits and pins == Strategy() and s not in (best, *others)
-        ]
+        contenders = [s for s in baselines.values() if s.estimate.fits and is_free and s not in (best, *others)]
         if best.estimate.fits:
             best, *others = sorted([best, *others, *contenders], key=lambda s: s.estimate.step_time_s)
         if self._search.micro_batch_obstacle and not pins.micro_batch_size:
             notes.append(f"Micro-batches are ruled out: {self._search.micro_batch_obstacle.cause}.")
         size = self._request.cluster.size
-        if devices_used(best) < size and pins == Strategy() and best.estimate.fits:
+        if (used := best.program.assignment.devices_used) < size and is_free and best.estimate.fits:
             notes.append(
-                f"It uses {devices_used(best)} of {size} devices: with more, the time spent on communication and on "
+                f"It uses {used} of {size} devices: with more, the time spent on communication and on "
                 "starting kernels is predicted to exceed the compute that they save."
             )
         plan = self._finish(best, notes, baselines)
@@ -49,8 +52,11 @@ class Planner:
         return replace(plan, runners_up=tuple(alternative(f"runner-up {n}", s) for n, s in enumerate(others[:3], 1)))
 
     def price(self, strategy: Strategy) -> Plan:
-        simulation = self._search.priced(strategy.with_the_rest_off(self._structure.graph.batch_size))
-        return self._finish(simulation, [], self._baselines(tuned=False))
+        return self._finish(self._search.priced(strategy), self._overruled(strategy), self._baselines(tuned=False))
+
+    def _overruled(self, strategy: Strategy) -> list[str]:
+        overruled = self._search.annotated is not None and strategy.has_degrees
+        return ["The strategy's dp, tp and pp take the place of the model's annotations."] * overruled
 
     def price_again(self, plan: Plan) -> Plan:
         profile, cluster = self._request.profile, self._request.cluster
@@ -76,12 +82,12 @@ class Planner:
         for name, dp in (("one device", 1), ("data parallel", min(self._request.cluster.size, batch_size))):
             pins = Strategy(dp=dp, tp=1, pp=1)
             fitted = self._search.best(pins, count=1, closest=False) if tuned else []
-            found[name] = fitted[0] if fitted else self._search.priced(pins.with_the_rest_off(batch_size))
+            found[name] = fitted[0] if fitted else self._search.priced(pins)
         return found
 
     def _finish(self, simulation: Simulation, notes: Sequence[str], baselines: dict[str, Simulation]) -> Plan:
         gap = max(0.0, 1 - self._search.bound_s / simulation.estimate.step_time_s)
-        search = documents.Search(time.monotonic() - self._started, gap, self._search.candidates)
+        search = documents.Search(time.monotonic() - self._started, gap, self._search.candidates.count)
         listed: tuple[Alternative, ...] = tuple(alternative(name, found) for name, found in baselines.items())
         return replace(make_plan(self._request, simulation, search, notes), baselines=listed)
 

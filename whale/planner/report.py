@@ -15,7 +15,7 @@ from whale.ir.profile import Profile
 from whale.ir.program import Program
 from whale.ir.units import BATCH
 
-_RUNTIME = "Kernels run one by one, without fusion, and no communication overlaps them, as in Whale's executor."
+_RUNTIME = "Kernels are priced one by one, without XLA's fusion. Only gradients travel while others compute."
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,26 @@ def describe(program: Program) -> str:
     assignment = program.assignment
     shapes = {mesh.shape for mesh in assignment.meshes}
     dp, tp = (*assignment.meshes[0].shape, 1)[:2]
-    words = [f"dp={dp}", f"tp={tp}", f"pp={len(assignment.meshes)}"]
+    words = [f"dp={dp}", f"tp={tp}", f"pp={len(set(assignment.meshes))}"]
     if len(shapes) > 1 or program.axes > 2:
-        words = ["meshes " + " | ".join("x".join(map(str, mesh.shape)) for mesh in assignment.meshes)]
+        words = ["meshes " + " | ".join("x".join(map(str, mesh.shape)) for mesh in dict.fromkeys(assignment.meshes))]
     elif tp > 1 and any(split[1] == BATCH for split in assignment.splits.values()):
         split = [program.structure.units[i].name for i, found in assignment.splits.items() if ":" in found[1]]
         named = ", ".join(split) if 0 < len(split) <= 2 else f"{len(split)} layers"
-        words = [f"hybrid: dp={dp * tp} with {named} split {tp} ways"]
+        words = [f"hybrid: dp={dp * tp} with {named} split {tp} ways", *words[2:] * (len(assignment.meshes) > 1)]
     if assignment.micro_batch_rows:
         per_replica = words[0].startswith("dp=") and program.rows % dp == 0
         words.append(f"micro_batch_size={program.rows // dp}" if per_replica else f" micro-batches of {program.rows}")
-    words += ["schedule=gpipe"] * (assignment.schedule == "gpipe") + ["recompute=full"] * assignment.recompute
+    words += ["schedule=gpipe"] * (assignment.schedule == "gpipe")
+    words += [f"interleave={assignment.interleave}"] * (assignment.interleave > 1)
+    words += [f"{key}={str(on).lower()}" for key, on in vars(assignment.savers).items() if on not in ("none", 0)]
     return ",".join(words)
 
 
-def devices_used(simulation: Simulation) -> int:
-    return sum(len(mesh.devices) for mesh in simulation.program.assignment.meshes)
-
-
 def alternative(name: str, simulation: Simulation) -> Alternative:
-    return Alternative(name, describe(simulation.program), devices_used(simulation), simulation.estimate)
+    return Alternative(
+        name, describe(simulation.program), simulation.program.assignment.devices_used, simulation.estimate
+    )
 
 
 def make_plan(request: Request, simulation: Simulation, search: documents.Search, notes: Sequence[str] = ()) -> Plan:
@@ -69,10 +69,10 @@ def make_plan(request: Request, simulation: Simulation, search: documents.Search
         strategy=describe(program),
         batch_size=graph.batch_size,
         seq_len=profile.seq_len,
-        devices_used=devices_used(simulation),
+        devices_used=simulation.program.assignment.devices_used,
         micro_batch_samples=program.rows,
         schedule=assignment.schedule,
-        recompute="full" if assignment.recompute else "none",
+        **vars(assignment.savers),
         local_batch_norm=request.local_batch_norm,
         exact=exact,
         estimate=simulation.estimate,
@@ -84,7 +84,7 @@ def make_plan(request: Request, simulation: Simulation, search: documents.Search
         assumptions=(*request.cluster.assumptions, _RUNTIME),
         timeline=tuple(tuple(map(_rounded, events)) for events in simulation.timeline),
     )
-    decisions = (profile.id, request.cluster, graph.batch_size, program.rows, plan.schedule, plan.recompute, exact)
+    decisions = (profile.id, request.cluster, graph.batch_size, program.rows, plan.schedule, assignment.savers, exact)
     return replace(plan, id=records.digest([decisions, assignment.meshes, layers]))
 
 
@@ -108,6 +108,8 @@ def _warnings(request: Request, program: Program, count: int, exact: bool) -> li
     meshes = program.assignment.meshes
     if len(meshes) > 1 and count == 1:
         notes.append("The pipeline has one micro-batch, so its stages take turns. A micro_batch_size overlaps them.")
+    if program.assignment.savers.offload != "none":
+        notes.append("Offloading needs room in the host's memory, which the plan does not check.")
     if not exact:
         notes.append("BatchNorm uses the statistics of one replica's micro-batch, so the result is not one device's.")
     if any(tensor.dtype == "bfloat16" for tensor in program.graph.tensors):

@@ -23,6 +23,7 @@ from whale.costmodel.hardware import Site
 from whale.costmodel.time import instruction_time
 from whale.ir.instructions import bridge
 from whale.ir.program import Assignment, Program
+from whale.ir.storage import Savers
 from whale.ir.units import BATCH, NOTHING
 from whale.planner.folding import Folding
 from whale.planner.tables import variable_cost
@@ -40,26 +41,29 @@ class ShardingProblem:
     edge_s: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)
 
 
-def uniform(folding: Folding, inner: str = NOTHING) -> Splits:
-    return dict.fromkeys(folding.structure.leaders, (BATCH, inner))
+def uniform(folding: Folding) -> Splits:
+    return dict.fromkeys(folding.structure.leaders, (BATCH, NOTHING))
 
 
-def formulate(folding: Folding, site: Site, rows: int, hybrid: bool) -> ShardingProblem:
-    """Price every option. Without `hybrid`, every weight that can be split is; with it, the batch may be instead."""
-    structure, ways = folding.structure, site.mesh.shape[1]
-    options = {}
-    for leader in {folding.tied[index] for index in structure.leaders}:
-        unit = structure.units[leader]
-        names = [
-            n
-            for n, dim in unit.weight_splits.items()
-            if structure.dimensions.parts[structure.dimensions.of(dim)] >= ways
-        ]
+def options_for(folding: Folding, ways: int, hybrid: bool) -> dict[int, list[str]]:
+    """Without `hybrid`, every weight that can be split is; with it, the batch may be instead."""
+    structure, options = folding.structure, {}
+    for leader in sorted({folding.tied[index] for index in structure.leaders}):
+        splits = structure.units[leader].weight_splits.items()
+        names = [name for name, dim in splits if structure.dimensions.parts[structure.dimensions.of(dim)] >= ways]
         options[leader] = [BATCH, NOTHING, *names] if hybrid else names or [NOTHING]
+    return options
+
+
+def formulate(
+    folding: Folding, site: Site, rows: int, options: dict[int, list[str]], savers: Savers
+) -> ShardingProblem:
+    """Price every option."""
     programs = []
     for number in range(max(map(len, options.values()))):
         chosen = {leader: found[min(number, len(found) - 1)] for leader, found in options.items()}
-        programs.append(Program(structure, Assignment((site.mesh,), (0,), _splits(folding, chosen)), rows))
+        assignment = Assignment((site.mesh,), (0,), _splits(folding, chosen), savers=savers)
+        programs.append(Program(folding.structure, assignment, rows))
     node_s, static, saved = ({leader: np.zeros(len(found)) for leader, found in options.items()} for _ in range(3))
     problem = ShardingProblem(options, node_s, static, saved)
     for number, program in enumerate(programs):
@@ -83,13 +87,14 @@ def _price_nodes(problem: ShardingProblem, folding: Folding, site: Site, program
     computes = tuple(program.compute(index) for index in folding.ops if index not in program.timing.host_ops)
     for compute in computes:
         add(problem.node_s, compute.op, sum(instruction_time(program, site, compute)))
-    for op, buffer in memory.residuals(program, computes):
+    for buffer, op in memory.residuals(program, computes).kept.items():
         add(problem.saved_bytes, op, program.shard_bytes(*buffer))
     for variable in folding.variables:
         op = structure.units[folding.users[variable][0]].ops.start
-        held_bytes, step_s = variable_cost(program, site, variable, count)
-        add(problem.static_bytes, op, held_bytes)
-        add(problem.node_s, op, step_s / count)
+        cost = variable_cost(program, site, variable)
+        add(problem.static_bytes, op, cost.static_bytes)
+        step_s = cost.reduce_s + cost.update_s + cost.exchange_s
+        add(problem.node_s, op, cost.accumulate_s + cost.scatter_s + step_s / count)
 
 
 def _price_edges(problem: ShardingProblem, folding: Folding, site: Site, programs: list[Program]) -> None:

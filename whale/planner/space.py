@@ -21,6 +21,7 @@ class Degrees(NamedTuple):
     tp: int
     pp: int
     hybrid: bool = False  # the inner axis may split the batch in some layers and weights in others
+    annotated: int = 0  # when the model's annotations shape the meshes: the longest outer axis
 
     @property
     def devices(self) -> int:
@@ -28,7 +29,7 @@ class Degrees(NamedTuple):
 
     @property
     def batch_ways(self) -> int:
-        return self.dp * self.tp if self.hybrid else self.dp
+        return self.annotated or (self.dp * self.tp if self.hybrid else self.dp)
 
 
 def check_pins(structure: Structure, cluster: Cluster, pins: Strategy) -> None:
@@ -41,8 +42,10 @@ def check_pins(structure: Structure, cluster: Cluster, pins: Strategy) -> None:
         )
     if dp > batch_size:
         raise InputError(f"dp={dp} cannot split a batch of {batch_size}. Lower dp, or split the model with tp or pp.")
-    if pp > cuts:
-        raise InputError(f"pp={pp} needs {pp} stages, but the model can be cut into at most {cuts}. Lower pp.")
+    if (pins.interleave or 1) > 1 and pins.pp == 1:
+        raise InputError(f"interleave={pins.interleave} needs a pipeline. Give pp=2 or more, or leave it out.")
+    if (stages := pp * (pins.interleave or 1)) > cuts:
+        raise InputError(f"The strategy needs {stages} stages, but the model can be cut into at most {cuts}. Lower pp.")
     if tp > widest_split(structure):
         raise InputError(f"tp={tp} is more than any weight of the model can be split into. Lower tp, or use dp or pp.")
 
@@ -70,13 +73,15 @@ def _divisors(*numbers: int) -> set[int]:
 def all_degrees(structure: Structure, cluster: Cluster, pins: Strategy) -> Iterator[Degrees]:
     size, batch_size = cluster.size, structure.graph.batch_size
     node = max(group.devices for group in cluster.groups)
-    weighted = sum(bool(unit.weight_splits) for unit in structure.units)
+    weighted = structure.weighted_units // (pins.interleave or 1)
     blocks = max((repeat.count for repeat in structure.repeats), default=1)
     widest = widest_split(structure)
     stage_counts = {pp for pp in {*_divisors(size, blocks), 2, 3, 4} if pp <= min(max(weighted, 1), _MOST_STAGES)}
     # Sharded layers exchange activations all the time, so their axis spans a few nodes at most.
     widths = {tp for tp in _divisors(node, size) if tp <= min(widest, 4 * max(node, 4))}
     fastest = cluster.group_of(device_order(cluster)[0])
+    if (pins.interleave or 1) > 1:
+        stage_counts = stage_counts - {1} or {2}
     for pp in [pins.pp] if pins.pp else sorted(stage_counts):
         for tp in [pins.tp] if pins.tp else sorted(widths):
             most = min(size // (pp * tp), batch_size)
@@ -85,7 +90,7 @@ def all_degrees(structure: Structure, cluster: Cluster, pins: Strategy) -> Itera
             for dp in [pins.dp] if pins.dp else sorted(halved | {fills_the_fastest}):
                 if 1 <= dp <= most:
                     yield Degrees(dp, tp, pp)
-    if not (pins.dp or pins.tp or pins.micro_batch_size) and pins.pp in (None, 1):
+    if not (pins.dp or pins.tp or pins.micro_batch_size) and 1 in ({pins.pp} if pins.pp else stage_counts):
         most = min(size, batch_size)
         for used in sorted({most >> shift for shift in range(most.bit_length() - 1)}):
             for tp in sorted({used, node} & _divisors(used) - {1}):

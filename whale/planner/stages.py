@@ -61,7 +61,7 @@ def cuts_for_layers(structure: Structure, layers: Sequence[int]) -> np.ndarray:
 class StageCosts:
     """Time and memory of every range of units on one kind of stage, as matrices over pairs of cuts."""
 
-    def __init__(self, structure: Structure, table: Table, cuts: np.ndarray, recompute: bool) -> None:
+    def __init__(self, structure: Structure, table: Table, cuts: np.ndarray) -> None:
         def summed(column: np.ndarray) -> np.ndarray:
             before = np.concatenate([[0], np.cumsum(column)])[cuts]
             return before[None, :] - before[:, None]
@@ -70,56 +70,59 @@ class StageCosts:
             between = np.concatenate([[0], np.maximum.reduceat(column, cuts[:-1])])
             return np.maximum.accumulate(np.triu(np.tile(between, (len(cuts), 1)), 1), axis=1)
 
-        self.pass_s = summed(table.forward_s * (1 + recompute) + table.backward_s) + 2 * CALL_S
-        self.step_s = summed(table.step_s) + CALL_S
+        self.pass_s = summed(table.pass_s) + 2 * CALL_S
+        self.reduce_s, self.update_s = summed(table.reduce_s), summed(table.update_s) + CALL_S
         self.static_bytes = summed(table.static_bytes)
         for units, size in table.shared:
             used = np.searchsorted(units, cuts)  # how many of its units lie before each cut
             self.static_bytes += size * ((used[None, :] > used[:, None]) & (used[:, None] > 0))
-        self.kept_bytes = summed(table.checkpoint_bytes if recompute else table.saved_bytes)
-        self.working_bytes = most(table.working_bytes)
-        if recompute:
-            by_segment = np.add.reduceat(table.saved_bytes, structure.segments)
-            lengths = np.diff([*structure.segments, len(structure.units)])
-            self.working_bytes += np.minimum(most(np.repeat(by_segment, lengths)), summed(table.saved_bytes))
-        self.updating_bytes = summed(table.reduced_bytes) + UPDATE_COPIES * most(table.largest_bytes)
+        self.kept_bytes = summed(table.kept_bytes)
+        by_segment = np.add.reduceat(table.passing_bytes, structure.segments)
+        passing = most(np.repeat(by_segment, np.diff([*structure.segments, len(structure.units)])))
+        self.working_bytes = most(table.working_bytes) + np.minimum(passing, summed(table.passing_bytes))
+        self.updating_bytes = UPDATE_COPIES * most(table.largest_bytes)
 
 
-def cut_stages(
-    structure: Structure,
-    costs: Sequence[StageCosts],
-    sites: Sequence[Site],
-    cuts: np.ndarray,
-    rows: int,
-    schedule: ScheduleName,
-    goal: Goal,
-) -> Cut | None:
-    count, stages = -(-structure.graph.batch_size // rows), len(sites)
-    crossing = (
-        np.append(structure.crossing_bytes[:-1], 0)[cuts] * rows / structure.graph.batch_size / sites[0].mesh.shape[0]
-    )
+@dataclass(frozen=True)
+class Pipeline:
+    sites: Sequence[Site]
+    costs: Sequence[StageCosts]  # by site
+    rows: int
+    schedule: ScheduleName
+    interleave: int
+
+
+def cut_stages(structure: Structure, pipeline: Pipeline, cuts: np.ndarray, goal: Goal) -> Cut | None:
+    """Interleaved stages share their mesh's memory equally."""
+    turns, meshes, batch_size = pipeline.interleave, len(pipeline.sites), structure.graph.batch_size
+    sites, costs, count = [*pipeline.sites] * turns, [*pipeline.costs] * turns, -(-batch_size // pipeline.rows)
+    crossing = np.append(structure.crossing_bytes[:-1], 0)[cuts] * pipeline.rows / batch_size / sites[0].mesh.shape[0]
     links = [link_between(sites[0].cluster, a.mesh, b.mesh) for a, b in pairwise(sites)]
     barred = np.tril(np.full((len(cuts), len(cuts)), np.inf))
     weighted = np.cumsum([0, *(bool(unit.weight_splits) for unit in structure.units)])[cuts]
-    if len(set(weighted)) > stages:  # a stage without weights would save no memory
+    if len(set(weighted)) > len(sites):  # a stage without weights would save no memory
         barred[weighted[None, :] == weighted[:, None]] = np.inf
     pass_s, excess, loads = [], [], []
     for stage, (cost, site) in enumerate(zip(costs, sites, strict=True)):
-        receive_s = 2 * crossing[:, None] / links[stage - 1].bytes_per_s if stage else 0
-        pass_s.append(cost.pass_s + receive_s)
-        active = warm_up(schedule, stage, stages, count) * (cost.kept_bytes + crossing[None, :]) + cost.working_bytes
-        peak = cost.static_bytes + np.maximum(active, cost.updating_bytes) + site.reserve_bytes
+        pass_s.append(cost.pass_s + (2 * crossing[:, None] / links[stage - 1].bytes_per_s if stage else 0))
+        in_flight = warm_up(pipeline.schedule, stage % meshes, meshes, turns, count)
+        active = in_flight * (cost.kept_bytes + crossing[None, :]) + cost.working_bytes
+        peak = turns * cost.static_bytes + np.maximum(active, cost.updating_bytes) + site.reserve_bytes
         excess.append(peak - site.capacity_bytes)
-        load = excess[-1] if goal == "memory" else count * pass_s[-1] + cost.step_s
+        load = excess[-1] if goal == "memory" else count * pass_s[-1] + cost.reduce_s + cost.update_s
         loads.append(barred + (np.where(excess[-1] > 0, np.inf, load) if goal == "fit" else load))
     bottleneck, path = _best_path(loads, np.maximum)
     if not np.isfinite(bottleneck):
         return None
-    if goal != "memory" and stages > 2:
+    if goal != "memory" and len(sites) > 2:
         _, path = _best_path([np.where(load <= bottleneck, load, np.inf) ** 2 for load in loads], np.add)
     spans = list(enumerate(pairwise(path)))
-    times = [pass_s[stage][span] for stage, span in spans]
-    step_s = sum(times) + (count - 1) * max(times) + max(costs[stage].step_s[span] for stage, span in spans)
+    times, reduces, updates = (
+        np.reshape([matrices[stage][span] for stage, span in spans], (turns, meshes)).sum(axis=0)
+        for matrices in (pass_s, [cost.reduce_s for cost in costs], [cost.update_s for cost in costs])
+    )
+    exposed_s = max(reduces.max() - sites[0].overlaps * times[0] / 2 / turns, 0.1 * reduces.max())
+    step_s = count * times.max() + (times.sum() - times.max()) / turns + exposed_s + updates.max()
     return Cut(tuple(int(cuts[at]) for at in path[:-1]), step_s, max(excess[stage][span] for stage, span in spans))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -21,12 +21,21 @@ _SHAPE_ELEMENTS = 32
 _RANDOM = ("Random", "Multinomial", "TruncatedNormal", "Parameterized", "CandidateSampler", "SampleDistorted")
 
 
-def annotate(
-    flat: Flattener, nodes: list[Node], inputs: list[int], variables: list[Variable], loss: int | None
+def finish(
+    flat: Flattener,
+    inputs: list[int],
+    variables: list[Variable],
+    loss: int | None = None,
+    outputs: Sequence[int] = (),
+    arranged: Callable[[list[Node], list[int], list[int]], list[Node]] | None = None,
 ) -> Capture:
-    """Build the graph from the nodes that are left, with its tensors numbered in order of first use."""
+    """Build the graph from the nodes that its results need, with its tensors numbered in order of first use."""
+    results = [tensor for tensor in (loss, *outputs, *(v.assigned for v in variables)) if tensor is not None]
+    nodes = arrange.live(flat.nodes, results)
+    if arranged:
+        nodes = arranged(nodes, inputs, [variable.tensor for variable in variables if variable.role != "seed"])
     used = [*inputs, *(v.tensor for v in variables), *(t for node in nodes for t in (*node.inputs, *node.outputs))]
-    used += [tensor for tensor in (loss, *(v.assigned for v in variables)) if tensor is not None]
+    used += results
     number = {tensor: position for position, tensor in enumerate(dict.fromkeys(used))}
     described: dict[object, Op] = {}
     differentiated: dict[object, Backward | None] = {}
@@ -47,14 +56,15 @@ def annotate(
             op = replace(op, backward=differentiated[key, pattern])
             receiving.update(node.inputs[at] for at in (op.backward.gradients if op.backward else ()))
         ins, outs = (tuple(number[tensor] for tensor in tensors) for tensors in (node.inputs, node.outputs))
-        name = f"{node.layer}/{node.type}_{position}".lstrip("/")
-        ops.append(replace(op, name=name, layer=node.layer, inputs=ins, outputs=outs))
+        name = f"{node.origin.layer}/{node.type}_{position}".lstrip("/")
+        ops.append(replace(op, name=name, layer=node.origin.layer, inputs=ins, outputs=outs, pin=node.origin.pin))
     graph = Graph(
         tuple(flat.tensors[tensor] for tensor in number),
         tuple(reversed(ops)),
         tuple(number[tensor] for tensor in inputs),
         tuple(replace(v, tensor=number[v.tensor], assigned=number.get(v.assigned)) for v in variables),  # type: ignore[arg-type]
         None if loss is None else number[loss],
+        tuple(number[tensor] for tensor in outputs),
     )
     return Capture(graph, nodes, {number[t]: value for t, value in flat.constants.items() if t in number})
 
@@ -64,7 +74,7 @@ def _signature(flat: Flattener, node: Node) -> object:
     attrs = tuple((name, node.attrs[name].SerializeToString()) for name in sorted(node.attrs))
     operands = tuple(t if t in flat.constants else flat.tensors[t] for t in (*node.inputs, *node.outputs))
     body = tuple(inner.type for inner in node.custom.ops) if node.custom else ()
-    return node.type, node.in_batch_norm, attrs, operands, body
+    return node.type, node.origin.in_batch_norm, attrs, operands, body
 
 
 def _plain(value: Any) -> Any:
@@ -91,7 +101,7 @@ def _trait(flat: Flattener, node: Node) -> Literal["host", "random", "statistic"
         return "host"
     if _draws_random_numbers(node.source):
         return "random"
-    return "statistic" if node.in_batch_norm and node.type == "Mean" else None
+    return "statistic" if node.origin.in_batch_norm and node.type == "Mean" else None
 
 
 def _draws_random_numbers(op: tf.Operation) -> bool:
@@ -126,7 +136,7 @@ def _backward(
             tape.run(gradients)
         except LookupError:
             raise InputError(
-                f"The {node.type} op in {node.layer or 'the model'} has no gradient, so the weights before it cannot "
+                f"The {node.type} op in {node.origin.layer or 'the model'} has no gradient, so the weights before it cannot "
                 "be trained. Give it a tf.custom_gradient, or stop the gradient before it."
             ) from None
         found = {p: g for p, tensor in enumerate(inputs) if trained[p] and (g := gradients.take(tensor)) is not None}
@@ -173,14 +183,3 @@ def _is_linear(custom: CustomBackward) -> bool:
         if not (scaled or added or (node.type == "RealDiv" and varying == [0])):
             return False
     return not any(gradient.ref() in reads for gradient in custom.gradients)
-
-
-def finish(flat: Flattener, inputs: list[int], variables: list[Variable], loss: int | None) -> Capture:
-    """The recipe that turns flattened nodes into a capture."""
-    outputs = [tensor for tensor in (loss, *(variable.assigned for variable in variables)) if tensor is not None]
-    nodes = arrange.live(flat.nodes, outputs)
-    if loss is not None:
-        weights = [variable.tensor for variable in variables if variable.role != "seed"]
-        nodes = arrange.sink_constants(arrange.hoist_regularizers(nodes, inputs, weights), inputs + weights)
-        arrange.keep_samples_together(nodes)
-    return annotate(flat, nodes, inputs, variables, loss)

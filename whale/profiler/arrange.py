@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from whale.profiler.nodes import Node
+from whale.profiler.nodes import Node, Origin
 
 LOSS = "loss"  # stands for a layer, for the ops after the model's call
 _PER_IMAGE = {"Conv2D", "Conv3D", "DepthwiseConv2dNative", "ExpandDims", "Squeeze"}
@@ -18,6 +18,12 @@ def live(nodes: list[Node], outputs: Iterable[int]) -> list[Node]:
             needed.update(node.inputs)
             kept.append(node)
     return kept[::-1]
+
+
+def for_planning(nodes: list[Node], data: list[int], weights: list[int]) -> list[Node]:
+    nodes = sink_constants(hoist_regularizers(nodes, data, weights), data + weights)
+    keep_samples_together(nodes)
+    return nodes
 
 
 def _downstream(nodes: list[Node], sources: Iterable[int]) -> set[int]:
@@ -40,8 +46,8 @@ def hoist_regularizers(nodes: list[Node], data: list[int], weights: list[int]) -
     kept = []
     for node in nodes:
         used = {weight_of.get(tensor) for tensor in node.inputs if tensor in varying}
-        if node.layer == LOSS and len(used) == 1 and (weight := used.pop()) in first_use:
-            node.layer = first_use[weight].layer
+        if node.origin.layer == LOSS and len(used) == 1 and (weight := used.pop()) in first_use:
+            node.origin = first_use[weight].origin._replace(in_batch_norm=False)
             after[first_use[weight]].append(node)
             weight_of.update(dict.fromkeys(node.outputs, weight))
             continue
@@ -58,23 +64,23 @@ def sink_constants(nodes: list[Node], sources: list[int]) -> list[Node]:
     waiting = {tensor: node for node in nodes if node.outputs[0] not in varying for tensor in node.outputs}
     ordered: dict[Node, None] = {}
 
-    def add(last: Node, layer: str) -> None:
+    def add(last: Node, origin: Origin) -> None:
         stack = [last]
         while stack:
             missing = [waiting[t] for t in stack[-1].inputs if t in waiting and waiting[t] not in ordered]
             if missing:
                 stack.append(missing[0])
             else:
-                stack[-1].layer = layer
+                stack[-1].origin = origin
                 ordered[stack.pop()] = None
 
     for node in nodes:
         if node.outputs[0] in varying:
-            add(node, node.layer)
-    last_layer = next(reversed(ordered)).layer
+            add(node, node.origin)
+    last = next(reversed(ordered)).origin
     for node in nodes:
         if node not in ordered:  # the next step's seeds
-            add(node, last_layer)
+            add(node, last)
     return list(ordered)
 
 

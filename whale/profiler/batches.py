@@ -14,6 +14,7 @@ from whale.errors import InputError
 from whale.profiler.user_code import blaming, load_function
 
 _DATA = "DATA must return the batched tf.data.Dataset that you would pass to fit"
+_SHAPES = "Give it inputs of the shapes that it declares"
 
 
 class Batches:
@@ -100,25 +101,27 @@ def spec_from_model(model: keras.Model, seq_len: int | None) -> Any:
         return keras.KerasTensor((tensor.shape[0], *(size or seq_len for size in tensor.shape[1:])), tensor.dtype)
 
     x = keras.tree.map_structure(filled, declared)
-    y = None
-    if model.loss is not None:
-        outputs = model.compute_output_spec(x) if open_dims else model.outputs
-        structure = model.outputs[0] if isinstance(model, keras.Sequential) else model.output
-        labels = [
-            _label(t, loss) for t, loss in zip(keras.tree.flatten(outputs), _losses(model, structure), strict=True)
-        ]
-        y = keras.tree.pack_sequence_as(structure, labels)
-    return keras.tree.map_structure(lambda t: t if t is None else tf.TensorSpec(t.shape, t.dtype), (x, y))
+    return labelled(model, (keras.tree.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), x),))
+
+
+def labelled(model: keras.Model, batch: Any) -> Any:
+    """Give a batch of inputs the labels that the model's losses take."""
+    (x,) = batch
+    if model.loss is None:
+        return x, None
+    with blaming(f"{model.name} cannot run on inputs of shapes {[tuple(t.shape) for t in tensors_of(x)]}", _SHAPES):
+        symbolic = keras.tree.map_structure(lambda t: keras.KerasTensor(tuple(t.shape), t.dtype.name), x)
+        outputs = model.compute_output_spec(symbolic) if model.built else model(symbolic)
+        labels = map(_label, keras.tree.flatten(outputs), _losses(model, outputs))
+        return x, keras.tree.pack_sequence_as(outputs, list(labels))
 
 
 def _losses(model: keras.Model, outputs: Any) -> list[Any]:
     if isinstance(model.loss, dict):
         return [model.loss.get(name) for name in (sorted(outputs) if isinstance(outputs, dict) else model.output_names)]
-    return list(model.loss) if isinstance(model.loss, list | tuple) else [model.loss] * len(model.outputs)
+    return list(model.loss) if isinstance(model.loss, list | tuple) else [model.loss] * len(tensors_of(outputs))
 
 
-def _label(output: keras.KerasTensor, loss: Any) -> keras.KerasTensor:
+def _label(output: keras.KerasTensor, loss: Any) -> tf.TensorSpec:
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    if "sparse" in name.lower():
-        return keras.KerasTensor(output.shape[:-1], "int32")
-    return keras.KerasTensor(output.shape, "float32")
+    return tf.TensorSpec(output.shape[:-1], tf.int32) if "sparse" in name.lower() else tf.TensorSpec(output.shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,7 @@ import tensorflow as tf
 from whale.errors import InputError
 from whale.ir.graph import UNKNOWN, Shape, Tensor
 from whale.profiler import tf_internals
-from whale.profiler.nodes import CustomBackward, Node, tensorflow_shape
+from whale.profiler.nodes import CustomBackward, Node, Origin, tensorflow_shape
 from whale.profiler.tape import is_differentiable
 
 _FOLDED_ELEMENTS = 32  # enough for any shape, axis or padding
@@ -21,11 +21,6 @@ _OF_SHAPE: dict[str, Callable[[Shape], Any]] = {"Shape": list, "ShapeN": list, "
 _WRITES = ("AssignVariable", "AssignAddVariable", "AssignSubVariable", "ResourceScatter", "ResourceStridedSliceAssign")
 
 Known = dict[Any, int]  # our number for each TensorFlow tensor, by its reference
-
-
-class Origin(NamedTuple):
-    layer: str
-    in_batch_norm: bool = False
 
 
 class Flattener:
@@ -104,7 +99,7 @@ class Flattener:
             return self._inline(op, "f", inputs, origin)
         if op.type in ("If", "StatelessIf") and inputs[0] in self.constants:
             return self._inline(op, "then_branch" if self.constants[inputs[0]] else "else_branch", inputs[1:], origin)
-        node = Node(op, op.type, origin.layer, inputs, in_batch_norm=origin.in_batch_norm)
+        node = Node(op, op.type, origin, inputs)
         results = self._inferred(node)
         if self._can_fold(node, results):
             key = (op.type, *inputs, *(str(node.attrs[name]) for name in sorted(node.attrs)))
@@ -175,13 +170,13 @@ class Flattener:
         for candidate in op.graph.get_operations()[op.graph.get_operations().index(incoming[0].op) :]:
             if candidate in needed and any(tensor.op in inside for tensor in candidate.inputs):
                 inside.add(candidate)
-                body.append(Node(candidate, candidate.type, origin.layer))
+                body.append(Node(candidate, candidate.type, origin))
         wanted = [*(tensor for node in body for tensor in node.source.inputs), *gradients]
         reads = list({tensor.ref(): tensor for tensor in wanted if tensor.op not in inside}.values())
         custom = CustomBackward([incoming[position] for position in results], body, reads, gradients)
         operands = [inputs[position] for position in results + arguments]
         operands += [self._number(tensor, known, origin) for tensor in reads]
-        node = Node(op, "CustomGradient", origin.layer, operands, custom=custom)
+        node = Node(op, "CustomGradient", origin, operands, custom=custom)
         outputs = self._append(node, [op.outputs[p] for p in results], [inputs[p] for p in arguments])
         for position, number in zip(results, outputs, strict=True):
             self.tensors[number] = self.tensors[inputs[position]]

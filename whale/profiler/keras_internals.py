@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, masking
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.utils import tracking
+
+from whale.errors import InputError
 
 
 class _Unallocated:
@@ -68,6 +71,11 @@ def is_allocated(variable: keras.Variable) -> bool:
     return not isinstance(variable._value, _Unallocated)
 
 
+def allocate(variables: Iterable[keras.Variable]) -> list[tf.Variable]:
+    """Return the TensorFlow variable of each, made now if need be."""
+    return [v._value if is_allocated(v) else v._value.allocate() for v in variables]
+
+
 def current_value(variable: keras.Variable) -> tf.Tensor:
     """The variable's values, without keeping them if it is unallocated."""
     return tf.convert_to_tensor(variable._value if is_allocated(variable) else variable._value.initial_value())
@@ -102,11 +110,58 @@ def layers_of(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers(include_self=False))
 
 
-def training_loss(model: keras.Model, x: Any, y: Any, weights: Any, before_loss: Callable[[], None]) -> tf.Tensor:
-    """The forward half of Keras's own `train_step`."""
-    predicted = model(x, training=True) if model._call_has_training_arg else model(x)
-    before_loss()
-    return model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=True)
+def forward(model: keras.Model, x: Any, training: bool) -> Any:
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def loss(model: keras.Model, x: Any, y: Any, predicted: Any, weights: Any, training: bool) -> tf.Tensor:
+    return model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
+
+
+def track_loss(model: keras.Model, value: tf.Tensor, samples: tf.Tensor) -> None:
+    model._loss_tracker.update_state(value, sample_weight=samples)
+
+
+def has_metrics(model: keras.Model) -> bool:
+    return model._compile_metrics is not None or type(model).compute_metrics is not keras.Model.compute_metrics
+
+
+def refuse_own_step(model: keras.Model, name: str) -> None:
+    if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name):
+        raise InputError(
+            f"{type(model).__name__} has its own {name}, which Whale would not run. "
+            "Move its logic into call, compute_loss or compute_metrics."
+        )
+
+
+def mask_of(tensor: tf.Tensor | None) -> tf.Tensor | None:
+    return None if tensor is None else masking.get_keras_mask(tensor)
+
+
+def with_mask(tensor: tf.Tensor | None, mask: tf.Tensor | None) -> tf.Tensor | None:
+    if mask is not None:
+        masking.set_keras_mask(tensor, mask)
+    return tensor
+
+
+_LABEL_STRIDE = 10**9
+
+
+@contextmanager
+def labelling_calls(label: int) -> Iterator[None]:
+    """Number the symbolic tensors made inside from a range of their own, by which their layers are known later."""
+    names = global_state.get_global_attribute("object_name_uids", defaultdict(int), set_to_default=True)
+    earlier, names["keras_tensor"] = names["keras_tensor"], (label + 1) * _LABEL_STRIDE
+    try:
+        yield
+    finally:
+        names["keras_tensor"] = earlier
+
+
+def label_of_first_call(layer: keras.Layer) -> int | None:
+    tensors = [tensor for node in layer._inbound_nodes[:1] for tensor in node.output_tensors]
+    found = re.fullmatch(r"keras_tensor_(\d{10,})", tensors[0].name) if tensors else None
+    return int(found[1]) // _LABEL_STRIDE - 1 if found else None
 
 
 def forget_losses(model: keras.Model) -> None:

@@ -68,8 +68,4 @@ def _check(model: object, name: str) -> None:
         raise InputError(f"{name} returned a {type(model).__name__}, not a Keras 3 model. Return the compiled model.")
     if not model.compiled or model.optimizer is None:
         raise InputError(f"The model from {name} is not compiled. Call model.compile(optimizer, loss) on it first.")
-    if getattr(model.train_step, "__func__", None) is not keras.Model.train_step:
-        raise InputError(
-            f"{type(model).__name__} has its own train_step, which Whale would not run. "
-            "Move its logic into call or compute_loss."
-        )
+    keras_internals.refuse_own_step(model, "train_step")

@@ -6,13 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from whale.ir.graph import UNKNOWN, Graph, Shape
+from whale.ir.graph import UNKNOWN, Graph, Pin, Shape
 from whale.profiler import tf_internals
 from whale.profiler.tape import Tape
+
+
+class Origin(NamedTuple):
+    layer: str
+    in_batch_norm: bool = False
+    pin: Pin | None = None
 
 
 @dataclass(frozen=True)
@@ -29,10 +35,9 @@ class CustomBackward:
 class Node:
     source: tf.Operation
     type: str
-    layer: str
+    origin: Origin
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
-    in_batch_norm: bool = False
     custom: CustomBackward | None = None
 
     @cached_property

@@ -14,8 +14,8 @@ from whale.errors import InputError
 from whale.ir.graph import Update, traffic_bytes
 from whale.profiler import keras_internals, tf_internals
 from whale.profiler.annotate import finish
-from whale.profiler.flatten import Flattener, Origin
-from whale.profiler.nodes import Capture
+from whale.profiler.flatten import Flattener
+from whale.profiler.nodes import Capture, Origin
 from whale.profiler.scope import TracingScope
 from whale.profiler.user_code import blaming
 
@@ -44,7 +44,7 @@ def prepare(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> 
                 "enlarge the batch by that factor, and let micro_batch_size accumulate."
             )
     clone = keras_internals.traceable_copy(optimizer)
-    if not clone.built:
+    if not clone.built and variables:
         with keras_internals.without_allocating():
             clone.build(list(variables))
     return clone
@@ -68,7 +68,7 @@ def trace_update(optimizer: keras.Optimizer, gradients: Sequence[Gradient]) -> U
     scope.declare(flat, known)
     flat.add_graph(graph, known, list(scope.assigned.values()), lambda _: Origin(optimizer.name))
     records = [scope.record(variable, "frozen", known) for variable in scope.variables.values()]
-    capture = finish(flat, [known[tensor.ref()] for tensor in inputs], records, None)
+    capture = finish(flat, [known[tensor.ref()] for tensor in inputs], records)
     return UpdateTrace(capture, list(scope.variables.values()))
 
 

@@ -77,12 +77,17 @@ class Tape:
                 # With zeros for its second output, a cross-entropy would add a second derivative.
                 self._entries.append(_Entry(inputs, list(op.outputs), _of(op), "CrossEntropy" not in op.type))
 
-    def run(self, gradients: Gradients) -> None:
-        """Carry the gradients of the outputs back to the inputs, in the default graph."""
-        for entry in reversed(self._entries):
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def run(self, gradients: Gradients, stop: int = 0) -> None:
+        """Carry the gradients of the outputs back to the inputs, in the default graph, until `stop` entries are left."""
+        while len(self._entries) > stop:
+            entry = self._entries.pop()
             incoming = [gradients.take(tensor) for tensor in entry.outputs]
             if all(gradient is None for gradient in incoming):
                 continue
+            tf.compat.v1.get_default_graph().triggers = [gradient for gradient in incoming if gradient is not None]
             if entry.needs_zeros:
                 pairs = zip(incoming, entry.outputs, strict=True)
                 incoming = [or_zeros(found, tensor) if tensor.dtype.is_floating else found for found, tensor in pairs]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +14,7 @@ from tensorflow.python.framework import func_graph, kernels, ops
 from tensorflow.python.ops import handle_data_util, while_v2
 
 _names = itertools.count()
+_NOT_FOR_XLA = ("Placeholder", "Stateless", "TensorList")
 _OF_SHAPE: dict[str, Callable[[list[int], tf.DType], tf.Tensor]] = {
     "Shape": lambda shape, dtype: tf.constant(shape, dtype, [len(shape)]),
     "ZerosLike": tf.zeros,
@@ -23,13 +25,42 @@ _OF_SHAPE: dict[str, Callable[[list[int], tf.DType], tf.Tensor]] = {
 class FunctionGraph(func_graph.FuncGraph):
     """A graph that becomes a function, and that may use the tensors of another: a backward pass, of its forward pass.
 
-    It borrows such a tensor only when it needs the values. A constant is made again and a shape is folded.
+    It borrows such a tensor only when it needs the values. A constant is made again, a shape is folded, and the
+    result of a `dropped` op is computed again once the `triggers` have arrived.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, xla: bool = False) -> None:
         super().__init__(f"whale_{name}_{next(_names)}")
         self.created: list[tf.Operation] = []
         self.borrowed: dict[Any, tf.Tensor] = {}  # by the other graph's tensor's reference
+        self.dropped: set[tf.Operation] = set()
+        self.triggers: Sequence[tf.Tensor] = ()
+        self._remade: dict[tf.Operation, tf.Operation] = {}
+        self._xla_segment = next(_names) if xla else None
+        self._only: Sequence[tf.Operation] | None = None
+
+    @contextmanager
+    def between_segments(self) -> Iterator[None]:
+        """Keep the ops inside out of XLA, which must not fuse what comes before a collective with what comes after."""
+        compiles, self._xla_segment = self._xla_segment is not None, None
+        try:
+            yield
+        finally:
+            self._xla_segment = next(_names) if compiles else None
+
+    def _remake(self, target: tf.Operation) -> tf.Operation:
+        pending = [target]
+        while target not in self._remade:
+            op = pending[-1]
+            missing = [t.op for t in op.inputs if t.op in op.graph.dropped and t.op not in self._remade]
+            if missing:
+                pending.append(missing[0])
+                continue
+            near = [tensor for tensor in self.triggers if tensor.device == op.device] or self.triggers
+            attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+            with tf.device(op.device), tf.control_dependencies(near):
+                self._remade[pending.pop()] = copy_op(op, attrs, op.inputs, has_functions=False)
+        return self._remade[target]
 
     def placeholder(self, dtype: tf.DType | str, shape: Sequence[int | None] | tf.TensorShape) -> tf.Tensor:
         with self.as_default(), tf.control_dependencies(None):
@@ -40,6 +71,8 @@ class FunctionGraph(func_graph.FuncGraph):
             return super().capture(tensor, name, shape)
         if tensor.op.type == "Const":
             return tf.constant(tf.get_static_value(tensor), tensor.dtype)
+        if tensor.op in getattr(tensor.graph, "dropped", ()):
+            return self._remake(tensor.op).outputs[tensor.value_index]
         if tensor.ref() not in self.borrowed:
             with tf.device(tensor.device):
                 self.borrowed[tensor.ref()] = self.placeholder(tensor.dtype, tensor.shape)
@@ -55,24 +88,38 @@ class FunctionGraph(func_graph.FuncGraph):
                 dtype = inputs[0].dtype if "Like" in op_type else tf.as_dtype(kwargs["attrs"]["out_type"].type)
                 made = [_OF_SHAPE[op_type.removesuffix("N")](tensor.shape.as_list(), dtype) for tensor in inputs]
                 return tf.identity_n(made)[0].op if len(made) > 1 else made[0].op
-        self.created.append(super()._create_op_internal(op_type, inputs, dtypes, *args, **kwargs))
-        return self.created[-1]
+        op = super()._create_op_internal(op_type, inputs, dtypes, *args, **kwargs)
+        self.created.append(op)
+        # XLA's random numbers need not be those of TensorFlow's kernels, on which skipping ahead relies.
+        if self._xla_segment is not None and not op.op_def.is_stateful and not op_type.startswith(_NOT_FOR_XLA):
+            op._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=True))
+            op._set_attr("_XlaScope", tf.compat.v1.AttrValue(s=f"whale_{self._xla_segment}".encode()))
+        return op
+
+    def get_operations(self) -> Sequence[tf.Operation]:
+        return super().get_operations() if self._only is None else self._only
 
     def function(
-        self, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor], effects: Iterable[tf.Operation]
+        self,
+        operations: Sequence[tf.Operation],
+        inputs: Sequence[tf.Tensor],
+        outputs: Sequence[tf.Tensor],
+        effects: Iterable[tf.Operation],
     ) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]:
-        with self.as_default():
-            results = []
-            for tensor in outputs:  # an output stays on the device of the op that makes it
-                with tf.device(tensor.device):
-                    results.append(tf.identity(tensor))
-        captured = [(outer, inner) for outer, inner in self.captures if inner.op.type == "Placeholder"]
+        """Make a function of some of the ops."""
+        used = set(operations)
+        captured = [pair for pair in self.captures if pair[1].op in used and pair[1].op.type == "Placeholder"]
         self.inputs = [*inputs, *(inner for _, inner in captured)]
-        self.outputs = self.structured_outputs = results
-        self.control_outputs = list(effects)
-        function = atomic_function.from_func_graph(self.name, self, {})
+        self.outputs = self.structured_outputs = list(outputs)
+        self.control_outputs, self._only = list(effects), operations
+        function = atomic_function.from_func_graph(f"{self.name}_{next(_names)}", self, {})
+        self._only = None
         handles = [outer for outer, _ in captured]
         return lambda values: function.call_flat(*values, *handles) or ()
+
+
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    op._add_control_input(earlier)
 
 
 def tracing_graph(name: str) -> tf.Graph:

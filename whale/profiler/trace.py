@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
@@ -16,12 +12,14 @@ from whale.errors import InputError
 from whale.ir.graph import Graph
 from whale.profiler import arrange, keras_internals, tf_internals
 from whale.profiler.annotate import finish
-from whale.profiler.flatten import Flattener, Origin
+from whale.profiler.batches import tensors_of
+from whale.profiler.flatten import Flattener
 from whale.profiler.nodes import Capture
+from whale.profiler.origins import Origins
 from whale.profiler.scope import Role, TracingScope
 from whale.profiler.user_code import blaming
 
-_LONGEST_UNROLLED = 256  # steps of a recurrent layer
+Mode = Literal["train", "evaluate", "predict"]
 
 
 @dataclass(frozen=True)
@@ -29,17 +27,44 @@ class Trace:
     capture: Capture
     variables: list[keras.Variable]  # for each of the graph's
     loss_elements: int  # Keras trains on the sum of an unreduced loss, and reports its mean
+    predictions: Any  # the model's outputs and their masks, with a position in the graph's outputs for each tensor
 
     def with_graph(self, graph: Graph) -> Trace:
         return replace(self, capture=replace(self.capture, graph=graph))
 
 
-def trace_model(model: keras.Model, batch: Any) -> Trace:
+class _Run:
+    """One symbolic run of the model."""
+
+    def __init__(self, model: keras.Model, batch: Any, mode: Mode) -> None:
+        self.graph = tf_internals.tracing_graph("model")
+        self.origins, self.loss = Origins(self.graph), None
+        shapes = keras.tree.map_structure(lambda spec: spec and tuple(spec.shape), batch)
+        failure = blaming(
+            f"{model.name} cannot {mode} on a batch of shapes {shapes}", "Give it data that Keras accepts"
+        )
+        with self.graph.as_default(), TracingScope(self.graph) as self.scope, self.origins.observing(model), failure:
+            tensors = keras.tree.map_structure(lambda s: s and tf.compat.v1.placeholder(s.dtype, s.shape), batch)
+            self.inputs = tensors_of(tensors)
+            x, y, weights = keras.utils.unpack_x_y_sample_weight(tensors)
+            try:
+                self.predicted = keras_internals.forward(model, x, mode == "train")
+                self.masks = keras.tree.map_structure(keras_internals.mask_of, self.predicted)
+                self.origins.start_loss()
+                if mode != "predict":
+                    self.loss = keras_internals.loss(model, x, y, self.predicted, weights, mode == "train")
+                    self.total = tf.reduce_sum(self.loss) if self.loss.shape.rank else self.loss
+            finally:
+                keras_internals.forget_losses(model)
+
+
+def trace_model(model: keras.Model, batch: Any, mode: Mode = "train", with_predictions: bool = False) -> Trace:
     """`batch` is what the dataset yields, with a `tf.TensorSpec` for each tensor."""
     with keras_internals.without_allocating():
         if not all(layer.built for layer in (model, *keras_internals.layers_of(model))):
-            _run(model, batch)  # creates the variables and layers that wait for a first call
-        graph, scope, inputs, loss, origins = _run(model, batch)
+            _Run(model, batch, mode)  # creates the variables and layers that wait for a first call
+        run = _Run(model, batch, mode)
+    scope = run.scope
     roles: dict[int, Role] = {id(variable): "frozen" for variable in model.weights}
     roles.update((id(variable), "trainable") for variable in model.trainable_weights)
     variables = {id(variable): variable for variable in (*model.weights, *model.variables)}
@@ -50,96 +75,23 @@ def trace_model(model: keras.Model, batch: Any) -> Trace:
                 f"The model assigns to its trainable weight {variable.path} in the forward pass, which Whale cannot "
                 "train correctly. Use a constraint, or compute the new value without assigning it."
             )
+    # Those that the model does not list, such as a metric's or the global seed, live on the host with the seeds.
+    variables |= scope.variables
     flat = Flattener()
-    known = {tensor.ref(): flat.new_tensor(tensor) for tensor in inputs}
-    scope.declare(flat, known, model.trainable_weights)
-    with graph.as_default():
-        total = tf.reduce_sum(loss) if loss.shape.rank else loss
-    outputs = flat.add_graph(graph, known, [total, *scope.assigned.values()], origins.at)
-    # A variable that the model does not track matters only if the loss reads it; a metric's does not.
-    read = {tensor for node in arrange.live(flat.nodes, outputs[:1]) for tensor in node.inputs}
-    variables.update((key, v) for key, v in scope.variables.items() if known[scope.placeholders[key].ref()] in read)
-    records = [scope.record(variable, roles.get(key, "seed"), known) for key, variable in variables.items()]
-    if outputs[0] not in flat.trained:
+    known = {tensor.ref(): flat.new_tensor(tensor) for tensor in run.inputs}
+    scope.declare(flat, known, model.trainable_weights if mode == "train" else ())
+    predictions = (run.predicted, run.masks) if with_predictions else ()
+    outputs, losses = tensors_of(predictions), [] if run.loss is None else [run.total]
+    numbers = flat.add_graph(run.graph, known, [*outputs, *losses, *scope.assigned.values()], run.origins.at)
+    loss = numbers[len(outputs)] if losses else None
+    if mode == "train" and loss not in flat.trained:
         raise InputError(
             f"The loss of {model.name} depends on no trainable weight, so there is nothing to train. "
             "Set trainable = True on some layer."
         )
-    capture = finish(flat, [known[tensor.ref()] for tensor in inputs], records, outputs[0])
-    return Trace(capture, list(variables.values()), loss.shape.num_elements())
-
-
-class _Origins:
-    """Which layer was running when each op was made."""
-
-    def __init__(self, graph: tf.Graph) -> None:
-        self._graph = graph
-        self._stack = [Origin("")]
-        self._starts, self._origins = [0], [Origin("")]
-
-    def enter(self, name: str, in_batch_norm: bool = False) -> None:
-        self._stack.append(Origin(f"{self._stack[-1].layer}/{name}".lstrip("/"), in_batch_norm))
-        self._mark()
-
-    def leave(self) -> None:
-        self._stack.pop()
-        self._mark()
-
-    def _mark(self) -> None:
-        self._starts.append(self._graph.version)
-        self._origins.append(self._stack[-1])
-
-    def at(self, position: int) -> Origin:
-        return self._origins[bisect_right(self._starts, position) - 1]
-
-
-def _run(model: keras.Model, batch: Any) -> tuple[tf.Graph, TracingScope, list[tf.Tensor], tf.Tensor, _Origins]:
-    graph = tf_internals.tracing_graph("model")
-    origins = _Origins(graph)
-    shapes = keras.tree.map_structure(lambda spec: spec and tuple(spec.shape), batch)
-    with graph.as_default(), TracingScope(graph) as scope, _observing(model, origins):
-        tensors = keras.tree.map_structure(
-            lambda spec: spec and tf.compat.v1.placeholder(spec.dtype, spec.shape), batch
-        )
-        with blaming(f"{model.name} cannot train on a batch of shapes {shapes}", "Give it data that `fit` accepts"):
-            x, y, weights = keras.utils.unpack_x_y_sample_weight(tensors)
-            try:
-                loss = keras_internals.training_loss(model, x, y, weights, lambda: origins.enter(arrange.LOSS))
-            finally:
-                keras_internals.forget_losses(model)
-    return graph, scope, [tensor for tensor in keras.tree.flatten(tensors) if tensor is not None], loss, origins
-
-
-@contextmanager
-def _observing(model: keras.Model, origins: _Origins) -> Iterator[None]:
-    """Note each layer's calls while tracing. Only these instances change, and only for that long."""
-    layers = keras_internals.layers_of(model)
-    own_calls = [vars(layer).get("call") for layer in layers]
-    for layer in layers:
-        vars(layer)["call"] = _observed(layer, layer.call, origins)
-    try:
-        yield
-    finally:
-        for layer, own in zip(layers, own_calls, strict=True):
-            del vars(layer)["call"]
-            if own:
-                vars(layer)["call"] = own
-
-
-def _observed(layer: keras.Layer, call: Callable[..., Any], origins: _Origins) -> Callable[..., Any]:
-    @functools.wraps(call)
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        # Unrolled, a recurrent layer is plain ops, which split by batch; a loop would stay whole.
-        unroll = isinstance(layer, keras.layers.RNN) and not layer.unroll
-        unroll = unroll and 1 < keras.tree.flatten([args, kwargs.get("sequences")])[0].shape[1] <= _LONGEST_UNROLLED
-        origins.enter(layer.name, isinstance(layer, keras.layers.BatchNormalization))
-        if unroll:
-            layer.unroll = True
-        try:
-            return call(*args, **kwargs)
-        finally:
-            origins.leave()
-            if unroll:
-                layer.unroll = False
-
-    return observed
+    records = [scope.record(variable, roles.get(key, "seed"), known) for key, variable in variables.items()]
+    inputs = [known[tensor.ref()] for tensor in run.inputs]
+    capture = finish(flat, inputs, records, loss, numbers[: len(outputs)], arrange.for_planning)
+    positions = iter(range(len(outputs)))
+    numbered = keras.tree.map_structure(lambda tensor: None if tensor is None else next(positions), predictions)
+    return Trace(capture, list(variables.values()), 1 if run.loss is None else run.loss.shape.num_elements(), numbered)

@@ -10,7 +10,7 @@ from typing import Any
 from whale.errors import InputError
 from whale.inputs.clusters import load_cluster
 from whale.inputs.files import read_json
-from whale.inputs.strategy import Strategy, read_strategy
+from whale.inputs.strategy import LayerPin, Strategy, read_strategy
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
@@ -54,7 +54,7 @@ def plan(
         raise InputError(f"--time-limit must be more than 0 seconds, not {time_limit}.")
     devices, pins = load_cluster(cluster), read_strategy(strategy)
     profiled = profile_of(model, data, batch_size, seq_len, precision)
-    return stored(planner_for(profiled, devices, local_batch_norm).find(pins, time_limit))
+    return stored(planner_for(profiled, devices, local_batch_norm, pins.layer_pins).find(pins, time_limit))
 
 
 def estimate(
@@ -104,16 +104,18 @@ def read_plan(given: PlanSpec) -> Plan:
 def priced(choice: Strategy | Plan, profiled: Profiled, cluster: Cluster, local_batch_norm: bool) -> Plan:
     if isinstance(choice, Plan):
         return stored(planner_for(profiled, cluster, local_batch_norm or choice.local_batch_norm).price_again(choice))
-    return stored(planner_for(profiled, cluster, local_batch_norm).price(choice))
+    return stored(planner_for(profiled, cluster, local_batch_norm, choice.layer_pins).price(choice))
 
 
-def planner_for(profiled: Profiled, cluster: Cluster, local_batch_norm: bool) -> Planner:
+def planner_for(
+    profiled: Profiled, cluster: Cluster, local_batch_norm: bool, pins: tuple[LayerPin, ...] = ()
+) -> Planner:
     found = profiled.profile
     batch_size = profiled.batch_size or (found.graph.batch_size if found.fixed_batch else None)
     if batch_size is None:
         raise InputError("A plan needs the global batch size. Pass --batch-size, or --data.")
     report("Analysing the graph")
-    return Planner(Request(found, cluster, local_batch_norm), batch_size, report)
+    return Planner(Request(found, cluster, local_batch_norm), batch_size, report, pins)
 
 
 def stored(found: Plan) -> Plan:

@@ -53,7 +53,7 @@ def profile_of(
             raise InputError(f"No stored profile has the id {source.id}. Check WHALE_HOME, or profile the model.")
         source = stored
     if not isinstance(source, Profile):
-        return profile_source(source, None, batches, batch_size, seq_len)
+        return profile_source(source, None, batches and batches.spec, batch_size, seq_len)
     length = seq_len or (batches and batches.seq_len)
     if length and length != source.seq_len and (seq_len or source.seq_len):
         raise InputError(f"The profile is for a length of {source.seq_len}, not {length}. Profile the model again.")
@@ -72,15 +72,13 @@ def open_data(data: Any, batch_size: int | None, seq_len: int | None) -> Batches
     return batches
 
 
-def profile_source(
-    source: Buildable, built: Any, batches: Batches | None, batch_size: int | None, seq_len: int | None
-) -> Profiled:
-    """`built` is the source's Keras model, if the caller has it already.
+def profile_source(source: Buildable, built: Any, spec: Any, batch_size: int | None, seq_len: int | None) -> Profiled:
+    """`built` is the source's Keras model, if the caller has it already, and `spec` a batch's shapes.
 
     A config is known by its content. Code can depend on anything, so it is known only by the graph that it traces to.
     """
     key = None
-    if isinstance(source, Config) and batches is None:
+    if isinstance(source, Config) and spec is None:
         architecture = read_architecture(source.source, seq_len)
         key, seq_len = _key(records.to_json(architecture), source.precision), architecture.seq_len
         if stored := queries.load_profile(key):
@@ -91,8 +89,8 @@ def profile_source(
     from whale.profiler.models import describe, load_model
     from whale.profiler.profiling import Profiler
 
-    model = load_model(source, batches and batches.spec, seq_len) if built is None else built
-    spec = batches.spec if batches else spec_from_model(model, seq_len)
+    model = load_model(source, spec, seq_len) if built is None else built
+    spec = spec_from_model(model, seq_len) if spec is None else spec
     batch_size = batch_size or tensors_of(spec)[0].shape[0]
     name, profiler = describe(source), Profiler(model, spec, batch_size)
     report(f"Tracing {name}")

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whale.errors import InputError
-from whale.inputs.models import Config, StoredProfile, classify
+from whale.inputs.models import Buildable, Config, StoredProfile, classify
 from whale.inputs.strategy import Strategy
+from whale.ir.cluster import Cluster
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
 from whale.ir.results import Run, Verification
 from whale.planner.planning import require_fit
 from whale.service import plans
 from whale.service.plans import ClusterSpec, PlanSpec, StrategySpec
-from whale.service.profiles import check_counts, open_data, profile_source
+from whale.service.profiles import Profiled, check_counts, open_data, profile_source
 from whale.service.progress import report
 
 if TYPE_CHECKING:
@@ -109,14 +110,11 @@ def prepare(
     precision: str | None,
     local_batch_norm: bool,
 ) -> Job:
-    source = classify(model, precision)
-    if isinstance(source, Profile | StoredProfile):
-        raise InputError("A profile has no weights to train. Name the model itself, and its plan with --plan.")
+    source = trainable(model, precision)
     if seed is not None and not 0 <= seed < 2**32:
         raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
     choice, devices = plans.read_choice(strategy, plan, cluster)
-    report("Starting TensorFlow")
-    use_cpu_devices(max(1, sum(group.devices * group.count for group in devices.groups if group.device.kind == "cpu")))
+    start_tensorflow(devices)
     from whale.profiler.models import load_model, set_seed
 
     # The order of a plain Keras script: the seed, the model, the data. Only a config needs the data first.
@@ -128,10 +126,28 @@ def prepare(
     report("Building the model")
     built = load_model(source, batches and batches.spec)
     batches = batches or open_data(data, None, None)
-    profiled = profile_source(source, built, batches, batches.batch_size, None)
+    return Job(
+        built,
+        batches,
+        choose(profile_source(source, built, batches.spec, None, None), choice, devices, local_batch_norm),
+    )
+
+
+def trainable(model: Any, precision: str | None) -> Buildable:
+    source = classify(model, precision)
+    if isinstance(source, Profile | StoredProfile):
+        raise InputError("A profile has no weights to train. Name the model itself, and its plan with --plan.")
+    return source
+
+
+def start_tensorflow(cluster: Cluster) -> None:
+    report("Starting TensorFlow")
+    use_cpu_devices(max(1, sum(group.devices * group.count for group in cluster.groups if group.device.kind == "cpu")))
+
+
+def choose(profiled: Profiled, choice: Strategy | Plan | None, cluster: Cluster, local_batch_norm: bool) -> Plan:
     if choice is None:
-        chosen = plans.stored(plans.planner_for(profiled, devices, local_batch_norm).find(Strategy(), None))
-    else:
-        chosen = plans.priced(choice, profiled, devices, local_batch_norm)
-        require_fit(chosen, searched=False)
-    return Job(built, batches, chosen)
+        return plans.stored(plans.planner_for(profiled, cluster, local_batch_norm).find(Strategy(), None))
+    chosen = plans.priced(choice, profiled, cluster, local_batch_norm)
+    require_fit(chosen, searched=False)
+    return chosen

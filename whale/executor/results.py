@@ -1,0 +1,90 @@
+"""Collect what the micro-batches yield: the loss, the predictions, and the state that the forward pass assigned."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from whale.executor import collectives
+from whale.executor.context import Context
+from whale.executor.devices import HOST_DEVICE
+from whale.executor.meshes import Value, add_up
+from whale.executor.routine import Key, RoutineBuilder
+from whale.ir.instructions import HOST, Home, on_host
+from whale.ir.layout import REPLICATED, axes_of
+from whale.ir.program import Program
+
+LOSS: Key = ("loss",)
+
+
+class Results:
+    """`programs` and `offered` have an entry for each micro-batch. A key of one gains its number at the front."""
+
+    def __init__(
+        self,
+        context: Context,
+        builder: RoutineBuilder,
+        programs: Sequence[Program],
+        offered: Sequence[Mapping[Key, tf.Tensor]],
+    ) -> None:
+        self._context, self._builder, self.programs, self._offered = context, builder, programs, offered
+        self._program, self._graph = programs[0], programs[0].graph
+        means = (self._graph.ops[index].outputs[0] for index in self._program.structure.local_statistics)
+        self._local = self._graph.downstream(means)
+
+    def take(self, micro_batch: int, key: Key) -> tf.Tensor:
+        return self._builder.take_like((micro_batch, *key), self._offered[micro_batch][key])
+
+    def collect(self) -> None:
+        for index, record in enumerate(self._graph.variables):
+            if record.assigned is not None:
+                homes = [storage.weight for storage in self._program.holders(index).values()]
+                value, home = self._whole(record.assigned, averaged=record.assigned in self._local)
+                self._builder.effects += self._context.shards.assign(
+                    self._context.trace.variables[index], value, home, homes
+                )
+        for position, tensor in enumerate(self._graph.outputs):
+            self._builder.outputs["output", position] = self._on_host(tensor)
+        if self._graph.loss is not None:
+            counted = self._offered if self._graph.loss in self._program.timing.partial else self._offered[:1]
+            terms = [self.take(number, key) for number, keys in enumerate(counted) for key in keys if key[0] == "loss"]
+            with tf.device(HOST_DEVICE):
+                total = tf.add_n(terms) if terms else self._on_host(self._graph.loss)
+                self._builder.outputs[LOSS] = total / self._context.trace.loss_elements
+
+    def _of(self, number: int, tensor: int, home: Home) -> Value:
+        return [self.take(number, ("result", tensor, rank)) for rank in range(len(self._context.meshes.devices(home)))]
+
+    def _on_host(self, tensor: int) -> tf.Tensor:
+        host, meshes, dim = on_host(self._program.axes), self._context.meshes, self._program.timing.row_dims.get(tensor)
+        if dim is None:
+            value, home = self._whole(tensor, averaged=False)
+            return meshes.send(value, self._graph.tensors[tensor].shape, home, host)[0]
+        parts = []
+        for number, program in enumerate(self.programs):
+            home = program.home(tensor, HOST)
+            parts += meshes.send(self._of(number, tensor, home), program.shape(tensor, home), home, host)
+        with tf.device(HOST_DEVICE):
+            return tf.concat(parts, dim)
+
+    def _whole(self, tensor: int, averaged: bool) -> tuple[Value, Home]:
+        """The value, for the whole batch, of a tensor that is not sliced over time."""
+        home = self._program.home(tensor, HOST)
+        if tensor in self._context.trace.capture.constants:
+            with tf.device(HOST_DEVICE):
+                return [self._context.trace.capture.constant(tensor)], home
+        if home.stage == HOST:
+            return self._context.source(self._builder, tensor, home), home
+        averaged &= "float" in self._graph.tensors[tensor].dtype
+        is_partial = tensor in self._program.timing.partial
+        terms = [
+            self._of(number, tensor, home) for number in range(len(self.programs) if is_partial or averaged else 1)
+        ]
+        if not averaged:
+            return add_up(terms), home
+        # Local statistics differ between replicas and micro-batches, so their mean is kept.
+        mesh = self._program.meshes[home.stage]
+        axes = axes_of(home.layout, REPLICATED, mesh.shape)
+        share = 1 / (len(mesh.groups(axes)[0]) * (1 if is_partial else len(terms)))
+        return collectives.all_reduce_along(add_up(terms, share), axes, mesh, self._context.meshes.devices(home)), home

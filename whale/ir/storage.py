@@ -1,0 +1,55 @@
+"""The memory savers, and where they put a variable, its gradient and its optimizer state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from whale.ir.graph import Shape, elements
+from whale.ir.instructions import Home
+from whale.ir.layout import REPLICATED, Layout, Placement, axes_of
+
+Recompute = Literal["none", "selective", "full"]
+Offload = Literal["none", "optimizer", "all"]
+Zero = Literal[0, 1, 2, 3]
+
+
+@dataclass(frozen=True)
+class Savers:
+    recompute: Recompute = "none"
+    zero: Zero = 0
+    offload: Offload = "none"
+    sequence_parallel: bool = False
+
+    @property
+    def fetches_weights(self) -> bool:
+        """Whether a device has a whole shard of a weight only while an op uses it."""
+        return self.zero == 3 or self.offload == "all"
+
+
+class Storage(NamedTuple):
+    """ZeRO is a placement: its levels spread the update, then the gradient, then the weight over the replicas."""
+
+    weight: Home
+    gradient: Home  # where micro-batches add it up; a replica holds a partial sum
+    update: Home  # where the optimizer works and keeps its state
+
+
+def store(shape: Shape, used: Home, mesh_shape: Shape, savers: Savers) -> Storage:
+    """Place a variable that its ops use at `used`."""
+    spread = used._replace(layout=_spread(shape, used.layout, mesh_shape))
+    update, gradient, weight = (spread if savers.zero >= level else used for level in (1, 2, 3))
+    if savers.offload == "all":
+        weight, gradient = weight._replace(offloaded=True), gradient._replace(offloaded=True)
+    return Storage(weight, gradient, update._replace(offloaded=savers.offload != "none"))
+
+
+def _spread(shape: Shape, layout: Layout, mesh_shape: Shape) -> Layout:
+    """Shard a dim that is still whole over the replicas: the first that divides evenly, or else the longest."""
+    axes = axes_of(layout, REPLICATED, mesh_shape)
+    ways = elements(mesh_shape[axis] for axis in axes)
+    free = [dim for dim, size in enumerate(shape) if size >= ways and all(at.dim != dim for at in layout)]
+    if not free:
+        return layout
+    dim = max(free, key=lambda dim: (shape[dim] % ways == 0, -dim if shape[dim] % ways == 0 else shape[dim]))
+    return tuple(Placement("sharded", dim, shape[dim]) if axis in axes else at for axis, at in enumerate(layout))
