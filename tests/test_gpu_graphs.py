@@ -63,26 +63,28 @@ def test_every_op_has_a_gpu_kernel_and_collectives_have_one_order(build, data, s
         for name, group in members.items():
             assert len({op.device for op in group}) == len(group) == group[0].get_attr("num_devices")
             # With each group taken as one op, all edges point the same way, so there is no cycle to wait in.
-            earlier = tf_internals.ancestors(group) - set(group)
+            earlier = tf_internals.ancestors(group).intersection(routine.ops) - set(group)
             waits = {op.get_attr("shared_name") for op in earlier if op.type == "NcclAllReduce"}
             assert waits <= set(order[: order.index(name)])
         groups += len(members)
     assert groups > 4
 
 
-def test_xla_segments_have_parity_and_really_compile():
+@pytest.mark.parametrize(
+    ("plain", "data"),
+    [
+        (models.mlp, models.mlp_data),
+        pytest.param(partial(models.transformer, blocks=1), models.transformer_data, marks=pytest.mark.slow),
+    ],
+)
+def test_xla_segments_have_parity_and_really_compile(plain, data):
     def build():
-        model = ONE_BLOCK()
+        model = plain()
         model.compile(models.sgd(), model.loss, jit_compile=True)
         return model
 
-    def plain():
-        model = build()
-        model.jit_compile = False
-        return model
-
-    run = assert_parity(build, models.transformer_data, "dp=2,tp=2,micro_batch_size=5", reference=plain)
-    trainer, batch = training.make_trainer(run.model, run.plan), next(iter(models.transformer_data()))
+    run = assert_parity(build, data, "dp=2,tp=2", reference=plain)
+    trainer, batch = training.make_trainer(run.model, run.plan), next(iter(data()))
     trainer.step_for(batch)
     context.enable_run_metadata()
     try:

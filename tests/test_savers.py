@@ -27,7 +27,7 @@ def test_zero_spreads_state_and_then_weights(zero, rest):
     assert sum(device.optimizer_bytes for device in run.devices) == 2 * total
     assert sum(device.weight_bytes for device in run.devices) == total * (1 if zero == 3 else 3)
     gradient_bytes = sum(stage.estimate.memory.gradient_bytes for stage in run.plan.stages)
-    assert gradient_bytes == total // (3 if zero >= 2 else 1)
+    assert gradient_bytes == total // 3 + (total if zero == 1 and rest else 0)
 
 
 @pytest.mark.parametrize("offload", ["optimizer", "all"])

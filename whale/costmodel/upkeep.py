@@ -60,7 +60,9 @@ def upkeep(programs: Sequence[Program], site: Site, stage: int, index: int) -> U
     if not has_dense_gradient(program, index):
         _add_rows(cost, programs, site, stage, index, size[weight])
         return cost
-    cost.gradient_bytes = 0 if gradient.offloaded else size[gradient]
+    # Only the first stage of a step without micro-batches reduces a gradient as soon as it has it.
+    held = {update.layout: update} | ({gradient.layout: gradient} if len(programs) > 1 or stage else {})
+    cost.gradient_bytes = 0 if gradient.offloaded else sum(size[home] for home in held.values())
     cost.accumulate_s = site.kernels_s(len(programs) > 1, 0, "", 3 * size[gradient])
     cost.scatter_s = spreading_s(weight, gradient)
     cost.reduce_s = 0.0 if bucket_axes(program, index, stage) else spreading_s(gradient, update)

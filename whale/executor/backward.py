@@ -26,8 +26,8 @@ def build_reduce(context: Context, program: Program, stage: int, accumulators: A
     builder, reduction = context.builder(f"reduce_{stage}"), Reduction(context, program, stage)
     with builder.graph.as_default():
         for index in reversed(accumulators.variables):
-            reduction.add(index, accumulators.take(index, [], builder.effects))
-    reduction.give(builder)
+            reduction.add(index, accumulators.read(index, []))
+    reduction.give(builder, accumulators)
     return builder.build()
 
 
@@ -43,7 +43,6 @@ class Backward:
         self.builder = context.builder(f"backward_{self._stage}")
         self._gradients = Gradients()
         self._reduction = Reduction(context, self._program, 0) if self._stage == 0 else None
-        self._last_effects: list[tf.Operation] = []
         with self.builder.graph.as_default():
             self._seed(returned)
             self._run()
@@ -57,8 +56,7 @@ class Backward:
         if plain and not self._reduction:
             return plain, plain
         assert self._reduction is not None
-        self._reduction.give(self.builder)
-        self.builder.effects += self._last_effects
+        self._reduction.give(self.builder, None if self._is_only else self._accumulators)
         last = self.builder.build(self._forward.builder)
         return plain or last, last
 
@@ -143,6 +141,6 @@ class Backward:
         if not (self._reduction and self._is_only):
             added = self._accumulators.add(index, value, self._is_only)
             self.builder.effects += added
-            value = self._accumulators.take(index, added, self._last_effects) if self._reduction else value
+            value = self._accumulators.read(index, added) if self._reduction else value
         if self._reduction:
             self._reduction.add(index, value)

@@ -50,8 +50,12 @@ class Emitter:
                 self.values[instruction.tensor, instruction.target] = self._move(instruction)
             else:
                 self._compute(instruction)
+            made = graph.created[first:]
             if program and is_dropped(program, instruction):
-                graph.dropped.update(op for op in graph.created[first:] if op.inputs)
+                graph.dropped.update(op for op in made if op.inputs)
+            elif isinstance(instruction, Compute) and self._graph.ops[instruction.op].rule.family == "product":
+                # A flattened operand shares its memory, so keeping it would keep what was to be dropped.
+                graph.dropped.update(op for op in made if op.type == "Reshape" and op.inputs[0].op in graph.dropped)
 
     def value(self, tensor: int, home: Home) -> Value:
         if (tensor, home) not in self.values:

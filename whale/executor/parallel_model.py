@@ -87,23 +87,22 @@ class ParallelModel:
 
     def _ready(self, batch: Any, mode: Mode) -> Trainer:
         """Plan at the first batch, and again after `compile` or a change in what is trainable."""
-        if self._trainer is None or self._exposed is not None:
-            if self._trainer is None or self._compiled_as != self._compilation():
-                if self._trainer and True in self._stale and self._compiled_as[0] is self._model.optimizer:  # type: ignore[index]
-                    self._gather(True)
-                spec = labelled(self._model, spec_of(batch)) if mode == "predict" else spec_of(batch)
-                self.plan = self._choose(spec)
-                self._trainer, self._compiled_as = make_trainer(self._model, self.plan), self._compilation()
-                self._trainer.place(trace_model(self._model, spec))
-                self._update_metrics = tf.function(self._metrics, reduce_retracing=True, autograph=False)
-                self._exposed = None
-            self._take_changes()
+        if self._trainer is None or (self._exposed is not None and self._compiled_as != self._compilation()):
+            if self._trainer:
+                self._gather(True)
+            spec = labelled(self._model, spec_of(batch)) if mode == "predict" else spec_of(batch)
+            self.plan = self._choose(spec)
+            trainer = make_trainer(self._model, self.plan)
+            trainer.place(trace_model(self._model, spec))
+            self._trainer, self._compiled_as, self._exposed = trainer, self._compilation(), None
+            self._update_metrics = tf.function(self._metrics, reduce_retracing=True, autograph=False)
+        self._take_changes()
         self._stale = {False, True}
         return self._trainer
 
     def _compilation(self) -> object:
         model = self._model
-        return model.optimizer, id(model.loss), [id(weight) for weight in model.trainable_weights], model.jit_compile
+        return model.optimizer, model.metrics[:1], [id(weight) for weight in model.trainable_weights], model.jit_compile
 
     def _step(self, iterator: Iterator[Any], mode: Mode) -> dict[str, Any]:
         batch = _as_tensors(next(iterator))

@@ -10,52 +10,41 @@ from whale.executor.meshes import Value
 from whale.executor.routine import RoutineBuilder
 from whale.ir.gradients import buckets, has_dense_gradient
 from whale.ir.instructions import Home
-from whale.ir.layout import boxes, extent, gradient_layout
+from whale.ir.layout import gradient_layout
 from whale.ir.program import Program
 
 
 class Accumulators:
-    """Where a stage's micro-batches add up their gradients. They are empty between steps."""
+    """Where a stage's micro-batches add up their gradients."""
 
     def __init__(self, context: Context, program: Program, stage: int) -> None:
         self._context, self._program, self._stage = context, program, stage
         self.variables = [i for i, held in program.stored.items() if stage in held and has_dense_gradient(program, i)]
-        self._held: dict[int, list[tf.Variable]] = {}
 
-    def _of(self, index: int) -> list[tuple[tf.Variable, str, tuple[int, ...]]]:
-        tensor = self._program.graph.tensors[self._program.graph.variables[index].tensor]
+    def _of(self, index: int) -> list[tuple[tf.Variable, str]]:
         home = self._program.holders(index)[self._stage].gradient
-        devices = self._context.meshes.devices(home)
-        if index not in self._held:
-            self._held[index] = []
-            for device in devices:
-                with tf.init_scope(), tf.device(device):
-                    self._held[index].append(tf.Variable(tf.zeros(0, tensor.dtype), shape=tf.TensorShape(None)))
-        shapes = map(extent, boxes(tensor.shape, home.layout, self._program.meshes[self._stage]))
-        return list(zip(self._held[index], devices, shapes, strict=True))
+        totals = self._context.shards.gradients(self._context.trace.variables[index], home)
+        return list(zip(totals, self._context.meshes.devices(home), strict=True))
 
     def clear(self) -> list[tf.Operation]:
         effects = []
-        for total, device, shape in (found for index in self.variables for found in self._of(index)):
+        for total, device in (found for index in self.variables for found in self._of(index)):
             with tf.device(device):
-                effects.append(total.assign(tf.zeros(shape, total.dtype), read_value=False))
+                effects.append(total.assign(tf.zeros(total.shape, total.dtype), read_value=False))
         return effects
 
-    def add(self, index: int, value: Value, is_only: bool) -> list[tf.Operation]:
+    def add(self, index: int, value: Value, replace: bool) -> list[tf.Operation]:
         effects = []
-        for (total, device, _), gradient in zip(self._of(index), value, strict=True):
+        for (total, device), gradient in zip(self._of(index), value, strict=True):
             with tf.device(device):
-                effects.append((total.assign if is_only else total.assign_add)(gradient, read_value=False))
+                effects.append((total.assign if replace else total.assign_add)(gradient, read_value=False))
         return effects
 
-    def take(self, index: int, after: list[tf.Operation], effects: list[tf.Operation]) -> Value:
-        """Read the sums and let go of them, so that their memory is free once they are reduced."""
+    def read(self, index: int, after: list[tf.Operation]) -> Value:
         value = []
-        for rank, (total, device, shape) in enumerate(self._of(index)):
+        for rank, (total, device) in enumerate(self._of(index)):
             with tf.device(device), tf.control_dependencies(after[rank : rank + 1]):
-                value.append(tf.ensure_shape(total.read_value(), shape))
-                with tf.control_dependencies(value[-1:]):
-                    effects.append(total.assign(tf.zeros(0, total.dtype), read_value=False))
+                value.append(total.read_value())
         return value
 
 
@@ -85,6 +74,10 @@ class Reduction:
             reduced = collectives.all_reduce_fused(values, bucket.axes, mesh, devices)
             self._values.update(zip(bucket.variables, reduced, strict=True))
 
-    def give(self, builder: RoutineBuilder) -> None:
+    def give(self, builder: RoutineBuilder, accumulators: Accumulators | None) -> None:
+        """A reduced gradient takes the place of its accumulated one, so that the two never take room together."""
         for index, value in self._values.items():
             builder.outputs.update((("gradient", index, self._stage, rank), t) for rank, t in enumerate(value))
+            if accumulators and index in self._buckets:
+                with builder.graph.as_default():
+                    builder.effects += accumulators.add(index, value, replace=True)

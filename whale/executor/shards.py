@@ -11,7 +11,7 @@ import tensorflow as tf
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.meshes import Meshes, Value
 from whale.ir.instructions import HOST, Home
-from whale.ir.layout import Box, boxes
+from whale.ir.layout import Box, boxes, extent
 from whale.profiler import keras_internals
 
 
@@ -23,6 +23,7 @@ class Shards:
     def __init__(self, meshes: Meshes) -> None:
         self._meshes = meshes
         self._held: dict[int, dict[Home, list[tf.Variable]]] = {}
+        self._gradients: dict[tuple[int, Home], list[tf.Variable]] = {}
 
     def of(self, variable: keras.Variable, home: Home) -> list[tf.Variable]:
         """The variable's shards, made on first use. Only one whole variable exists at a time, on the host."""
@@ -50,6 +51,15 @@ class Shards:
             with tf.device(device):
                 values.append(shard.read_value())
         return values
+
+    def gradients(self, variable: keras.Variable, home: Home) -> list[tf.Variable]:
+        if (id(variable), home) not in self._gradients:
+            made = self._gradients[id(variable), home] = []
+            bounds = boxes(tuple(variable.shape), home.layout, self._meshes.by_stage[home.stage])
+            for span, device in zip(bounds, self._meshes.devices(home), strict=True):
+                with tf.init_scope(), tf.device(device):
+                    made.append(tf.Variable(tf.zeros(extent(span), variable.dtype), trainable=False))
+        return self._gradients[id(variable), home]
 
     def assign(
         self, variable: keras.Variable, value: Value, source: Home, homes: list[Home], read: Value | None = None

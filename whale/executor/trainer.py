@@ -42,7 +42,8 @@ class Trainer:
         self._stored: dict[int, Mapping[int, Storage]] = {}
         self._variables: dict[int, keras.Variable] = {}
         self._shards: Shards | None = None
-        self._optimizer = optimizer.prepare(model.optimizer, model.trainable_variables)
+        self._trained = list(model.trainable_variables)
+        self._own_optimizer, self._optimizer = model.optimizer, optimizer.prepare(model.optimizer, self._trained)
         with tf.device(HOST_DEVICE):
             self._fixed_scale = tf.constant(model.optimizer.loss_scale_factor or 1.0, tf.float32)
 
@@ -103,26 +104,25 @@ class Trainer:
         slots = [variable for variable in self._optimizer.variables if len(variable.shape)]
         return self.shards.bytes_by_device(self.model.weights), self.shards.bytes_by_device(slots)
 
-    def _pairs(self, with_optimizer: bool) -> list[tuple[keras.Variable, keras.Variable]]:
-        """Each of the Keras model's variables, with the one whose shards stand for it."""
-        pairs = [(variable, variable) for variable in self._variables.values()]
-        if with_optimizer:
-            if not self.model.optimizer.built:
-                self.model.optimizer.build(self.model.trainable_variables)
-            pairs += zip(self.model.optimizer.variables, self._optimizer.variables, strict=True)
-        return pairs
+    def _optimizer_pairs(self) -> list[tuple[keras.Variable, keras.Variable]]:
+        """Each variable of the user's optimizer, with that of the traced copy whose shards stand for it."""
+        if not self._own_optimizer.built:
+            self._own_optimizer.build(self._trained)
+        return list(zip(self._own_optimizer.variables, self._optimizer.variables, strict=True))
 
     def write_back(self, with_optimizer: bool = True) -> keras.Model:
         """Gather the weights, and the optimizer's state, into the Keras model, on the host."""
         with tf.device(HOST_DEVICE):
-            for step in dict.fromkeys((False, with_optimizer)):  # an optimizer is built on allocated weights
-                for own, traced in self._pairs(step)[len(self._variables) * step :]:
-                    keras_internals.store_value(own, self.value_of(traced))
+            for variable in self._variables.values():
+                keras_internals.store_value(variable, self.value_of(variable))
+            for own, traced in self._optimizer_pairs() if with_optimizer else ():
+                keras_internals.store_value(own, self.value_of(traced))
         return self.model
 
     def reload(self, with_optimizer: bool) -> None:
         """Take over what was changed in the Keras model since `write_back`."""
-        for own, traced in self._pairs(with_optimizer):
+        pairs = [(variable, variable) for variable in self._variables.values()]
+        for own, traced in pairs + (self._optimizer_pairs() if with_optimizer else []):
             self.shards.load(traced, keras_internals.current_value(own))
 
 
@@ -133,7 +133,9 @@ def _signature(batch: Any, mode: Mode, with_predictions: bool) -> object:
 
 def _failure(error: tf.errors.OpError) -> WhaleError:
     lines = [line.strip() for line in error.message.splitlines()]
-    cause = next((line for line in reversed(lines) if line and not line.startswith("[[")), "no message")
+    first_of_several = (line.partition(": ")[2].strip() for line in lines if line.startswith("(0) "))
+    only = (line for line in reversed(lines) if line and not line.startswith("[["))
+    cause = next(first_of_several, None) or next(only, "no message")
     if isinstance(error, tf.errors.ResourceExhaustedError):
         return WhaleError(f"A device ran out of memory: {cause}. Lower micro_batch_size, or add recompute=full.")
     return WhaleError(f"A training step failed: {cause.rstrip('.')}. Check the data's values, such as labels and ids.")

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
+
 import keras
 import tensorflow as tf
 
+from whale.executor import collectives
 from whale.executor.context import Context
 from whale.executor.emitter import Emitter
 from whale.executor.meshes import Value, add_up
 from whale.executor.results import Results
 from whale.ir.gradients import has_dense_gradient, sparse_rows
+from whale.ir.graph import Graph
 from whale.ir.instructions import Home
 from whale.ir.layout import REPLICATED
 from whale.ir.update import UpdateProgram
+from whale.profiler import tf_internals
 from whale.profiler.optimizer import Gradient, trace_update
 
 Placed = tuple[Home, Value]
+_WEIGHTS_AT_ONCE = 2
+_LEAST_WAITING_BYTES = 1 << 18
 
 
 def apply_optimizer(context: Context, results: Results, optimizer: keras.Optimizer) -> list[tf.Operation]:
@@ -42,12 +50,14 @@ def apply_optimizer(context: Context, results: Results, optimizer: keras.Optimiz
     update = UpdateProgram(graph, program.meshes, {tensor: owner.update for tensor, owner in owners.items()}, given)
     reads: dict[int, Value] = {}
 
+    turns = _Turns(update, graph)
+
     def fetch(tensor: int, home: Home) -> Value:
         if tensor in arriving:
-            return arriving[tensor][1]
+            return turns.wait(tensor, arriving[tensor][1])
         stored = owners[tensor].weight if tensor in owners else home
         reads[tensor] = shards.read(variable_of[tensor], stored)
-        return context.meshes.send(reads[tensor], graph.tensors[tensor].shape, stored, home)
+        return context.meshes.send(turns.wait(tensor, reads[tensor]), graph.tensors[tensor].shape, stored, home)
 
     emitter = Emitter(trace.capture, context.meshes, fetch)
     emitter.run(update.instructions)
@@ -58,10 +68,38 @@ def apply_optimizer(context: Context, results: Results, optimizer: keras.Optimiz
             homes = (
                 [storage.weight for storage in holders[id(variable)].values()] if record.tensor in owners else [home]
             )
-            effects += shards.assign(
-                variable, emitter.value(record.assigned, home), home, homes, reads.get(record.tensor)
-            )
+            value = emitter.value(record.assigned, home)
+            effects += turns.end(record.tensor, shards.assign(variable, value, home, homes, reads.get(record.tensor)))
+    turns.connect()
     return effects
+
+
+class _Turns:
+    """Update a few weights at a time. Left alone, TensorFlow starts them all and holds all their temporaries."""
+
+    def __init__(self, update: UpdateProgram, graph: Graph) -> None:
+        self._update, self._graph, self._applies = update, graph, update.is_separable
+        self._starts: dict[int | None, Value] = defaultdict(list)
+        self._ends: dict[int | None, list[tf.Operation]] = defaultdict(list)
+
+    def wait(self, tensor: int, value: Value) -> Value:
+        weight = self._update.weight_of(tensor)
+        if not self._applies or weight is None or self._graph.tensors[weight].bytes < _LEAST_WAITING_BYTES:
+            return value
+        copies = [collectives.copy_to(shard, shard.device) for shard in value]
+        self._starts[weight] += copies
+        return copies
+
+    def end(self, tensor: int, assignments: list[tf.Operation]) -> list[tf.Operation]:
+        self._ends[self._update.weight_of(tensor)] += assignments
+        return assignments
+
+    def connect(self) -> None:
+        weights = list(self._starts)
+        for earlier, later in zip(weights, weights[_WEIGHTS_AT_ONCE:], strict=False):
+            for start, end in itertools.product(self._starts[later], self._ends[earlier]):
+                if end.device.endswith(start.device):
+                    tf_internals.run_after(start.op, end)
 
 
 def _dense_gradient(context: Context, results: Results, index: int) -> Placed:

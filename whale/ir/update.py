@@ -27,6 +27,7 @@ class UpdateProgram:
             for tensor in shaped[1:]:
                 self._families.join(shaped[0], tensor)
         self._weight_of = {self._families.find(tensor): tensor for tensor in reversed(list(weights))}
+        self._one_weight_each = len(self._weight_of) == len(weights)
         self.homes: dict[int, Home] = {**weights, **gradients}
         for variable in graph.variables:
             self.homes.setdefault(variable.tensor, self._preferred(variable.tensor))
@@ -38,9 +39,20 @@ class UpdateProgram:
             if variable.assigned is not None:
                 self._bring(variable.assigned, self.homes[variable.tensor])
 
+    def weight_of(self, tensor: int) -> int | None:
+        """The weight that a gradient, or a variable of the optimizer, belongs to."""
+        return self._weight_of.get(self._families.find(tensor))
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether each weight's update is independent of the others', which no norm leaves it."""
+        tensors = self._graph.tensors
+        ops = (op for op in self._graph.ops if not tensors[op.outputs[0]].shape)
+        return self._one_weight_each and not any(tensors[tensor].shape for op in ops for tensor in op.inputs)
+
     def _preferred(self, tensor: int) -> Home:
         """A tensor of its weight's shape is laid out like the weight; another is replicated beside it."""
-        weight = self._weight_of.get(self._families.find(tensor))
+        weight = self.weight_of(tensor)
         if weight is None:
             return self._host
         if self._graph.tensors[weight].shape == self._graph.tensors[tensor].shape:

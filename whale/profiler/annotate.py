@@ -136,15 +136,19 @@ def _backward(
             tape.run(gradients)
         except LookupError:
             raise InputError(
-                f"The {node.type} op in {node.origin.layer or 'the model'} has no gradient, so the weights before it cannot "
-                "be trained. Give it a tf.custom_gradient, or stop the gradient before it."
+                f"The {node.type} op in {node.origin.layer or 'the model'} has no gradient, so the weights before "
+                "it cannot be trained. Give it a tf.custom_gradient, or stop the gradient before it."
             ) from None
         found = {p: g for p, tensor in enumerate(inputs) if trained[p] and (g := gradients.take(tensor)) is not None}
     if not found:
         return None
     needed = tf_internals.ancestors(gradient.op for gradient in found.values())
     operands = [*inputs, *outputs]
-    read = {reference for reference, tensor in backward.borrowed.items() if tensor.op in needed}
+    read = {
+        _viewed(reference.deref(), outputs).ref()
+        for reference, tensor in backward.borrowed.items()
+        if tensor.op in needed
+    }
     saves = tuple(position for position, tensor in enumerate(operands) if tensor.ref() in read)
     sizes = [elements(flat.tensors[tensor].shape) for tensor in (*node.inputs, *node.outputs)]
     kernels = [inner for inner in needed if inner.type not in _FREE and not _is_shape_arithmetic(inner)]
@@ -153,6 +157,11 @@ def _backward(
     if read - {tensor.ref() for tensor in operands}:  # it reads values from inside a compound op
         saves = tuple(range(len(operands)))
     return Backward(tuple(found), saves, len(kernels), flops_ratio, _passes(kernels, sizes), linear)
+
+
+def _viewed(tensor: tf.Tensor, outputs: list[tf.Tensor]) -> tf.Tensor:
+    """The operand of which a compound op made this view."""
+    return tensor.op.inputs[0] if tensor.op.type == "Reshape" and all(tensor is not t for t in outputs) else tensor
 
 
 def _is_shape_arithmetic(op: tf.Operation) -> bool:

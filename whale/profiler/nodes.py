@@ -60,6 +60,12 @@ class Node:
             return [_swap_major(self.copy(inputs)[0], inner=inputs[0].shape[0])]
         if self.type == "SamplesToSpace":
             return self.copy([_swap_major(inputs[0], inner=prod(tf.get_static_value(inputs[1]))), *inputs[1:]])
+        if self.type == "BatchMatMulV2" and inputs[1].shape.rank == 2 and not self.attrs["adj_x"].b:
+            # As one product. The batched one's gradient would first make a copy of the weight's for every sample.
+            left, right = inputs
+            if left.shape.is_fully_defined() and not right.dtype.is_complex:
+                product = tf.matmul(tf.reshape(left, [-1, left.shape[-1]]), right, transpose_b=self.attrs["adj_y"].b)
+                return [tf.reshape(product, [*left.shape[:-1], -1])]
         if self.type in ("Conv2D", "Conv3D") and "GPU" not in inputs[0].device.upper():
             groups = inputs[0].shape[-1] // inputs[1].shape[-2]
             if groups > 1 and self.attrs["data_format"].s.endswith(b"C"):  # CPUs lack this gradient

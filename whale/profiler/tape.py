@@ -81,7 +81,7 @@ class Tape:
         return len(self._entries)
 
     def run(self, gradients: Gradients, stop: int = 0) -> None:
-        """Carry the gradients of the outputs back to the inputs, in the default graph, until `stop` entries are left."""
+        """Carry the outputs' gradients back to the inputs, in the default graph, until `stop` entries remain."""
         while len(self._entries) > stop:
             entry = self._entries.pop()
             incoming = [gradients.take(tensor) for tensor in entry.outputs]
