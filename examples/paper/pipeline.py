@@ -1,0 +1,28 @@
+"""A pipeline of two stages. The two spare devices become a second replica of it."""
+
+import keras
+import numpy as np
+from keras import layers
+
+import whale
+
+CLASSES = 20_000
+
+
+def build() -> keras.Model:
+    images = keras.Input((16, 16, 3))
+    with whale.stage(), whale.replicate(1):
+        x = layers.Conv2D(16, 3, activation="relu")(images)
+        x = layers.Conv2D(64, 3, activation="relu")(x)
+        x = layers.GlobalAveragePooling2D()(x)
+    with whale.stage(), whale.replicate(1):
+        logits = layers.Dense(CLASSES, name="head")(x)
+    model = keras.Model(images, logits)
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+keras.utils.set_random_seed(0)
+model = whale.parallelize(build, cluster="local:4", strategy="micro_batch_size=4")
+x, y = np.random.normal(size=(128, 16, 16, 3)), np.random.randint(CLASSES, size=128)
+print(model.fit(x, y, batch_size=32, epochs=2, verbose=0).history["loss"])
