@@ -24,7 +24,7 @@ setup: $(INSTALLED)
 
 # Keeps the versions already locked wherever pyproject.toml still allows them.
 lock: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.11 \
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --extra postgres --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file requirements.lock
 
 $(BIN)/uv:
