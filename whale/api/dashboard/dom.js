@@ -1,0 +1,49 @@
+// Every element is built here from nodes and strings, so no name that a user chose is ever parsed as markup.
+
+/** `h("td.number", {title, onclick}, ...children)`. The attributes are optional; null and false are left out. */
+export function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value === null || value === undefined || value === false) continue;
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (name === "style") Object.entries(value).forEach((pair) => element.style.setProperty(...pair));
+    else element.setAttribute(name, value === true ? "" : value);
+  }
+  return fill(element, rest);
+}
+
+/** Replace an element's children. */
+export function fill(element, ...children) {
+  element.replaceChildren();
+  for (const child of children.flat(Infinity)) {
+    if (child !== null && child !== undefined && child !== false) element.append(child);
+  }
+  return element;
+}
+
+/** Wait, unless the page is left first: that rejects, and so ends the loop that was polling. */
+export function pause(milliseconds, signal) {
+  return new Promise((resolve, reject) => {
+    setTimeout(() => (signal?.aborted ? reject(signal.reason) : resolve()), milliseconds);
+  });
+}
+
+export function saveFile(blob, name) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  // The browser reads the address after the click returns.
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+let toastTimer;
+
+/** A passing message, which screen readers announce too. */
+export function toast(message) {
+  const element = document.getElementById("toast");
+  element.textContent = message;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => element.replaceChildren(), 6000);
+}

@@ -1,0 +1,73 @@
+// Numbers in the command line's units: sizes are binary (GiB), rates and counts decimal.
+
+const digits = (value, most = 3) => value.toLocaleString("en-US", { maximumSignificantDigits: most });
+
+export const count = (value) => Math.round(value).toLocaleString("en-US");
+
+export const plural = (value, noun, nouns = `${noun}s`) => `${count(value)} ${value === 1 ? noun : nouns}`;
+
+export const figure = (value) => (Math.abs(value) >= 1000 ? count(value) : digits(value));
+
+export function seconds(value, most = 3) {
+  // A part of the step that is found by subtraction can be left with rounding error.
+  if (value < 1e-9) return "0 ms";
+  if (value < 0.9995) return `${digits(value * 1e3, most)} ms`;
+  return value < 999 ? `${digits(value, most)} s` : `${count(value)} s`;
+}
+
+export function duration(value) {
+  const whole = Math.max(0, Math.round(value));
+  if (whole < 60) return `${whole} s`;
+  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
+}
+
+export function sizeUnit(bytes) {
+  const power = [4, 3, 2, 1].find((candidate) => bytes >= 1024 ** candidate) ?? 0;
+  return { scale: 1024 ** power, name: ["B", "KiB", "MiB", "GiB", "TiB"][power] };
+}
+
+export function size(bytes) {
+  const unit = sizeUnit(bytes);
+  return `${figure(bytes / unit.scale)} ${unit.name}`;
+}
+
+export function amount(value, unit = "") {
+  const power = [6, 5, 4, 3, 2, 1].find((candidate) => value >= 999.5 * 1000 ** (candidate - 1)) ?? 0;
+  return `${digits(value / 1000 ** power)} ${" kMGTPE"[power].trim()}${unit}`.trim();
+}
+
+/** Models are known as 175B, not as 175 G. */
+export const parameters = (value) =>
+  value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const percent = (share) => `${share > 0 && share < 0.095 ? (share * 100).toFixed(1) : count(share * 100)}%`;
+
+/** A value against a reference: "+12%", "−40%", or "2.8×" from double on. */
+export function change(value, reference) {
+  const ratio = value / reference;
+  if (ratio >= 2) return `${figure(ratio)}×`;
+  return `${ratio < 1 ? "−" : "+"}${percent(Math.abs(ratio - 1))}`;
+}
+
+/** Spaces let a long strategy wrap. */
+export const strategy = (text) => text.replace(/,\s*/g, ", ");
+
+/** [0, 1, 2, 8] is "0–2, 8". */
+export function ranges(numbers) {
+  const runs = [];
+  for (const number of [...numbers].sort((a, b) => a - b)) {
+    if (runs.at(-1)?.[1] === number - 1) runs.at(-1)[1] = number;
+    else runs.push([number, number]);
+  }
+  const said = runs.map(([first, last]) => (first === last ? `${first}` : `${first}–${last}`));
+  return said.length > 4 ? `${said.slice(0, 3).join(", ")}, …, ${said.at(-1)}` : said.join(", ");
+}
+
+export function ago(timestamp) {
+  const minutes = (Date.now() - new Date(timestamp)) / 60_000;
+  if (minutes < 1) return "just now";
+  if (minutes < 60) return `${Math.floor(minutes)} min ago`;
+  if (minutes < 24 * 60) return `${Math.floor(minutes / 60)} h ago`;
+  return new Date(timestamp).toLocaleDateString(undefined, { dateStyle: "medium" });
+}

@@ -1,0 +1,130 @@
+// One job, followed live: its state, its loss, predicted beside measured, and its log.
+
+import { address } from "../address.js";
+import { get, path, poll, post } from "../api.js";
+import { lossChart, speedChart } from "../charts/steps.js";
+import { fill, h } from "../dom.js";
+import { change, count, figure, size, strategy } from "../format.js";
+import { actionButton, card, downloadButton, heading, meter, notice, refill, stat, table, when } from "../widgets.js";
+import { isActive, lossOf, runTimeOf, statusBadge, stepsOf, stepTimeOf, troubleNotice } from "./jobs.js";
+
+// A browser lays out the whole log on each addition, so a long one keeps only its end.
+const MOST_LOG_CHARACTERS = 200_000;
+
+export async function jobView({ id, signal }) {
+  let job = await get(path`jobs/${id}`, signal);
+  const steps = [];
+  const [loss, speed] = [lossChart(steps), speedChart(steps, () => job.predicted_step_time_s)];
+  const charts = h(
+    "div.split",
+    card("Loss", "", loss),
+    card("Step time", "Logarithmic; the first steps warm up", speed),
+  );
+  const log = h("pre.log", { tabindex: 0, role: "region", "aria-label": "Log text" });
+  const [state, summary, devices] = [h("span", { role: "status" }), h("div.stack"), h("div.stack")];
+  const controls = jobControls(id, (changed) => ((job = changed), draw()), signal);
+  const draw = () => {
+    if (state.textContent !== statusBadge(job).textContent) fill(state, statusBadge(job));
+    controls.update(job);
+    refill(summary, summaryOf(job));
+    refill(devices, job.devices.length > 0 && devicesOf(job));
+    charts.hidden = !steps.length;
+  };
+  const readSteps = reader(path`jobs/${id}/steps`, signal, ({ items }) => items.forEach((step) => steps.push(step)));
+  const readLog = reader(path`jobs/${id}/logs`, signal, ({ text }) => append(log, text));
+  const refresh = async () => {
+    const known = steps.length;
+    const done = await Promise.all([readSteps(), readLog()]);
+    // Read last, so that the job is in its final state once both say that nothing follows.
+    job = await get(path`jobs/${id}`, signal);
+    draw();
+    if (steps.length > known) for (const [, chart] of [loss, speed]) chart.redraw();
+    return done.every(Boolean);
+  };
+  const [trouble, report] = troubleNotice();
+  draw();
+  poll(refresh, 1000, report, signal);
+  const subtitle = [state, " ", h("span.id", id), " · submitted ", when(job.created_at)];
+  return [heading(job.name, subtitle, controls.buttons), trouble, summary, charts, card("Log", "", log), devices];
+}
+
+/** Returns a function that reads whatever is new, and says whether the end has come. */
+function reader(route, signal, take) {
+  let after = 0;
+  let reading = null;
+  const read = async () => {
+    for (;;) {
+      const part = await get(`${route}?after=${after}`, signal);
+      take(part);
+      const advanced = part.next !== after;
+      after = part.next;
+      // A short part means that this has caught up; a fast job would otherwise keep it reading for ever.
+      if (part.done || !advanced || (part.items ?? part.text).length < 1000) return part.done;
+    }
+  };
+  // When the other reader fails, this one may still be at work as the next round starts.
+  return () => (reading ??= read().finally(() => (reading = null)));
+}
+
+function append(log, text) {
+  if (!text) return;
+  const following = log.scrollHeight - log.scrollTop - log.clientHeight < 24;
+  log.append(text);
+  if (log.textContent.length > 2 * MOST_LOG_CHARACTERS) {
+    fill(
+      log,
+      "[Earlier lines are left out. `whale jobs logs` prints them all.]\n",
+      log.textContent.slice(-MOST_LOG_CHARACTERS),
+    );
+  }
+  if (following) log.scrollTop = log.scrollHeight;
+}
+
+function jobControls(id, onChange, signal) {
+  const cancel = actionButton("button.danger", "Cancel job", async () => {
+    if (confirm("Cancel this job? It cannot be resumed.")) onChange(await post(path`jobs/${id}/cancel`, signal));
+  });
+  const model = h("span");
+  const update = (job) => {
+    cancel.hidden = !isActive(job) || job.cancel_requested;
+    if (job.model_file && !model.firstChild)
+      fill(model, downloadButton("Download model", path`jobs/${id}/model`, job.model_file));
+  };
+  return { buttons: [cancel, model], update };
+}
+
+function summaryOf(job) {
+  const { predicted_step_time_s: predicted, measured_step_time_s: measured, plan } = job;
+  const both = predicted && measured;
+  const link = plan && h("a", { href: address(`/plans/${job.plan_id}`) }, strategy(plan.strategy));
+  const rate = (time) => (plan && time ? `${figure(plan.batch_size / time)} samples a second` : "");
+  return [
+    job.error && notice(job.status === "failed" ? "bad" : "warn", job.error),
+    h(
+      "dl.stats",
+      stat("Steps", stepsOf(job), job.steps_total > 0 && meter(job.steps_done / job.steps_total)),
+      stat("Loss", lossOf(job), "Of the last step"),
+      stat("Predicted step time", stepTimeOf(predicted), link),
+      stat("Measured step time", stepTimeOf(measured), rate(measured)),
+      stat("Measured against predicted", both ? change(measured, predicted) : "–", "The median after warm-up"),
+      stat("Run time", runTimeOf(job), isActive(job) && job.progress),
+    ),
+  ];
+}
+
+function devicesOf(job) {
+  const predicted = (key) => (device) => (job.plan ? size(job.plan.stages[device.stage].estimate.memory[key]) : "–");
+  const columns = [
+    ["Device", (device) => device.name],
+    ["Stage>", (device) => count(device.stage)],
+    ["Predicted weights>", predicted("weight_bytes")],
+    ["Held weights>", (device) => size(device.weight_bytes)],
+    ["Predicted optimizer state>", predicted("optimizer_bytes")],
+    ["Held optimizer state>", (device) => size(device.optimizer_bytes)],
+  ];
+  return card(
+    "Held by each device",
+    "Predictions are for the stage's fullest device",
+    table("Devices", columns, job.devices),
+  );
+}

@@ -1,0 +1,104 @@
+// One plan: its figures, where its layers go, its timeline, its alternatives and what it assumes.
+
+import { address } from "../address.js";
+import { get, path } from "../api.js";
+import { memoryChart, memoryLegend } from "../charts/memory.js";
+import { stepTimeChart } from "../charts/step-time.js";
+import { timelineChart } from "../charts/timeline.js";
+import { tradeoffChart } from "../charts/tradeoff.js";
+import { h } from "../dom.js";
+import { candidatesOf, clusterSize, costs, microBatches, notesOf, withPrice } from "../figures.js";
+import { count, figure, parameters, percent, plural, seconds, size, strategy } from "../format.js";
+import { badge, card, downloadButton, heading, notice, stat, table } from "../widgets.js";
+import { placement } from "./placement.js";
+
+export async function planView({ id, signal }) {
+  const plan = await get(path`plans/${id}`, signal);
+  const { estimate, model } = plan;
+  const shortfall = size(estimate.memory.peak_bytes - estimate.memory.capacity_bytes);
+  const candidates = candidatesOf(plan);
+  const bars = candidates.map((candidate) => ({ ...candidate, title: strategy(candidate.strategy) }));
+  const top = heading(
+    `${model.name} on ${plan.cluster.name}`,
+    [h("b.strategy", strategy(plan.strategy)), " · ", h("span.id", plan.id)],
+    h("a.button", { href: address("/plans", { picked: id }) }, "Compare with…"),
+    h("a.button", { href: address("/new", { from: id }) }, "Try another strategy"),
+    downloadButton("Download plan", path`plans/${id}`, `plan-${id}.json`),
+    downloadButton("Download trace", path`plans/${id}/trace`, `trace-${id}.json`),
+  );
+  return [
+    top,
+    !estimate.fits && notice("bad", `This plan does not fit: its fullest device is predicted to lack ${shortfall}.`),
+    stats(plan),
+    notesOf(plan).map((note) => notice("warn", note)),
+    card("Layers on devices", "Choose a stage to see how its layers are split", placement(plan)),
+    card("Simulated step", scheduleOf(plan), timelineChart(plan)),
+    h(
+      "div.split",
+      card("Predicted step time", "On the busiest stage", stepTimeChart(bars, 240)),
+      card("Predicted memory by stage", "Each stage's fullest device", memoryLegend(), memoryChart(plan, 240)),
+    ),
+    alternatives(candidates),
+    card(
+      "Assumptions",
+      "",
+      h(
+        "ul.prose",
+        [...plan.assumptions, searchOf(plan)].map((line) => h("li", line)),
+      ),
+    ),
+  ];
+}
+
+function stats(plan) {
+  const { estimate, model } = plan;
+  const cost = costs([withPrice(plan)]);
+  const { peak_bytes: peak, capacity_bytes: capacity } = estimate.memory;
+  const length = plan.seq_len ? `, length ${count(plan.seq_len)}` : "";
+  return h(
+    "dl.stats",
+    stat("Predicted step time", seconds(estimate.step_time_s), `Batch ${count(plan.batch_size)}${length}`),
+    stat("Predicted throughput", figure(estimate.samples_per_s), "Samples a second"),
+    stat("Predicted peak memory", size(peak), `${percent(peak / capacity)} of ${size(capacity)}`),
+    stat(cost.name, figure(cost.values[0]), cost.priced ? "Predicted, for whole nodes" : "Predicted; no price given"),
+    stat(
+      "Devices",
+      count(plan.devices_used),
+      `Of ${count(clusterSize(plan.cluster))}, in ${plural(plan.stages.length, "stage")}`,
+    ),
+    stat(
+      "Parameters",
+      parameters(model.parameters),
+      h("a", { href: address(`/models/${model.profile}`) }, "Heaviest ops"),
+    ),
+  );
+}
+
+function scheduleOf(plan) {
+  const batches = plural(microBatches(plan), "micro-batch", "micro-batches");
+  const schedule = plan.stages.length > 1 ? `, ${plan.schedule} schedule` : "";
+  const recompute = plan.recompute === "full" ? ", with recomputation" : "";
+  return `${batches} of ${plural(plan.micro_batch_samples, "sample")}${schedule}${recompute}`;
+}
+
+function searchOf({ search }) {
+  return (
+    `Priced ${plural(search.candidates, "candidate")} in ${seconds(search.seconds)}. ` +
+    `No plan can be more than ${percent(search.gap)} faster, by this cost model.`
+  );
+}
+
+function alternatives(candidates) {
+  const cost = costs(candidates);
+  const memory = ({ estimate }) => [!estimate.fits && [badge("bad", "No fit"), " "], size(estimate.peak_memory_bytes)];
+  const columns = [
+    ["#", (_, index) => `${index + 1}`],
+    ["Candidate", (candidate) => [h("b", candidate.name), h("small", strategy(candidate.strategy))]],
+    ["Devices>", (candidate) => count(candidate.devices_used)],
+    ["Step>", (candidate) => seconds(candidate.estimate.step_time_s)],
+    [cost.priced ? "Cost>" : "Device-hours>", (_, index) => figure(cost.values[index])],
+    ["Peak memory>", memory],
+  ];
+  const content = h("div.split", h("div", tradeoffChart(candidates, cost)), table("Alternatives", columns, candidates));
+  return card("Time against cost", cost.note, content);
+}

@@ -1,0 +1,98 @@
+// The parts that pages share.
+
+import { download } from "./api.js";
+import { h, toast } from "./dom.js";
+import { ago, percent } from "./format.js";
+
+export function heading(title, subtitle, ...actions) {
+  return h("div.heading", h("div", h("h1", title), subtitle && h("p.muted", subtitle)), h("div.actions", actions));
+}
+
+export function card(title, subtitle, ...content) {
+  return h("section.card", { "aria-label": title }, h("header", h("h2", title), subtitle && h("p", subtitle)), content);
+}
+
+export const stat = (name, value, detail) => h("div.stat", h("dt", name), h("dd", h("b", value), h("small", detail)));
+
+export const badge = (kind, text) => h(`span.badge.${kind}`, text);
+
+export const notice = (kind, ...content) => h(`div.notice.${kind}`, { role: kind === "bad" && "alert" }, content);
+
+export const busy = (text) => h("div.busy", { role: "status" }, h("span.spinner"), text);
+
+export const when = (time) => h("time", { datetime: time, title: new Date(time).toLocaleString() }, ago(time));
+
+const emptyState =
+  (level) =>
+  (title, text, ...actions) =>
+    h("div.empty", h(level, title), h("p.muted", text), h("div.actions", actions));
+
+export const empty = emptyState("h2");
+export const emptyPage = emptyState("h1");
+
+/** A share of a whole as a bar. It repeats a number that stands beside it, so screen readers skip it. */
+export function meter(share, kind = "accent") {
+  const bar = h("i", { style: { width: `${Math.min(100, share * 100)}%`, background: `var(--${kind})` } });
+  return h("span.meter", { "aria-hidden": "true", title: percent(share) }, bar);
+}
+
+/** Each column is [header, cell(row, index)]. A header that ends in > is a number's, and aligns right. */
+export function table(label, columns, rows) {
+  const kind = (header) => (header.endsWith(">") ? ".number" : "");
+  const headers = columns.map(([header]) => h(`th${kind(header)}`, { scope: "col" }, header.replace(/>$/, "")));
+  const line = (row, index) =>
+    h(
+      "tr",
+      columns.map(([header, cell]) => h(`td${kind(header)}`, cell(row, index))),
+    );
+  return h("div.scroll", h("table", { "aria-label": label }, h("thead", h("tr", headers)), h("tbody", rows.map(line))));
+}
+
+/** Radio buttons as one control. `options` maps each value to its name. */
+export function choice(name, label, options, chosen, onChoose) {
+  const option = ([value, text]) => {
+    const input = h("input", {
+      type: "radio",
+      name,
+      value,
+      checked: value === chosen,
+      onchange: () => onChoose?.(value),
+    });
+    return h("label", input, text);
+  };
+  return h("div.choice", { role: "radiogroup", "aria-label": label }, Object.entries(options).map(option));
+}
+
+/** A button that runs one action at a time, and says when it fails. Disabling it would drop the keyboard's focus. */
+export function actionButton(selector, text, action) {
+  const button = h(selector, { type: "button" }, text);
+  button.addEventListener("click", async () => {
+    if (button.ariaDisabled) return;
+    button.ariaDisabled = "true";
+    await action().catch((error) => error.name === "AbortError" || toast(error.message));
+    button.ariaDisabled = null;
+  });
+  return button;
+}
+
+/** A plain link cannot carry the token. */
+export const downloadButton = (text, route, name) => actionButton("button", text, () => download(route, name));
+
+export function copyLinkButton() {
+  return actionButton("button", "Copy link", async () => {
+    if (!navigator.clipboard)
+      throw new Error("Browsers copy only on HTTPS or localhost. Copy the address bar instead.");
+    await navigator.clipboard.writeText(location.href);
+    toast("Link copied. It holds no token.");
+  });
+}
+
+/** Replace what an element shows. If the focus was inside, it moves to the same link or button in the new content. */
+export function refill(element, ...children) {
+  const active = element.contains(document.activeElement) && document.activeElement;
+  const identity = (control) => control.dataset.key ?? control.getAttribute("href");
+  element.replaceChildren(...h("div", children).childNodes);
+  if (!active || !identity(active)) return;
+  const controls = [...element.querySelectorAll("a, [data-key]")];
+  controls.find((control) => identity(control) === identity(active))?.focus({ preventScroll: true });
+}
