@@ -31,7 +31,9 @@ TextOrContent = Annotated[str | dict[str, Any], AfterValidator(_storable)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1, strict=True)]
 Precision = Literal["float32", "mixed_float16", "mixed_bfloat16"]
 
-_CLUSTER = "A shorthand, a cluster file's content, a plan's `cluster`, or `local` or `local:N` for the service's machine."
+_CLUSTER = (
+    "A shorthand, a cluster file's content, a plan's `cluster`, or `local` or `local:N` for the service's machine."
+)
 _PLAN = "A stored plan's id, or a plan's content."
 
 

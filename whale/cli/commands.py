@@ -10,6 +10,7 @@ import typer
 import whale
 from whale.cli import options, views
 from whale.cli.console import results, to_text, working, write_document
+from whale.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
 
@@ -185,3 +186,6 @@ def verify(
     else:
         results().print(views.verification(result))
     raise typer.Exit(0 if result.passed else 1)
+
+
+app.command(epilog="Example: whale serve --port 8000")(serve)

@@ -1,4 +1,4 @@
-"""Where a command's output goes: results to standard output, and progress, errors and others' noise to standard error."""
+"""Where a command's output goes: results to standard output; progress, errors and others' noise to standard error."""
 
 from __future__ import annotations
 
@@ -31,9 +31,14 @@ def results() -> Console:
 @contextmanager
 def working(as_json: bool) -> Iterator[None]:
     """Show progress, and turn our errors into a message and an exit status."""
+    with reporting_errors(as_json), _only_our_stdout(), _progress():
+        yield
+
+
+@contextmanager
+def reporting_errors(as_json: bool) -> Iterator[None]:
     try:
-        with _only_our_stdout(), _progress():
-            yield
+        yield
     except WhaleError as error:
         if isinstance(error, UserCodeError):
             traceback.print_exception(error.__cause__)

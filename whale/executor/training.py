@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -21,7 +21,16 @@ from whale.ir.plan import Plan
 from whale.ir.program import Assignment
 from whale.ir.results import DeviceReport, Run
 from whale.ir.structure import Structure
-from whale.profiler.batches import Batches
+from whale.profiler.batches import Batches, tensors_of
+
+
+class StepReport(NamedTuple):
+    number: int
+    count: int | None
+    loss: float
+    seconds: float
+    samples: int
+    is_warm: bool  # its shape has been run before
 
 
 def devices_for(plan: Plan) -> dict[int, str]:
@@ -53,7 +62,12 @@ def stream(batches: Batches, steps: int | None, epochs: int | None) -> tuple[Ite
 
 
 def train(
-    trainer: Trainer, plan: Plan, batches: Iterable[Any], count: int | None, progress: Callable[[str], None]
+    trainer: Trainer,
+    plan: Plan,
+    batches: Iterable[Any],
+    count: int | None,
+    progress: Callable[[str], None],
+    on_step: Callable[[StepReport], None] | None = None,
 ) -> Run:
     losses: list[float] = []
     cold: list[float] = []
@@ -65,7 +79,10 @@ def train(
             trainer.step_for(batch)
         started = time.perf_counter()
         losses.append(trainer.train(batch))
-        (warm if is_warm else cold).append(time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        (warm if is_warm else cold).append(seconds)
+        if on_step:
+            on_step(StepReport(number, count, losses[-1], seconds, int(tensors_of(batch)[0].shape[0]), is_warm))
         progress(f"Step {number}{f' of {count}' if count else ''}: loss {losses[-1]:.4f}")
     weights, state = trainer.held_bytes()
     names = devices_for(plan)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from whale.service.profiles import check_counts, open_data, profile_source
 from whale.service.progress import report
 
 if TYPE_CHECKING:
+    from whale.executor.training import StepReport
     from whale.profiler.batches import Batches
 
 
@@ -58,11 +60,21 @@ def run(
         raise InputError("Pass only one of --steps and --epochs.")
     destination = None if save is None else _destination(Path(save).expanduser())
     job = prepare(model, data, cluster, strategy, plan, seed, precision, local_batch_norm)
+    return train(job, steps, epochs, destination)
+
+
+def train(
+    job: Job,
+    steps: int | None,
+    epochs: int | None,
+    destination: Path | None,
+    on_step: Callable[[StepReport], None] | None = None,
+) -> Run:
     from whale.executor import training
 
     batches, count = training.stream(job.batches, steps, epochs)
     trainer = training.make_trainer(job.model, job.plan)
-    result = training.train(trainer, job.plan, batches, count, report)
+    result = training.train(trainer, job.plan, batches, count, report, on_step)
     report("Gathering the weights")
     trained = trainer.write_back()
     if destination:

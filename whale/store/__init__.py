@@ -1,1 +1,1 @@
-"""The database of profiles and plans."""
+"""The database of profiles, plans, requests and jobs."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,11 +13,19 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
+from sqlalchemy.dialects import postgresql, sqlite
 
 from whale.errors import InputError
 
 _MIGRATION_LOCK = 0x5768616C65  # any number that all Whale processes agree on
+_CONNECTIONS = 12  # kept open once they have been needed
+
+
+class StoreError(InputError):
+    """The database cannot be reached or used."""
 
 
 def home() -> Path:
@@ -25,7 +34,8 @@ def home() -> Path:
 
 def database_url() -> str:
     if url := os.environ.get("WHALE_DATABASE_URL"):
-        return url
+        # Hosting providers write this scheme, which SQLAlchemy does not know.
+        return re.sub(r"^postgres://", "postgresql://", url)
     try:
         home().mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -43,18 +53,37 @@ def transaction() -> Iterator[sa.Connection]:
     except (sa.exc.SQLAlchemyError, ImportError) as error:
         where = "WHALE_DATABASE_URL" if os.environ.get("WHALE_DATABASE_URL") else str(home() / "whale.db")
         cause = str(getattr(error, "orig", error)).strip().splitlines()[0]
-        raise InputError(
+        raise StoreError(
             f"Cannot use the database at {where}: {cause}. Check it, or choose another with WHALE_HOME or "
             "WHALE_DATABASE_URL; PostgreSQL needs whale-planner[postgres]."
         ) from None
 
 
+def share_between_processes() -> None:
+    """Let SQLite's readers go on during a write. Only the service asks, since this mode fails on network disks."""
+    with transaction() as connection:
+        if connection.dialect.name == "sqlite":
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+
+
+def check() -> None:
+    with transaction() as connection:
+        connection.execute(sa.select(1))
+
+
+def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
 @cache
 def _engine(url: str) -> sa.Engine:
-    is_sqlite = url.startswith("sqlite")
-    engine = sa.create_engine(url, connect_args={"timeout": 60} if is_sqlite else {})
-    if is_sqlite:
+    if url.startswith("sqlite"):
+        engine = sa.create_engine(url, connect_args={"timeout": 60}, pool_size=_CONNECTIONS)
         sa.event.listen(engine, "connect", _enforce_foreign_keys)
+    else:
+        # The ping replaces connections that a restart of the database has broken.
+        engine = sa.create_engine(url, connect_args={"connect_timeout": 10}, pool_size=_CONNECTIONS, pool_pre_ping=True)
     _migrate(engine)
     return engine
 
@@ -66,6 +95,10 @@ def _enforce_foreign_keys(connection: Any, _record: object) -> None:
 def _migrate(engine: sa.Engine) -> None:
     config = Config()
     config.set_main_option("script_location", "whale:migrations")
+    with engine.connect() as connection:
+        current = MigrationContext.configure(connection).get_current_revision()
+    if current == ScriptDirectory.from_config(config).get_current_head():
+        return  # the usual case takes no lock
     with engine.begin() as connection:
         # Processes that start together take turns, so only one of them changes the schema.
         if engine.dialect.name == "sqlite":

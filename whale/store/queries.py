@@ -1,16 +1,18 @@
-"""Store and fetch profiles and plans. An id is a digest of the content, so storing one twice changes nothing."""
+"""Store and fetch profiles and plans. An id is a digest of the content, so each is stored once."""
 
 from __future__ import annotations
 
+import json
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 import sqlalchemy as sa
 
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
 from whale.store import tables
-from whale.store.database import transaction
+from whale.store.database import transaction, upsert
 
 
 def save_profile(profile: Profile) -> None:
@@ -20,37 +22,57 @@ def save_profile(profile: Profile) -> None:
         | {name: float(row[name]) for name in ("flops", "backward_flops", "bytes")}
         for position, (op, row) in enumerate(zip(document["graph"].pop("ops"), profile.op_rows(), strict=True))
     ]
-    header = {"id": profile.id, "name": profile.name, "parameters": profile.parameters, "document": document}
+    header = {name: getattr(profile, name) for name in ("id", "name", "parameters", "seq_len")}
+    header |= {"flops_per_sample": float(document["flops_per_sample"]), "ops": len(rows), "document": document}
     with suppress(sa.exc.IntegrityError), transaction() as connection:
         connection.execute(tables.profiles.insert(), {**header, "created_at": datetime.now(UTC)})
         connection.execute(tables.ops.insert(), rows)
 
 
-def load_profile(profile_id: str) -> Profile | None:
+def profile_document(profile_id: str) -> dict[str, Any] | None:
     with transaction() as connection:
         document = connection.scalar(sa.select(tables.profiles.c.document).where(tables.profiles.c.id == profile_id))
         if document is None:
             return None
         ops = sa.select(tables.ops.c.document).where(tables.ops.c.profile_id == profile_id)
         document["graph"]["ops"] = connection.scalars(ops.order_by(tables.ops.c.position)).all()
-    return Profile.from_dict(document, f"The stored profile {profile_id}")
+    return document
+
+
+def load_profile(profile_id: str) -> Profile | None:
+    document = profile_document(profile_id)
+    return None if document is None else Profile.from_dict(document, f"The stored profile {profile_id}")
 
 
 def save_plan(plan: Plan) -> None:
+    """Equal decisions share an id. The record of the wider search is kept, since it has the runners-up."""
+    names = {"id": plan.id, "model": plan.model.name, "cluster": plan.cluster.name, "strategy": plan.strategy}
     row = {
-        "id": plan.id,
-        "created_at": datetime.now(UTC),
-        "model": plan.model.name,
-        "cluster": plan.cluster.name,
-        "strategy": plan.strategy,
+        **names,
+        "words": " ".join(names.values()).lower(),
+        "batch_size": plan.batch_size,
+        "devices_used": plan.devices_used,
         "step_time_s": plan.estimate.step_time_s,
-        "document": plan.to_dict(),
+        "peak_memory_bytes": min(plan.estimate.peak_memory_bytes, 2**63 - 1),
+        "fits": plan.estimate.fits,
+        "candidates": plan.search.candidates,
     }
-    with suppress(sa.exc.IntegrityError), transaction() as connection:
-        connection.execute(tables.plans.insert(), row)
+    document = {"document": json.dumps(plan.to_dict(), separators=(",", ":"))}
+    with transaction() as connection:
+        summary = upsert(connection, tables.plans).values(created_at=datetime.now(UTC), **row)
+        narrower = tables.plans.c.candidates <= plan.search.candidates
+        summary = summary.on_conflict_do_update(index_elements=["id"], set_=row, where=narrower)
+        if connection.scalar(summary.returning(tables.plans.c.id)):
+            whole = upsert(connection, tables.plan_documents).values(id=plan.id, **document)
+            connection.execute(whole.on_conflict_do_update(index_elements=["id"], set_=document))
+
+
+def plan_json(plan_id: str) -> str | None:
+    documents = tables.plan_documents.c
+    with transaction() as connection:
+        return connection.scalar(sa.select(documents.document).where(documents.id == plan_id))
 
 
 def load_plan(plan_id: str) -> Plan | None:
-    with transaction() as connection:
-        document = connection.scalar(sa.select(tables.plans.c.document).where(tables.plans.c.id == plan_id))
-    return None if document is None else Plan.from_dict(document, f"The stored plan {plan_id}")
+    text = plan_json(plan_id)
+    return None if text is None else Plan.from_dict(json.loads(text), f"The stored plan {plan_id}")

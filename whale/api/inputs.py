@@ -1,0 +1,115 @@
+"""Admit only data. The library reads a path or imports code when it is given text, so no text gets there unchecked."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from dataclasses import astuple
+from typing import Any
+
+from whale.api.errors import ApiError, blaming, over_limit
+from whale.inputs.clusters import _from_shorthand, load_cluster
+from whale.inputs.configs import PRESETS, read_architecture
+from whale.inputs.files import parse_json
+from whale.inputs.local_cluster import local_cpu_cluster
+from whale.inputs.yaml_text import parse_yaml
+from whale.ir import records
+from whale.ir.cluster import Cluster, NodeGroup
+from whale.ir.plan import Plan
+from whale.service import limits
+from whale.store import listings, queries
+
+ID = r"[0-9a-f]{16}"
+Given = str | dict[str, Any]
+
+_CLUSTER_TEXT_CHARACTERS = 2**18
+
+
+def is_profile(model: Given) -> bool:
+    return "graph" in model if isinstance(model, dict) else re.fullmatch(ID, model) is not None
+
+
+def model_of(given: Given, seq_len: int | None) -> Given:
+    """Return a preset's name, a stored profile's id, or content."""
+    if isinstance(given, dict) and "graph" in given:
+        ops = given["graph"].get("ops") if isinstance(given["graph"], dict) else None
+        over_limit("model", len(ops) if isinstance(ops, list) else 0, limits.OPS, "ops")
+        return given
+    if isinstance(given, str):
+        given = given.strip().lower()
+        if re.fullmatch(ID, given):
+            if listings.profile(given) is None:
+                raise ApiError(422, f"No stored profile has the id {given}. Send the profile's content.", "model")
+            return given
+        if given not in PRESETS:
+            guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(given[:50], PRESETS, n=1))
+            raise ApiError(
+                422,
+                f"{given[:200]!r} is not a preset or a stored profile's id.{guess} "
+                f"The presets are {', '.join(PRESETS)}. "
+                "The service reads no files and imports no code: send a config's content, or the profile that "
+                "`whale profile -o` writes.",
+                "model",
+            )
+    with blaming("model"):
+        read_architecture(given)
+    with blaming("seq_len"):
+        read_architecture(given, seq_len)
+    return given
+
+
+def cluster_of(given: Given | None, plan: Plan | None, local: Cluster) -> Cluster:
+    """`local` is the service's machine, as it was found at the start. Without a cluster, a plan keeps its own."""
+    field = "plan" if given is None and plan else "cluster"
+    with blaming(field):
+        cluster = (plan.cluster if plan else local) if given is None else _cluster(given, local)
+    if not cluster.groups or not all(map(_is_sound, cluster.groups)):
+        raise ApiError(422, "The cluster needs devices, and counts, sizes and rates above 0. Correct it.", field)
+    over_limit(field, cluster.size, limits.DEVICES, "devices")
+    return cluster
+
+
+def _cluster(given: Given, local: Cluster) -> Cluster:
+    if isinstance(given, dict):
+        return records.from_json(Cluster, given, "The cluster") if "groups" in given else load_cluster(given)
+    over_limit("cluster", len(given), _CLUSTER_TEXT_CHARACTERS, "characters")
+    text = given.strip()
+    if text.lower() == "local":
+        return local
+    if text.lower().startswith("local:"):
+        return local_cpu_cluster(text.partition(":")[2])
+    if "\n" in text or text.startswith(("{", "nodes:")):
+        content = (parse_json if re.match(r'\{\s*"', text) else parse_yaml)(given, "The cluster")
+        if isinstance(content, dict):
+            return load_cluster(content)
+    if "/" in text or text.lower().endswith((".yaml", ".yml", ".json")):
+        raise ApiError(
+            422, "The service reads no files. Send the cluster file's content in place of its path.", "cluster"
+        )
+    return _from_shorthand(text)
+
+
+def _is_sound(group: NodeGroup) -> bool:
+    """A `Cluster` record, unlike a cluster file, has been through no check of its values."""
+    links = (group.link, group.network)
+    amounts = [value for value in astuple(group.device) if isinstance(value, int | float)]
+    amounts += [group.devices, group.count, *(link.bytes_per_s for link in links)]
+    amounts += [] if group.shared_cores is None else [group.shared_cores]
+    return (
+        group.device.kind in ("cpu", "gpu")
+        and all(1 <= amount < 1e20 for amount in amounts)
+        and all(0 <= link.latency_s < 1e6 for link in links)
+    )
+
+
+def plan_of(given: Given | None, strategy: Given | None) -> Plan | None:
+    if given is None:
+        return None
+    if strategy is not None:
+        raise ApiError(422, "A plan already holds a strategy. Give only one of strategy and plan.", "plan")
+    with blaming("plan"):
+        if isinstance(given, dict):
+            return Plan.from_dict(given)
+        if re.fullmatch(ID, given) and (stored := queries.load_plan(given)):
+            return stored
+    raise ApiError(422, f"No stored plan has the id {given[:200]!r}. Give a plan's id or its content.", "plan")

@@ -1,0 +1,72 @@
+"""Where jobs keep their files, and the locks that tell whether their processes live."""
+
+from __future__ import annotations
+
+import fcntl
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from whale.errors import InputError
+from whale.store.database import home
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = False) -> Iterator[int | None]:
+    """Yield the descriptor that holds the lock, or None if another does. A child that inherits it keeps the lock."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            descriptor = file.fileno()
+        except BlockingIOError:
+            descriptor = None
+        yield descriptor
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    path: Path
+
+    @property
+    def work(self) -> Path:
+        return self.path / "work"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / "lock"
+
+    @property
+    def request(self) -> Path:
+        return self.path / "request.json"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One WHALE_HOME's jobs. Several sites can share a database, and each runs the jobs whose files it holds."""
+
+    path: Path
+    id: str
+
+    @classmethod
+    def open(cls) -> Site:
+        path = home() / "jobs"
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with locked(path / "lock", wait=True):
+                name = path / "site"
+                if not name.exists() or not name.read_text().strip():
+                    name.write_text(secrets.token_hex(8))
+                return cls(path, name.read_text().strip())
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {path}: {error.strerror}. Set WHALE_HOME to a folder of yours."
+            ) from None
+
+    @property
+    def lock(self) -> Path:
+        return self.path / "lock"
+
+    def folder(self, job_id: str) -> JobFolder:
+        return JobFolder(self.path / job_id)

@@ -1,0 +1,74 @@
+"""Check a job, unpack its folder and queue it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import secrets
+import shutil
+from typing import BinaryIO
+
+from whale.api import inputs
+from whale.api.errors import ApiError, blaming
+from whale.api.jobs.archive import unpack
+from whale.api.jobs.devices import Machine
+from whale.api.jobs.files import Site
+from whale.api.schemas import JobRequest
+from whale.inputs.strategy import read_strategy
+from whale.ir import records
+from whale.service import limits
+from whale.store import jobs
+
+
+def submit(request: JobRequest, archive: BinaryIO, key: str | None, site: Site, machine: Machine) -> tuple[str, bool]:
+    """Return the job's id, and whether this call made it."""
+    given = request.model_dump(mode="json")
+    fingerprint = records.digest([given, _digest(archive)])
+    if earlier := _earlier(key, fingerprint):
+        return earlier, False
+    plan = inputs.plan_of(request.plan, request.strategy)
+    with blaming("strategy"):
+        read_strategy(request.strategy)
+    cluster = inputs.cluster_of(request.cluster, plan, machine.cluster)
+    kind, count = machine.need(cluster)
+    if jobs.count_by_status().get("queued", 0) >= limits.QUEUED_JOBS:
+        raise ApiError(429, f"{limits.QUEUED_JOBS:,} jobs are queued. Try again later.", None, {"Retry-After": "60"})
+
+    job_id, is_new = secrets.token_hex(8), False
+    folder = site.folder(job_id)
+    try:
+        unpack(archive, folder.work)
+        resolved = {"cluster": records.to_json(cluster), "plan": plan and plan.to_dict()}
+        folder.request.write_text(json.dumps(given | resolved))
+        # The row comes last: once a job is in the store, its files are whole.
+        is_new = jobs.create(
+            id=job_id,
+            name=request.name or request.model,
+            key=key,
+            fingerprint=fingerprint,
+            site=site.id,
+            device_kind=kind,
+            device_count=count,
+            progress=f"Waiting for {count} free {kind.upper()} device{'s' * (count > 1)}",
+            request=given | {"plan": plan and plan.id},
+        )
+    finally:
+        if not is_new:
+            shutil.rmtree(folder.path, ignore_errors=True)
+    return (job_id, True) if is_new else (str(_earlier(key, fingerprint)), False)
+
+
+def _digest(archive: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while chunk := archive.read(2**20):
+        digest.update(chunk)
+    archive.seek(0)
+    return digest.hexdigest()
+
+
+def _earlier(key: str | None, fingerprint: str) -> str | None:
+    job = jobs.find_by_key(key) if key else None
+    if job and job["fingerprint"] != fingerprint:
+        message = f"Job {job['id']} has this key, with other arguments or files. Use a new key for a new job."
+        raise ApiError(409, message, "Idempotency-Key")
+    return job["id"] if job else None

@@ -1,0 +1,101 @@
+"""Watch one job from start to end. This process talks only to the store, so the job outlives the service.
+
+It runs none of the user's code, so it can still say what happened when that code crashes or will not stop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from whale.api.jobs.files import JobFolder
+from whale.api.jobs.journal import Journal
+from whale.api.processes import describe_exit
+from whale.store import jobs
+from whale.store.database import StoreError
+from whale.store.tables import JobStatus
+
+_FLUSH_S = 0.25
+_GRACE_S = 5  # between SIGTERM and SIGKILL
+_STORE_PATIENCE_S = 3600  # for which a finished job waits for the database to come back
+
+
+class Supervisor:
+    def __init__(self, folder: JobFolder) -> None:
+        self._id, self._journal = folder.path.name, Journal(folder.path.name)
+        self._cancelled_at: float | None = None
+        events, their_events = os.pipe()
+        # We never write to this pipe. The runner ends itself when it closes, which it does however we die.
+        their_lifeline, self._lifeline = os.pipe()
+        theirs = (their_events, their_lifeline)
+        self._runner = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "whale.api.jobs.runner", str(folder.path.absolute()), *map(str, theirs)],
+            cwd=folder.work,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=theirs,
+            start_new_session=True,
+        )
+        for descriptor in theirs:
+            os.close(descriptor)
+        assert self._runner.stdout is not None
+        self._pipes = selectors.DefaultSelector()
+        self._pipes.register(self._runner.stdout, selectors.EVENT_READ, self._journal.output)
+        self._pipes.register(events, selectors.EVENT_READ, self._journal.events)
+
+    def watch(self) -> None:
+        while self._runner.poll() is None:
+            self._read(_FLUSH_S)
+            time.sleep(0 if self._pipes.get_map() else 0.05)
+            with contextlib.suppress(StoreError):  # training goes on while the database is away
+                if not self._journal.flush() and self._cancelled_at is None:
+                    self._cancelled_at = time.monotonic()
+                    self._signal(signal.SIGTERM)
+            if self._cancelled_at is not None and time.monotonic() > self._cancelled_at + _GRACE_S:
+                self._signal(signal.SIGKILL)
+        self._signal(signal.SIGKILL)  # whatever the job started and left behind
+        self._read(2)
+        self._finish()
+
+    def _read(self, seconds: float) -> None:
+        """Read for so long, or until the pipes have closed."""
+        deadline = time.monotonic() + seconds
+        while self._pipes.get_map() and (left := deadline - time.monotonic()) > 0:
+            for pipe, _ in self._pipes.select(left):
+                if data := os.read(pipe.fd, 2**16):
+                    pipe.data(data)
+                else:
+                    self._pipes.unregister(pipe.fileobj)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._runner.pid, number)
+
+    def _result(self) -> tuple[JobStatus, int, str | None]:
+        outcome = self._journal.outcome
+        if outcome and outcome["exit_status"] == 0:
+            return "succeeded", 0, None
+        if self._cancelled_at is not None:
+            return "cancelled", 1, None
+        if outcome:
+            return "failed", outcome["exit_status"], outcome["error"]
+        return "failed", 1, f"The job's process {describe_exit(self._runner.returncode)}. Its log may say more."
+
+    def _finish(self) -> None:
+        for _ in range(_STORE_PATIENCE_S):
+            with contextlib.suppress(StoreError):
+                self._journal.flush()
+                jobs.finish(self._id, *self._result())
+                return
+            time.sleep(1)
+
+
+if __name__ == "__main__":
+    Supervisor(JobFolder(Path(sys.argv[1]))).watch()

@@ -1,0 +1,1 @@
+"""The routes. Each validates, calls a plain function and maps the result."""

@@ -1,0 +1,81 @@
+"""Pages of summaries. Rows are plain dictionaries, with times in UTC."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from whale.store import tables
+from whale.store.database import transaction
+
+Row = dict[str, Any]
+
+
+class Window(NamedTuple):
+    limit: int
+    offset: int
+
+
+class Listing(NamedTuple):
+    items: list[Row]
+    total: int
+
+
+def as_row(row: sa.Row[Any]) -> Row:
+    return {name: _in_utc(value) if isinstance(value, datetime) else value for name, value in row._asdict().items()}
+
+
+def _in_utc(time: datetime) -> datetime:
+    """SQLite drops the zone of what we store, and PostgreSQL answers in its own."""
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def columns_except(table: sa.Table, *names: str) -> list[sa.Column[Any]]:
+    return [column for column in table.c if column.name not in names]
+
+
+def page(
+    columns: list[sa.Column[Any]], conditions: Iterable[sa.ColumnElement[bool]], order: Iterable[Any], window: Window
+) -> Listing:
+    table, where = columns[0].table, list(conditions)
+    query = sa.select(*columns).where(*where).order_by(*order).limit(window.limit).offset(window.offset)
+    with transaction() as connection:
+        total = connection.execute(sa.select(sa.func.count()).select_from(table).where(*where)).scalar_one()
+        return Listing(list(map(as_row, connection.execute(query))) if total > window.offset else [], total)
+
+
+def newest_first(table: sa.Table) -> tuple[Any, ...]:
+    return table.c.created_at.desc(), table.c.id.desc()
+
+
+def _having_words(text: sa.ColumnElement[str], search: str) -> list[sa.ColumnElement[bool]]:
+    return [text.contains(word, autoescape=True) for word in search.lower().split()]
+
+
+def plans(search: str, window: Window) -> Listing:
+    table = tables.plans
+    return page(
+        columns_except(table, "words", "candidates"), _having_words(table.c.words, search), newest_first(table), window
+    )
+
+
+def profiles(search: str, window: Window) -> Listing:
+    table = tables.profiles
+    words = _having_words(sa.func.lower(table.c.id + " " + table.c.name), search)
+    return page(columns_except(table, "document"), words, newest_first(table), window)
+
+
+def profile(profile_id: str) -> Row | None:
+    query = sa.select(*columns_except(tables.profiles, "document")).where(tables.profiles.c.id == profile_id)
+    with transaction() as connection:
+        return next(map(as_row, connection.execute(query).all()), None)
+
+
+def ops(profile_id: str, sort: str, window: Window) -> Listing:
+    """Largest first by the column `sort`, or in the graph's order by `position`."""
+    table = tables.ops
+    order = [table.c.position] if sort == "position" else [table.c[sort].desc(), table.c.position]
+    return page(columns_except(table, "profile_id", "document"), [table.c.profile_id == profile_id], order, window)
