@@ -1,7 +1,7 @@
 // Line up plans field by field, and find which fields differ and which plan is best in each.
 
 import { costs, MEMORY_PARTS, microBatches, perMillionSamples, TIME_PARTS, withPrice } from "./figures.js";
-import { count, figure, parameters, seconds, size, strategy } from "./format.js";
+import { amount, count, figure, hardware, money, parameters, seconds, size, strategy } from "./format.js";
 
 const LOWEST = Math.min;
 const HIGHEST = Math.max;
@@ -11,6 +11,8 @@ export const sameModel = (plans) =>
   plans.every((plan) => plan.model.fingerprint === plans[0].model.fingerprint && plan.seq_len === plans[0].seq_len);
 
 export const sameBatch = (plans) => plans.every((plan) => plan.batch_size === plans[0].batch_size);
+
+const eachGroup = (say) => (plan) => plan.cluster.groups.map(say).join(", ");
 
 function meshes(plan) {
   const shapes = [...new Set(plan.stages.map((stage) => stage.mesh.join(" × ")))];
@@ -26,16 +28,20 @@ function fields(plans) {
   return [
     ["Step time", (plan) => plan.estimate.step_time_s, seconds, perStep],
     ["Samples a second", (plan) => plan.estimate.samples_per_s, figure, perSample(HIGHEST)],
-    ...(cost.priced ? [[cost.name, (_, index) => cost.values[index], figure, perSample(LOWEST)]] : []),
+    ...(cost.priced ? [[cost.name, (_, index) => cost.values[index], money, perSample(LOWEST)]] : []),
     ["Device-hours for 1M samples", deviceHours, figure, perSample(LOWEST)],
     ["Peak memory", (plan) => plan.estimate.peak_memory_bytes, size, perSample(LOWEST)],
     ["Fits in memory", (plan) => (plan.estimate.fits ? "Yes" : "No")],
-    ...TIME_PARTS.map(({ name, key }) => [name, (plan) => plan.estimate[key], seconds, perStep]),
+    // Less compute is no merit: the stage that it is counted on may only be waiting more.
+    ...TIME_PARTS.map(({ name, key }) => [name, (plan) => plan.estimate[key], seconds, key !== "compute_s" && perStep]),
     ["Model", (plan) => plan.model.name],
     ["Parameters", (plan) => parameters(plan.model.parameters)],
     ["Profile", (plan) => plan.model.profile],
     ["Cluster", (plan) => plan.cluster.name],
-    ["Devices", (plan) => count(plan.devices_used)],
+    ["Nodes", eachGroup(hardware)],
+    ["Link in a node", eachGroup((group) => amount(group.link.bytes_per_s, "B/s"))],
+    ["Network of a node", eachGroup((group) => amount(group.network.bytes_per_s * 8, "bit/s"))],
+    ["Devices used", (plan) => count(plan.devices_used)],
     ["Global batch size", (plan) => count(plan.batch_size)],
     ["Sequence length", (plan) => (plan.seq_len ? count(plan.seq_len) : "None")],
     ["Strategy", (plan) => strategy(plan.strategy)],
@@ -50,7 +56,7 @@ function fields(plans) {
   ];
 }
 
-/** Rows of {name, differs, cells}, with a cell {value, text, numeric, best} for each plan. */
+/** Rows of {name, differs, cells}, with a cell {value, text, numeric, fits, best} for each plan. */
 export function compare(plans) {
   return fields(plans).map(([name, read, format, pick]) => {
     const values = plans.map(read);
@@ -64,6 +70,7 @@ export function compare(plans) {
       value: values[index],
       text,
       numeric: Boolean(format),
+      fits: plans[index].estimate.fits,
       best: text === best && plans[index].estimate.fits,
     }));
     return { name, differs, cells };

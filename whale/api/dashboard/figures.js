@@ -1,5 +1,7 @@
 // What the dashboard works out from a plan's document.
 
+import { figure, money } from "./format.js";
+
 const SAMPLES = 1e6;
 
 export const TIME_PARTS = [
@@ -55,6 +57,7 @@ export function costs(candidates) {
   const priced = candidates.every((candidate) => candidate.price !== null);
   return {
     priced,
+    format: priced ? money : figure,
     name: priced ? "Cost of 1M samples" : "Device-hours for 1M samples",
     note: priced ? "Whole nodes, in the cluster's currency" : "A price_per_hour in the cluster turns this into money",
     values: candidates.map((one) => perMillionSamples(priced ? one.price : one.devices_used, one.estimate)),

@@ -8,6 +8,8 @@ export const plural = (value, noun, nouns = `${noun}s`) => `${count(value)} ${va
 
 export const figure = (value) => (Math.abs(value) >= 1000 ? count(value) : digits(value));
 
+export const money = (value) => (value >= 0.995 && value < 1000 ? value.toFixed(2) : figure(value));
+
 export function seconds(value, most = 3) {
   // A part of the step that is found by subtraction can be left with rounding error.
   if (value < 1e-9) return "0 ms";
@@ -49,6 +51,8 @@ export function change(value, reference) {
   if (ratio >= 2) return `${figure(ratio)}×`;
   return `${ratio < 1 ? "−" : "+"}${percent(Math.abs(ratio - 1))}`;
 }
+
+export const hardware = (group) => `${plural(group.count, "node")} of ${group.devices} × ${group.device.name}`;
 
 /** Spaces let a long strategy wrap. */
 export const strategy = (text) => text.replace(/,\s*/g, ", ");

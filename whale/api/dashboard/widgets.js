@@ -45,7 +45,12 @@ export function table(label, columns, rows) {
       "tr",
       columns.map(([header, cell]) => h(`td${kind(header)}`, cell(row, index))),
     );
-  return h("div.scroll", h("table", { "aria-label": label }, h("thead", h("tr", headers)), h("tbody", rows.map(line))));
+  // The tab stop lets the keyboard scroll a table that overflows.
+  return h(
+    "div.scroll",
+    { tabindex: 0 },
+    h("table", { "aria-label": label }, h("thead", h("tr", headers)), h("tbody", rows.map(line))),
+  );
 }
 
 /** Radio buttons as one control. `options` maps each value to its name. */

@@ -47,14 +47,20 @@ export function chart(label, height, options) {
 }
 
 export const grid = (margins) => ({
-  ...{ left: 4, right: 16, top: 12, bottom: 4, outerBoundsMode: "same", outerBoundsContain: "all" },
+  left: 4,
+  right: 16,
+  top: 12,
+  bottom: 4,
+  // The margins then lie outside the axes' labels, however long those are.
+  outerBoundsMode: "same",
+  outerBoundsContain: "all",
   ...margins,
 });
 
-export function valueAxis(formatter, settings) {
+export function valueAxis(formatter, settings, label) {
   return {
     type: "value",
-    axisLabel: { formatter, color: colour("muted"), hideOverlap: true },
+    axisLabel: { formatter, color: colour("muted"), hideOverlap: true, ...label },
     axisLine: { show: false },
     axisTick: { show: false },
     splitLine: { lineStyle: { color: colour("line") } },

@@ -1,14 +1,15 @@
 // Step time as bars, split into compute, communication and bubble.
 
 import { TIME_PARTS } from "../figures.js";
-import { percent, seconds } from "../format.js";
+import { percent, seconds, strategy } from "../format.js";
 import { categoryAxis, chart, colour, grid, legend, tooltip, valueAxis } from "./chart.js";
 
-/** Each bar has a `name`, a `title` and an `estimate`. */
+/** Each bar has a `name`, a `strategy` and an `estimate`. */
 export function stepTimeChart(bars, height) {
   const total = (index) => seconds(bars[index].estimate.step_time_s);
   const describe = ({ dataIndex }) => {
-    const { title, estimate } = bars[dataIndex];
+    const { estimate } = bars[dataIndex];
+    const title = strategy(bars[dataIndex].strategy);
     const share = (key) => `${seconds(estimate[key])} (${percent(estimate[key] / estimate.step_time_s)})`;
     return [title, ...TIME_PARTS.map(({ name, key }) => [name, share(key)]), ["Predicted step", total(dataIndex)]];
   };

@@ -39,7 +39,7 @@ export function timelineChart(plan) {
     return {
       grid: { left: 64, right: 24, top: 4, bottom: 58 },
       tooltip: tooltip("item", describe),
-      xAxis: valueAxis((value) => (value ? seconds(value, 5) : "0"), { min: 0, max: step }),
+      xAxis: valueAxis((value) => (value ? seconds(value, 5) : "0"), { min: 0, max: step }, { showMaxLabel: false }),
       yAxis: categoryAxis(
         plan.timeline.map((_, stage) => `Stage ${stage}`),
         { inverse: true },
@@ -58,7 +58,7 @@ export function timelineChart(plan) {
   const label = `Simulated step of ${seconds(step)}: ${plural(plan.timeline.flat().length, "event")}`;
   const element = chart(label, 62 + Math.min(stages * 40, Math.max(320, stages * 14), 720), options);
   element.addEventListener("pointermove", (event) => (pointer.x = event.offsetX));
-  return [h("div.toolbar", legend([...KINDS, { name: "Idle", colour: "sunken" }]), zoomButtons(element)), element];
+  return [h("div.toolbar", legend(KINDS), zoomButtons(element)), element];
 }
 
 function drawRow({ stage, kind, events }, area, api, colours) {

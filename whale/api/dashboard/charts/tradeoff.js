@@ -6,30 +6,29 @@ import { chart, colour, grid, legend, tooltip, valueAxis } from "./chart.js";
 const KINDS = [
   { name: "This plan", colour: "compute" },
   { name: "Alternative", colour: "muted" },
-  { name: "Does not fit", colour: "bad" },
 ];
 
 /** Points carry their row's number in the table beside them: names would overlap. */
 export function tradeoffChart(candidates, cost) {
   const times = candidates.map((candidate) => candidate.estimate.step_time_s);
-  // One device can be a thousand times slower than the plan, which would press the rest into a corner.
+  // One device can be a hundred times slower than the plan, which would press the rest against the axis.
   const logarithmic = Math.max(...times) > 10 * Math.min(...times);
   const describe = ({ dataIndex }) => {
     const { name, estimate, devices_used: devices, strategy: text } = candidates[dataIndex];
     return [
       `${name}: ${strategy(text)}`,
       ["Predicted step", seconds(estimate.step_time_s)],
-      [cost.name, figure(cost.values[dataIndex])],
+      [cost.name, cost.format(candidates[dataIndex].cost)],
       ["Devices", count(devices)],
       ["Peak memory", size(estimate.peak_memory_bytes) + (estimate.fits ? "" : " (no fit)")],
     ];
   };
   const point = (candidate, index) => ({
-    value: [times[index], cost.values[index]],
-    symbol: candidate.estimate.fits ? "circle" : "roundRect",
+    value: [times[index], candidate.cost],
     symbolSize: index ? 20 : 26,
-    itemStyle: { color: colour(KINDS[candidate.estimate.fits ? Math.min(index, 1) : 2].colour), opacity: 1 },
+    itemStyle: { color: colour(KINDS[Math.min(index, 1)].colour), opacity: 1 },
   });
+  const fitted = { scale: true, splitNumber: 4 };
   const options = () => ({
     grid: grid({ right: 24, top: 16 }),
     tooltip: tooltip("item", describe),
@@ -37,14 +36,20 @@ export function tradeoffChart(candidates, cost) {
       type: logarithmic ? "log" : "value",
       name: `Predicted step time${logarithmic ? " (logarithmic)" : ""}`,
       nameGap: 28,
+      ...fitted,
     }),
-    yAxis: valueAxis(figure, { name: cost.name, nameGap: 40, boundaryGap: [0, "8%"] }),
+    yAxis: valueAxis(figure, { name: cost.name, nameGap: 40, ...fitted }),
     series: {
       type: "scatter",
       itemStyle: { borderColor: colour("surface"), borderWidth: 1.5 },
-      label: { show: true, color: colour("surface"), fontWeight: 600, formatter: (one) => `${one.dataIndex + 1}` },
+      label: {
+        show: true,
+        color: colour("surface"),
+        fontWeight: 600,
+        formatter: (one) => `${candidates[one.dataIndex].number}`,
+      },
       data: candidates.map(point),
     },
   });
-  return [legend(KINDS), chart(`Predicted step time against cost, for the candidates in the table`, 300, options)];
+  return [legend(KINDS), chart("Predicted step time against cost, for the candidates in the table", 320, options)];
 }

@@ -32,7 +32,7 @@ export async function compareView({ query, signal }) {
 
 function comparison(plans, rearrange) {
   const more = address("/plans", { picked: idsOf(plans).join(",") });
-  const bars = plans.map((plan, index) => ({ ...plan, name: letter(index), title: strategy(plan.strategy) }));
+  const bars = plans.map((plan, index) => ({ ...plan, name: letter(index) }));
   const memory = (plan, index) => {
     const { peak_bytes: peak, capacity_bytes: capacity } = plan.estimate.memory;
     const caption = h("figcaption", mark(index), `${size(peak)} of ${size(capacity)}`);
@@ -85,23 +85,24 @@ function caution(plans) {
 function contender(plans, index, rearrange) {
   const plan = plans[index];
   const others = plans.filter((other) => other !== plan);
-  const act = (text, label, order) => h("button.chip", { "aria-label": label, onclick: () => rearrange(order) }, text);
+  const act = (text, label, order) =>
+    h("button.chip", { "aria-label": label, title: label, onclick: () => rearrange(order) }, text);
   return h(
     `article.card.contender${index ? "" : ".baseline"}`,
     { "aria-label": `Plan ${letter(index)}` },
     h("a.strong", { href: address(`/plans/${plan.id}`) }, mark(index), strategy(plan.strategy)),
     h(
       "p.muted",
-      `${plan.model.name} · batch ${count(plan.batch_size)} · ${plural(plan.devices_used, "device")} of ${plan.cluster.name}`,
+      [plan.model.name, `batch ${count(plan.batch_size)}`, plan.cluster.name, plural(plan.devices_used, "device")].join(
+        " · ",
+      ),
     ),
     h(
       "div.toolbar",
       h("span", h("b.big", seconds(plan.estimate.step_time_s)), " ", !plan.estimate.fits && badge("bad", "No fit")),
       h(
         "div.actions",
-        index
-          ? act("Pin as baseline", `Pin as baseline: plan ${letter(index)}`, [plan, ...others])
-          : badge("accent", "Baseline"),
+        index ? act("Pin", `Pin as baseline: plan ${letter(index)}`, [plan, ...others]) : badge("accent", "Baseline"),
         others.length > 1 && act("Remove", `Remove plan ${letter(index)}`, others),
       ),
     ),
@@ -115,6 +116,7 @@ function fieldTable(plans) {
       "th",
       { scope: "col", title: strategy(plan.strategy) },
       mark(index),
+      !plan.estimate.fits && [badge("bad", "No fit"), " "],
       index ? strategy(plan.strategy) : "Baseline",
     );
   const group = (title, members) =>
@@ -146,8 +148,8 @@ function fieldTable(plans) {
   );
 }
 
-function cell({ value, text, numeric, best }, baseline) {
+function cell({ value, text, numeric, fits, best }, baseline) {
   const comparable = numeric && text !== baseline.text && baseline.value >= 1e-9;
   const against = comparable && h("small", { title: "Against the baseline" }, change(value, baseline.value));
-  return h(best ? "td.best" : "td", h("span", text), against, best && badge("good", "Best"));
+  return h(best ? "td.best" : fits ? "td" : "td.muted", h("span", text), against, best && badge("good", "Best"));
 }

@@ -1,15 +1,16 @@
 // Where a plan puts its layers: a map of the cluster's devices, the stages, and one stage's layers with their splits.
 
+import { remember } from "../address.js";
 import { fill, h } from "../dom.js";
 import { devicesOf, nodesOf, sharding } from "../figures.js";
-import { count, plural, ranges, size } from "../format.js";
+import { count, hardware, plural, ranges, size } from "../format.js";
 import { meter, table } from "../widgets.js";
 
 // Few enough to tell apart. They repeat along a deep pipeline, where neighbours still differ.
 const STAGE_COLOURS = ["compute", "gradients", "communication", "optimizer"];
 const stageColour = (stage) => ({ "--stage": `var(--${STAGE_COLOURS[stage % STAGE_COLOURS.length]})` });
 
-export function placement(plan) {
+export function placement(plan, firstStage) {
   const detail = h("div.layers");
   const select = (stage) => {
     list.querySelectorAll("input")[stage].checked = true;
@@ -18,14 +19,21 @@ export function placement(plan) {
     fill(detail, layersOf(plan, stage));
   };
   const map = deviceMap(plan);
-  const list = stageList(plan, select);
+  const choose = (stage) => {
+    select(stage);
+    remember({ stage });
+  };
+  const list = stageList(plan, choose);
+  const reveal = () =>
+    (list.scrollTop = list.querySelector(":checked").parentElement.offsetTop - list.clientHeight / 2);
   map.addEventListener("click", ({ target }) => {
     if (!target.dataset.stage) return;
-    select(Number(target.dataset.stage));
-    const row = list.querySelector(":checked").parentElement;
-    list.scrollTop = row.offsetTop - list.clientHeight / 2;
+    choose(Number(target.dataset.stage));
+    reveal();
   });
-  select(0);
+  select(Object.hasOwn(plan.stages, firstStage) ? firstStage : 0);
+  // The list has no height until the page is shown.
+  requestAnimationFrame(reveal);
   return [map, h("div.split.stages", list, detail)];
 }
 
@@ -38,16 +46,17 @@ function deviceMap(plan) {
     return h("i", { title: `Device ${device}: stage ${stage}`, "data-stage": stage, style: stageColour(stage) });
   };
   const group = (kind) => {
-    const text = `${plural(kind.count, "node")} of ${kind.devices} × ${kind.device.name}, ${size(kind.device.memory_bytes)} each`;
+    const text = `${hardware(kind)}, ${size(kind.device.memory_bytes)} each`;
     const members = nodes
       .filter((node) => node.group === kind)
       .map((node) => h("span.node", devicesOf(node).map(cell)));
     const label = `${text}. The list of stages gives their devices.`;
-    return [h("small.muted", text), h("div.nodes", { role: "img", "aria-label": label }, members)];
+    return [
+      h("small.muted", text),
+      h("div.nodes", { role: "img", "aria-label": label, style: { "--across": Math.min(4, kind.devices) } }, members),
+    ];
   };
-  const devices = nodes.at(-1).first + nodes.at(-1).group.devices;
-  const side = devices > 2048 ? 6 : devices > 128 ? 11 : 18;
-  return h("div.map", { style: { "--side": `${side}px` } }, plan.cluster.groups.map(group));
+  return h(nodes.length > 32 ? "div.map.dense" : "div.map", plan.cluster.groups.map(group));
 }
 
 function stageList(plan, select) {
@@ -59,7 +68,7 @@ function stageList(plan, select) {
       h("input", { type: "radio", name: "stage", onchange: () => select(number) }),
       h("b", `Stage ${number}`),
       h("span.muted", `${stage.devices.length > 1 ? "Devices" : "Device"} ${ranges(stage.devices)}`),
-      h("span.number", size(peak)),
+      h("span.number", { title: `Predicted peak, of ${size(capacity)}` }, size(peak)),
       meter(peak / capacity, peak > capacity ? "bad" : "muted"),
     );
   };

@@ -12,12 +12,15 @@ import { count, figure, parameters, percent, plural, seconds, size, strategy } f
 import { badge, card, downloadButton, heading, notice, stat, table } from "../widgets.js";
 import { placement } from "./placement.js";
 
-export async function planView({ id, signal }) {
+export async function planView({ id, query, signal }) {
   const plan = await get(path`plans/${id}`, signal);
   const { estimate, model } = plan;
   const shortfall = size(estimate.memory.peak_bytes - estimate.memory.capacity_bytes);
-  const candidates = candidatesOf(plan);
-  const bars = candidates.map((candidate) => ({ ...candidate, title: strategy(candidate.strategy) }));
+  const all = candidatesOf(plan);
+  const cost = costs(all);
+  const candidates = all.map((one, index) => ({ ...one, number: index + 1, cost: cost.values[index] }));
+  // An alternative that does not fit can be a thousand times slower, and would flatten the rest of a chart.
+  const charted = candidates.filter((candidate, index) => index === 0 || candidate.estimate.fits);
   const top = heading(
     `${model.name} on ${plan.cluster.name}`,
     [h("b.strategy", strategy(plan.strategy)), " · ", h("span.id", plan.id)],
@@ -31,14 +34,22 @@ export async function planView({ id, signal }) {
     !estimate.fits && notice("bad", `This plan does not fit: its fullest device is predicted to lack ${shortfall}.`),
     stats(plan),
     notesOf(plan).map((note) => notice("warn", note)),
-    card("Layers on devices", "Choose a stage to see how its layers are split", placement(plan)),
+    card(
+      "Layers on devices",
+      "Choose a stage to see how its layers are split",
+      placement(plan, Number(query.get("stage"))),
+    ),
     card("Simulated step", scheduleOf(plan), timelineChart(plan)),
     h(
       "div.split",
-      card("Predicted step time", "On the busiest stage", stepTimeChart(bars, 240)),
+      card(
+        "Predicted step time",
+        "On the busiest stage, beside the alternatives that fit",
+        stepTimeChart(charted, 240),
+      ),
       card("Predicted memory by stage", "Each stage's fullest device", memoryLegend(), memoryChart(plan, 240)),
     ),
-    alternatives(candidates),
+    alternatives(candidates, charted, cost),
     card(
       "Assumptions",
       "",
@@ -60,7 +71,11 @@ function stats(plan) {
     stat("Predicted step time", seconds(estimate.step_time_s), `Batch ${count(plan.batch_size)}${length}`),
     stat("Predicted throughput", figure(estimate.samples_per_s), "Samples a second"),
     stat("Predicted peak memory", size(peak), `${percent(peak / capacity)} of ${size(capacity)}`),
-    stat(cost.name, figure(cost.values[0]), cost.priced ? "Predicted, for whole nodes" : "Predicted; no price given"),
+    stat(
+      cost.name,
+      cost.format(cost.values[0]),
+      cost.priced ? "Predicted, for whole nodes" : "Predicted; no price given",
+    ),
     stat(
       "Devices",
       count(plan.devices_used),
@@ -78,7 +93,7 @@ function scheduleOf(plan) {
   const batches = plural(microBatches(plan), "micro-batch", "micro-batches");
   const schedule = plan.stages.length > 1 ? `, ${plan.schedule} schedule` : "";
   const recompute = plan.recompute === "full" ? ", with recomputation" : "";
-  return `${batches} of ${plural(plan.micro_batch_samples, "sample")}${schedule}${recompute}`;
+  return `${batches} of ${plural(plan.micro_batch_samples, "sample")}${schedule}${recompute}. Gaps are idle time.`;
 }
 
 function searchOf({ search }) {
@@ -88,17 +103,16 @@ function searchOf({ search }) {
   );
 }
 
-function alternatives(candidates) {
-  const cost = costs(candidates);
+function alternatives(candidates, charted, cost) {
   const memory = ({ estimate }) => [!estimate.fits && [badge("bad", "No fit"), " "], size(estimate.peak_memory_bytes)];
   const columns = [
-    ["#", (_, index) => `${index + 1}`],
+    ["#", (candidate) => `${candidate.number}`],
     ["Candidate", (candidate) => [h("b", candidate.name), h("small", strategy(candidate.strategy))]],
     ["Devices>", (candidate) => count(candidate.devices_used)],
     ["Step>", (candidate) => seconds(candidate.estimate.step_time_s)],
-    [cost.priced ? "Cost>" : "Device-hours>", (_, index) => figure(cost.values[index])],
+    [cost.priced ? "Cost>" : "Device-hours>", (candidate) => cost.format(candidate.cost)],
     ["Peak memory>", memory],
   ];
-  const content = h("div.split", h("div", tradeoffChart(candidates, cost)), table("Alternatives", columns, candidates));
-  return card("Time against cost", cost.note, content);
+  const content = h("div.split", h("div", tradeoffChart(charted, cost)), table("Alternatives", columns, candidates));
+  return card("Time against cost", `${cost.note}. The chart leaves out alternatives that do not fit.`, content);
 }
