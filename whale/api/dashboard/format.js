@@ -45,10 +45,11 @@ export const parameters = (value) =>
 
 export const percent = (share) => `${share > 0 && share < 0.095 ? (share * 100).toFixed(1) : count(share * 100)}%`;
 
-/** A value against a reference: "+12%", "−40%", or "2.8×" from double on. */
+/** A value against a reference: "+12%" or "−40%", and "2.8×" or "1/400" where a percentage says little. */
 export function change(value, reference) {
   const ratio = value / reference;
   if (ratio >= 2) return `${figure(ratio)}×`;
+  if (ratio > 1e-6 && ratio < 0.02) return `1/${count(1 / ratio)}`;
   return `${ratio < 1 ? "−" : "+"}${percent(Math.abs(ratio - 1))}`;
 }
 

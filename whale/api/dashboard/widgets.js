@@ -1,7 +1,7 @@
 // The parts that pages share.
 
 import { download } from "./api.js";
-import { h, toast } from "./dom.js";
+import { fill, h, toast } from "./dom.js";
 import { ago, percent } from "./format.js";
 
 export function heading(title, subtitle, ...actions) {
@@ -48,7 +48,7 @@ export function table(label, columns, rows) {
   // The tab stop lets the keyboard scroll a table that overflows.
   return h(
     "div.scroll",
-    { tabindex: 0 },
+    { tabindex: 0, "data-key": label },
     h("table", { "aria-label": label }, h("thead", h("tr", headers)), h("tbody", rows.map(line))),
   );
 }
@@ -96,7 +96,10 @@ export function copyLinkButton() {
 export function refill(element, ...children) {
   const active = element.contains(document.activeElement) && document.activeElement;
   const identity = (control) => control.dataset.key ?? control.getAttribute("href");
-  element.replaceChildren(...h("div", children).childNodes);
+  const fresh = fill(element.cloneNode(), children);
+  // Most polls change nothing, and new nodes would cost the reader a selection or a scroll position.
+  if (fresh.isEqualNode(element)) return;
+  element.replaceChildren(...fresh.childNodes);
   if (!active || !identity(active)) return;
   const controls = [...element.querySelectorAll("a, [data-key]")];
   controls.find((control) => identity(control) === identity(active))?.focus({ preventScroll: true });

@@ -5,9 +5,9 @@ import { get, path } from "../api.js";
 import { memoryChart, memoryLegend } from "../charts/memory.js";
 import { stepTimeChart } from "../charts/step-time.js";
 import { compare, sameBatch, sameModel } from "../comparison.js";
-import { h } from "../dom.js";
+import { fill, h } from "../dom.js";
 import { change, count, figure, plural, seconds, size, strategy } from "../format.js";
-import { badge, card, copyLinkButton, emptyPage, heading, notice, refill } from "../widgets.js";
+import { badge, card, copyLinkButton, emptyPage, heading, notice } from "../widgets.js";
 
 const letter = (index) => "ABCD"[index];
 const mark = (index) => h("span.letter", letter(index));
@@ -20,7 +20,7 @@ export async function compareView({ query, signal }) {
     return emptyPage("Compare plans", `A comparison takes two to four plans, and this has ${ids.length}.`, pick);
   }
   const page = h("div.stack");
-  const draw = (plans) => refill(page, comparison(plans, rearrange));
+  const draw = (plans) => fill(page, comparison(plans, rearrange));
   const rearrange = (plans) => {
     remember({ plans: idsOf(plans).join(",") });
     draw(plans);
@@ -99,7 +99,12 @@ function contender(plans, index, rearrange) {
     ),
     h(
       "div.toolbar",
-      h("span", h("b.big", seconds(plan.estimate.step_time_s)), " ", !plan.estimate.fits && badge("bad", "No fit")),
+      h(
+        "span",
+        h("b.big", seconds(plan.estimate.step_time_s)),
+        " ",
+        plan.estimate.fits ? h("small.muted", "a step") : badge("bad", "No fit"),
+      ),
       h(
         "div.actions",
         index ? act("Pin", `Pin as baseline: plan ${letter(index)}`, [plan, ...others]) : badge("accent", "Baseline"),
@@ -136,7 +141,7 @@ function fieldTable(plans) {
   return h(
     "table.comparison",
     { "aria-label": "Comparison" },
-    h("thead", h("tr", h("th", { scope: "col" }, "Field"), plans.map(header))),
+    h("thead", h("tr", h("th", { scope: "col" }, "Predictions and settings"), plans.map(header))),
     group(
       "Differences",
       rows.filter((row) => row.differs),
