@@ -3,13 +3,17 @@ PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo python
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slow lint setup lock
+.PHONY: demo test test-postgres test-slow lint setup lock
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# The same tests, with those that need PostgreSQL run on a temporary server.
+test-postgres: $(INSTALLED)
+	.ci/with-postgres $(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)

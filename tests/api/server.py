@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import httpx2
+import psutil
 
 PATIENCE_S = 240  # only ever reached by a failing test
 
@@ -38,6 +39,21 @@ def archive_of(files):
             entry.size = len(text.encode())
             archive.addfile(entry, io.BytesIO(text.encode()))
     return buffer.getvalue()
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def problem(response, status):
+    """Check a response's status and the shape of its error, and return that."""
+    assert response.status_code == status, response.text
+    assert list(response.json()) == ["error"]
+    assert {"code", "message", "field"} <= set(response.json()["error"])
+    return response.json()["error"]
 
 
 class Server:
@@ -90,6 +106,10 @@ class Server:
 
     def log(self):
         return self._log.read_text(errors="replace")
+
+    def workers(self):
+        """The process ids of its searches, which are its fork server's children."""
+        return [worker.pid for child in psutil.Process(self.process.pid).children() for worker in child.children()]
 
     def get(self, path, **params):
         response = self.client.get(path, params=params)

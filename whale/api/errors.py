@@ -28,6 +28,7 @@ _CODES = {
     504: "timeout",
 }
 _FLAG = re.compile(r"--(batch-size|seq-len|precision|strategy|time-limit|local-batch-norm|plan|cluster)\b")
+_AT_FAULT = re.compile(r"--(batch-size|seq-len|precision)\b")  # the others are named only as ways out
 
 
 class ApiError(HTTPException):
@@ -71,7 +72,7 @@ def found(value: T | None, what: str, identity: str) -> T:
 
 @contextmanager
 def blaming(field: str | None) -> Iterator[None]:
-    """Turn the library's errors into ours. They name flags, which are fields here; the first is the one at fault."""
+    """Turn the library's errors into ours. They name flags, which are fields here."""
 
     def as_field(flag: re.Match[str]) -> str:
         return flag[1].replace("-", "_")
@@ -84,7 +85,7 @@ def blaming(field: str | None) -> Iterator[None]:
         details = {"code": "no_fit", "shortfall_bytes": error.shortfall_bytes}
         raise ApiError(422, _FLAG.sub(as_field, str(error)), "cluster", None, **details) from None
     except InputError as error:
-        flag = _FLAG.search(str(error))
+        flag = _AT_FAULT.search(str(error))
         raise ApiError(422, _FLAG.sub(as_field, str(error)), as_field(flag) if flag else field) from None
 
 

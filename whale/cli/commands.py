@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
+from types import ModuleType
 from typing import Annotated
 
 import typer
 
 import whale
-from whale.cli import options, views
+from whale.cli import jobs, options, views
 from whale.cli.console import results, to_text, working, write_document
 from whale.cli.serve import serve
 
@@ -66,7 +67,7 @@ def plan(
 ) -> None:
     """Find the fastest plan that fits in the cluster's memory."""
     with working(as_json):
-        found = whale.plan(
+        found = _planner().plan(
             model,
             cluster or "local",
             data=data,
@@ -97,7 +98,7 @@ def estimate(
 ) -> None:
     """Predict the step time and memory of a strategy or a plan."""
     with working(as_json):
-        found = whale.estimate(
+        found = _planner().estimate(
             model,
             cluster,
             strategy=strategy,
@@ -110,6 +111,15 @@ def estimate(
         )
         write_document(output, found.to_dict)
     _show_plan(found, as_json)
+
+
+def _planner() -> ModuleType:
+    """Both modules have `plan` and `estimate`."""
+    if not os.environ.get("WHALE_SERVER", "").strip():
+        return whale
+    from whale.service import remote
+
+    return remote
 
 
 def _show_plan(found: whale.Plan, as_json: bool) -> None:
@@ -126,10 +136,10 @@ def run(
     cluster: options.Cluster = None,
     strategy: options.Strategy = None,
     plan: options.Plan = None,
-    steps: Annotated[int | None, typer.Option(help="Train for so many batches.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Train for so many passes over the data; 1 by default.")] = None,
+    steps: options.Steps = None,
+    epochs: options.Epochs = None,
     seed: options.Seed = None,
-    save: Annotated[Path | None, typer.Option(help="Write the result to a .keras or .weights.h5 file.")] = None,
+    save: options.Save = None,
     precision: options.Precision = None,
     local_batch_norm: options.LocalBatchNorm = False,
     as_json: options.Json = False,
@@ -189,3 +199,5 @@ def verify(
 
 
 app.command(epilog="Example: whale serve --port 8000")(serve)
+app.command(epilog="Example: whale submit digits.py:model --data digits.py:data --cluster local:2")(jobs.submit)
+app.add_typer(jobs.app, name="jobs")

@@ -43,3 +43,6 @@ LocalBatchNorm = Annotated[
 Seed = Annotated[int | None, typer.Option(help="As keras.utils.set_random_seed, before the model is built.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Also write the JSON document to this file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on standard output.")]
+Steps = Annotated[int | None, typer.Option(help="Train for so many batches.")]
+Epochs = Annotated[int | None, typer.Option(help="Train for so many passes over the data; 1 by default.")]
+Save = Annotated[Path | None, typer.Option(help="Write the result to a .keras or .weights.h5 file.")]

@@ -26,7 +26,7 @@ from whale.profiler.batches import Batches, tensors_of
 
 class StepReport(NamedTuple):
     number: int
-    count: int | None
+    total: int | None
     loss: float
     seconds: float
     samples: int

@@ -58,7 +58,7 @@ def run(
     check_counts(steps=steps, epochs=epochs)
     if steps and epochs:
         raise InputError("Pass only one of --steps and --epochs.")
-    destination = None if save is None else _destination(Path(save).expanduser())
+    destination = None if save is None else check_destination(Path(save).expanduser())
     job = prepare(model, data, cluster, strategy, plan, seed, precision, local_batch_norm)
     return train(job, steps, epochs, destination)
 
@@ -102,7 +102,7 @@ def verify(
     return verification.verify(job.model, job.plan, list(training.stream(job.batches, steps, None)[0]), report)
 
 
-def _destination(path: Path) -> Path:
+def check_destination(path: Path) -> Path:
     """Refuse before training what would fail after it."""
     if not path.name.endswith((".keras", ".weights.h5")):
         raise InputError(f"Cannot save to {path}. End the name with .keras, or with .weights.h5 for weights alone.")

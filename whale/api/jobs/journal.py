@@ -47,10 +47,10 @@ class Journal:
             else:
                 self._fields |= _cleaned(event["fields"])
 
-    def _step(self, number: int, count: int | None, loss: float, seconds: float, samples: int, is_warm: bool) -> None:
+    def _step(self, number: int, total: int | None, loss: float, seconds: float, samples: int, is_warm: bool) -> None:
         finite = loss if math.isfinite(loss) else None
         self._steps.append({"step": number, "loss": finite, "step_time_s": seconds, "samples_per_s": samples / seconds})
-        self._fields |= {"steps_done": number, "steps_total": count, "loss": finite}
+        self._fields |= {"steps_done": number, "steps_total": total, "loss": finite}
         if is_warm:
             self._warm_s.append(seconds)
 

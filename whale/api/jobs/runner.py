@@ -75,7 +75,7 @@ class Runner:
     def _step(self, report: StepReport) -> None:
         """The loop follows each report with a line of progress, which is left out of the log when steps are quick."""
         self._send(step=report._asdict())
-        self._is_quiet = time.monotonic() - self._logged_at < _LOG_EVERY_S and report.number != report.count
+        self._is_quiet = time.monotonic() - self._logged_at < _LOG_EVERY_S and report.number != report.total
         if not self._is_quiet:
             self._logged_at = time.monotonic()
 

@@ -61,7 +61,7 @@ def list_jobs(window: Paging, status: JobStatus | None = None) -> Any:
 def get_job(id: Id) -> schemas.Job:
     job = found(jobs.find(id), "job", id)
     plan = job["plan_id"] and queries.plan_json(job["plan_id"])
-    return schemas.Job(**job, plan=plan and json.loads(plan))
+    return schemas.Job(**job, plan=json.loads(plan) if plan else None)
 
 
 @router.get("/{id}/logs")

@@ -1,0 +1,167 @@
+"""`whale submit` and `whale jobs`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+
+from whale.cli import job_views, options
+from whale.cli.console import reporting_errors, results, to_text, working
+from whale.errors import InputError
+
+if TYPE_CHECKING:
+    from whale.service.client import Client, Document
+
+app = typer.Typer(no_args_is_help=True, help="List, follow and cancel the service's jobs, and fetch their models.")
+
+JobId = Annotated[str, typer.Argument(metavar="ID", show_default=False, help="As `whale jobs list` shows it.")]
+
+
+def _client() -> Client:
+    from whale.service.client import Client
+
+    return Client()
+
+
+def submit(
+    model: options.Model,
+    data: options.RequiredData,
+    cluster: options.Cluster = None,
+    strategy: options.Strategy = None,
+    plan: options.Plan = None,
+    steps: options.Steps = None,
+    epochs: options.Epochs = None,
+    seed: options.Seed = None,
+    save: options.Save = None,
+    precision: options.Precision = None,
+    local_batch_norm: options.LocalBatchNorm = False,
+    name: Annotated[str | None, typer.Option(help="What lists call the job; MODEL by default.")] = None,
+    key: Annotated[str | None, typer.Option(help="Submitting again with this key returns the same job.")] = None,
+    wait: Annotated[bool, typer.Option(help="Stream the logs, and exit with the job's result.")] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Upload the current folder, and have the service train as `whale run` would."""
+    with working(as_json):
+        from whale.service import remote
+        from whale.service.runs import check_destination
+
+        destination = save and check_destination(save.expanduser())
+        request: dict[str, Any] = {"model": model, "data": data, "cluster": cluster, "strategy": strategy, "plan": plan}
+        request |= {"steps": steps, "epochs": epochs, "seed": seed, "precision": precision, "name": name}
+        request |= {"local_batch_norm": local_batch_norm, "weights_only": bool(save and save.suffix == ".h5")}
+        client = _client()
+        job = remote.submit(client, request, key)
+    if not wait:
+        if save:
+            print(f"When it has ended, run: whale jobs download {job['id']} -o {save}", file=sys.stderr)
+        _show(job, as_json)
+        return
+    print(f"Job {job['id']} is {job['status']} on {client.url}.", file=sys.stderr)
+    with reporting_errors(as_json):
+        job = _follow(client, job["id"], sys.stderr if as_json else sys.stdout)
+        if destination and job["status"] == "succeeded":
+            print(f"Saved to {_download(client, job, destination)}.", file=sys.stderr)
+    if as_json or job["status"] == "succeeded":
+        _show(job, as_json)
+    _exit_as(job)
+
+
+def _follow(client: Client, job_id: str, output: TextIO) -> Document:
+    try:
+        for text in client.logs(job_id, follow=True):
+            print(text, end="", file=output, flush=True)
+    except KeyboardInterrupt:
+        print(f"\nThe job carries on. To stop it, run: whale jobs cancel {job_id}", file=sys.stderr)
+        raise typer.Exit(130) from None
+    return client.job(job_id)
+
+
+def _exit_as(job: Document) -> None:
+    if job["status"] != "succeeded":
+        print(f"Error: {job['error'] or 'The job was cancelled.'}", file=sys.stderr)
+    raise typer.Exit(job["exit_status"])
+
+
+def _show(job: Document, as_json: bool) -> None:
+    if as_json:
+        print(to_text(job))
+    else:
+        results().print(job_views.job(job))
+
+
+def _download(client: Client, job: Document, output: Path | None) -> Path:
+    if not job["model_file"]:
+        raise InputError(f"Job {job['id']} has no trained model: its status is {job['status']}.")
+    suffix = ".keras" if job["model_file"].endswith(".keras") else ".weights.h5"
+    path = (output or Path()).expanduser()
+    path = path / f"{Path(job['id']).name}{suffix}" if path.is_dir() else path
+    if not path.name.endswith(suffix):
+        raise InputError(f"The job kept a {suffix} file. Run: whale jobs download {job['id']} -o NAME{suffix}")
+    client.download(job["id"], path)
+    return path
+
+
+@app.command("list")
+def list_jobs(
+    status: Annotated[str | None, typer.Option(help="queued, running, succeeded, failed or cancelled.")] = None,
+    limit: Annotated[int, typer.Option(help="Show so many.")] = 50,
+    as_json: options.Json = False,
+) -> None:
+    """Show the newest jobs."""
+    with reporting_errors(as_json):
+        page = _client().get("/v1/jobs", status=status, limit=limit)
+    if as_json:
+        print(to_text(page))
+    else:
+        results().print(job_views.jobs(page))
+
+
+@app.command()
+def status(job_id: JobId, as_json: options.Json = False) -> None:
+    """Show a job's progress, and its measured step time beside the predicted one."""
+    with reporting_errors(as_json):
+        job = _client().job(job_id)
+    _show(job, as_json)
+
+
+@app.command()
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on to the end, and exit with the result.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Print what a job has printed."""
+    with reporting_errors(as_json):
+        client = _client()
+        if follow and not as_json:
+            _exit_as(_follow(client, job_id, sys.stdout))
+        text = "".join(client.logs(job_id, follow))
+        print(to_text({"id": job_id, "text": text}) + "\n" if as_json else text, end="")
+        if follow:
+            _exit_as(client.job(job_id))
+
+
+@app.command()
+def cancel(job_id: JobId, as_json: options.Json = False) -> None:
+    """Stop a job, or take it out of the queue."""
+    with reporting_errors(as_json):
+        job = _client().cancel(job_id)
+    _show(job, as_json)
+
+
+@app.command()
+def download(
+    job_id: JobId,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A file or folder; ID.keras by default.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fetch a job's trained model."""
+    with reporting_errors(as_json):
+        client = _client()
+        path = _download(client, client.job(job_id), output)
+    print(to_text({"id": job_id, "path": str(path)}) if as_json else f"Saved to {path}.")

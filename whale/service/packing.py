@@ -1,0 +1,98 @@
+"""Pack a working folder for the service. Equal files give equal bytes, so a repeated submit is recognised."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import tarfile
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from whale.errors import InputError
+from whale.inputs.units import format_size
+from whale.service import limits
+from whale.service.ignoring import Rules
+from whale.service.tokens import token_path
+from whale.store.database import home
+
+_NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints"}
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+
+@dataclass
+class Contents:
+    folder: Path
+    files: dict[str, int] = field(default_factory=dict)  # each name's size in bytes
+    folders: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def survey(folder: Path) -> Contents:
+    """List what is to be uploaded, and refuse a folder that the service would."""
+    contents = Contents(folder.resolve())
+    try:
+        _walk(contents.folder, Rules.above(contents.folder), (contents.folder,), contents)
+    except OSError as error:
+        raise _unreadable(error) from None
+    if sum(contents.files.values()) > limits.UNPACKED_BYTES:
+        raise _too_large(contents, format_size(limits.UNPACKED_BYTES))
+    return contents
+
+
+def _walk(folder: Path, rules: Rules, ancestors: tuple[Path, ...], contents: Contents) -> None:
+    rules, private = rules.entering(folder), (home().resolve(), token_path().resolve())
+    for path in sorted(folder.iterdir()):
+        name, is_folder = path.relative_to(contents.folder).as_posix(), os.path.isdir(path)
+        target = Path(os.path.realpath(path))
+        if path.name in _NEVER or target in private or rules.ignores(path, is_folder):
+            continue
+        if not target.is_relative_to(contents.folder) or not os.path.exists(target) or target in ancestors:
+            contents.notes.append(f"{name} is a link that leads to no file of its own in the folder, and is left out.")
+        elif is_folder and not any(os.path.exists(path / mark) for mark in _ENVIRONMENT_MARKS):
+            contents.folders.append(name)
+            _walk(path, rules, (*ancestors, target), contents)
+        elif path.is_file():
+            contents.files[name] = path.stat().st_size
+        if len(contents.files) + len(contents.folders) > limits.ARCHIVE_ENTRIES:
+            raise _too_large(contents, f"{limits.ARCHIVE_ENTRIES:,} files")
+
+
+def write(contents: Contents, target: IO[bytes]) -> None:
+    """Write a .tar.gz without times or owners, in which a link is a copy."""
+    try:
+        with (
+            gzip.GzipFile("", "wb", compresslevel=3, fileobj=target, mtime=0) as stream,
+            tarfile.open(fileobj=stream, mode="w") as archive,
+        ):
+            for name in contents.folders:
+                entry = tarfile.TarInfo(name)
+                entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+                archive.addfile(entry)
+            for name in contents.files:
+                with (contents.folder / name).open("rb") as file:
+                    entry, status = tarfile.TarInfo(name), os.fstat(file.fileno())
+                    entry.size, entry.mode = status.st_size, 0o755 if status.st_mode & 0o100 else 0o644
+                    archive.addfile(entry, file)
+                if target.tell() > limits.ARCHIVE_BYTES:
+                    raise _too_large(contents, f"{format_size(limits.ARCHIVE_BYTES)} when packed")
+    except OSError as error:
+        raise _unreadable(error) from None
+    target.seek(0)
+
+
+def _unreadable(error: OSError) -> InputError:
+    what = error.filename or "the folder"
+    return InputError(f"Cannot pack {what}: {error.strerror or error}. Mend that, or list it in .whaleignore.")
+
+
+def _too_large(contents: Contents, limit: str) -> InputError:
+    sizes: Counter[str] = Counter()
+    for name, size in contents.files.items():
+        sizes[name.partition("/")[0]] += size
+    largest = ", ".join(f"{name} ({format_size(size)})" for name, size in sizes.most_common(3))
+    return InputError(
+        f"{contents.folder} is over the limit of {limit}. The largest parts are {largest}. "
+        "List what the job does not need in .whaleignore, and keep data on the service's machine."
+    )

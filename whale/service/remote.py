@@ -1,0 +1,124 @@
+"""Plan and run on a service. Files are read and code is profiled here, so that the service gets only data."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from whale.errors import InputError
+from whale.inputs.clusters import load_cluster
+from whale.inputs.configs import PRESETS
+from whale.inputs.models import Code, StoredProfile, classify
+from whale.inputs.strategy import read_strategy
+from whale.ir import records
+from whale.ir.plan import Plan
+from whale.ir.profile import Profile
+from whale.service import packing
+from whale.service.client import Client, Document
+from whale.service.plans import read_plan
+from whale.service.profiles import check_counts, profile_of
+from whale.service.progress import report
+from whale.store import queries
+
+
+def plan(model: str, cluster: str, **options: Any) -> Plan:
+    """As `whale.plan`."""
+    return _planned("/v1/plans", model, cluster, **options)
+
+
+def estimate(model: str, cluster: str | None, *, plan: str | None, **options: Any) -> Plan:
+    """As `whale.estimate`."""
+    given = _plan(plan)
+    if isinstance(given, dict) and options["data"] is None:
+        options["seq_len"] = options["seq_len"] or given["seq_len"]
+    return _planned("/v1/estimates", model, cluster or (None if plan else "local"), plan=given, **options)
+
+
+def _planned(
+    path: str,
+    model: str,
+    cluster: str | None,
+    *,
+    data: str | None,
+    batch_size: int | None,
+    seq_len: int | None,
+    precision: str | None,
+    **options: Any,
+) -> Plan:
+    client = Client()
+    check_counts(batch_size=batch_size, seq_len=seq_len)
+    read_strategy(options["strategy"])
+    body = {"cluster": cluster and records.to_json(load_cluster(cluster)), **options}
+    client.get("/v1/plans", limit=1)  # a wrong address or token shows before the slow part
+    if data is None and _is_known_there(model, precision):
+        body |= {"model": model, "batch_size": batch_size, "seq_len": seq_len, "precision": precision}
+    else:
+        profiled = profile_of(model, data, batch_size, seq_len, precision)
+        body |= {"model": profiled.profile.to_dict(), "batch_size": profiled.batch_size}
+    report(f"Planning on {client.url}")
+    return Plan.from_dict(client.compute(path, body), "The service's plan")
+
+
+def _is_known_there(model: str, precision: str | None) -> bool:
+    """The service profiles a preset once for everyone, and may hold a profile that we lack."""
+    source = classify(model, precision)
+    return model.strip().lower() in PRESETS or (
+        isinstance(source, StoredProfile) and queries.profile_document(source.id) is None
+    )
+
+
+def _plan(given: str | None) -> str | Document | None:
+    """A plan's content, or an id that only the service can know."""
+    if given is None or (re.fullmatch(r"[0-9a-f]{16}", given) and queries.plan_json(given) is None):
+        return given
+    # Its predictions are made again, and are most of its size.
+    return read_plan(given).to_dict() | {"timeline": [], "baselines": [], "runners_up": []}
+
+
+def submit(client: Client, request: Document, key: str | None) -> Document:
+    """Upload the current folder and queue a job. `request` holds the fields of a JobRequest, as the user gave them."""
+    check_counts(steps=request["steps"], epochs=request["epochs"])
+    read_strategy(request["strategy"])
+    if key is not None and not re.fullmatch(r"[!-~]{1,200}", key):
+        raise InputError("--key must be one word of up to 200 ASCII letters, digits and signs.")
+    source = classify(request["model"], request["precision"])
+    if isinstance(source, Profile | StoredProfile):
+        raise InputError("A profile has no weights to train. Name the model itself, and its plan with --plan.")
+    cluster = request["cluster"]
+    if cluster and not re.fullmatch(r"local(:.*)?", cluster.strip().lower()):  # `local` is the service's machine
+        cluster = records.to_json(load_cluster(cluster))
+    request = request | {"cluster": cluster or None, "plan": _plan(request["plan"])}
+
+    report("Packing the working folder")
+    contents = packing.survey(Path.cwd())
+    if request["model"].strip().lower() not in PRESETS:
+        request["model"] = _uploaded(request["model"].strip(), isinstance(source, Code), contents)
+    request["data"] = _uploaded(request["data"].strip(), True, contents)
+    for note in contents.notes:
+        print(f"Note: {note}")
+    with tempfile.TemporaryFile() as archive:
+        packing.write(contents, archive)
+        report(f"Uploading {len(contents.files):,} files to {client.url}")
+        return client.submit(request, archive, key or secrets.token_hex(16))
+
+
+def _uploaded(reference: str, is_code: bool, contents: packing.Contents) -> str:
+    """Return a MODEL or DATA as the job will find it, and refuse one whose file would stay behind."""
+    where, colon, function = reference.rpartition(":") if is_code and ":" in reference else (reference, "", "")
+    if is_code and not where.endswith(".py"):
+        return reference  # a module, which may be installed on the service
+    path = Path(os.path.abspath(os.path.expanduser(where)))
+    path = path / "config.json" if path.is_dir() else path
+    if not path.is_file():
+        raise InputError(f"There is no file {where}. Check the path, which starts from {contents.folder}.")
+    path = path if path.is_relative_to(contents.folder) else path.resolve()
+    if not path.is_relative_to(contents.folder):
+        raise InputError(f"{where} is outside the folder that is uploaded. Submit from a folder that holds it.")
+    name = path.relative_to(contents.folder).as_posix()
+    if name not in contents.files:
+        raise InputError(f"{name} is ignored or links elsewhere, so it is not uploaded. Add !{name} to .whaleignore.")
+    return f"{name}{colon}{function}"
