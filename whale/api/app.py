@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from importlib import metadata
 
+import anyio.to_thread
 import uvicorn
 from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
@@ -21,10 +22,14 @@ from whale.api.settings import Settings
 from whale.api.state import Service
 from whale.errors import InputError
 
+# Plain routes run on these threads, and slow work on asyncio's. More would only fight over the interpreter's lock.
+_READ_THREADS = 4
+
 
 def create_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
+        anyio.to_thread.current_default_thread_limiter().total_tokens = _READ_THREADS
         service.start()
         try:
             yield

@@ -43,8 +43,11 @@ def page(
     table, where = columns[0].table, list(conditions)
     query = sa.select(*columns).where(*where).order_by(*order).limit(window.limit).offset(window.offset)
     with transaction() as connection:
-        total = connection.execute(sa.select(sa.func.count()).select_from(table).where(*where)).scalar_one()
-        return Listing(list(map(as_row, connection.execute(query))) if total > window.offset else [], total)
+        rows = list(map(as_row, connection.execute(query).all()))
+        if len(rows) < window.limit and (rows or not window.offset):
+            return Listing(rows, window.offset + len(rows))  # the last page tells the total, which saves a scan
+        count = sa.select(sa.func.count()).select_from(table).where(*where)
+        return Listing(rows, connection.execute(count).scalar_one())
 
 
 def newest_first(table: sa.Table) -> tuple[Any, ...]:

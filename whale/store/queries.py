@@ -49,7 +49,7 @@ def save_plan(plan: Plan) -> None:
     names = {"id": plan.id, "model": plan.model.name, "cluster": plan.cluster.name, "strategy": plan.strategy}
     row = {
         **names,
-        "words": " ".join(names.values()).lower(),
+        "words": " ".join(name.lower()[:200] for name in names.values()),  # PostgreSQL limits an index's entries
         "batch_size": plan.batch_size,
         "devices_used": plan.devices_used,
         "step_time_s": plan.estimate.step_time_s,

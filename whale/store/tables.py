@@ -61,7 +61,7 @@ plans = sa.Table(
     sa.Column("fits", sa.Boolean, nullable=False),
     sa.Column("candidates", sa.Integer, nullable=False),  # how many its search priced
     sa.Column("words", sa.Text, nullable=False),  # the id, model, cluster and strategy in lower case, for searches
-    sa.Index(None, "created_at", "id"),
+    sa.Index(None, "created_at", "id", "words"),  # a search reads only this
 )
 
 # Apart from the summaries, so that searching those reads little.

@@ -52,9 +52,9 @@ async def create_job(
 
 
 @router.get("", response_model=schemas.Page[schemas.JobSummary])
-def list_jobs(window: Paging, status: JobStatus | None = None) -> Any:
+def list_jobs(window: Paging, status: JobStatus | None = None) -> Response:
     """Newest first."""
-    return paged(jobs.listing(status, window), window)
+    return paged(schemas.Page[schemas.JobSummary], jobs.listing(status, window), window)
 
 
 @router.get("/{id}")

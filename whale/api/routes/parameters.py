@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Path, Query, Request, Response
 
+from whale.api.schemas import Page
 from whale.api.state import Service
 from whale.store.listings import Listing, Window
 
@@ -29,8 +30,9 @@ Search = Annotated[str, Query(max_length=200, pattern=_NO_NUL, description="Word
 After = Annotated[int, Query(ge=0, le=2**31 - 1, description="The `next` of the last answer.")]
 
 
-def paged(listing: Listing, window: Window) -> dict[str, Any]:
-    return listing._asdict() | window._asdict()
+def paged(kind: type[Page[Any]], listing: Listing, window: Window) -> Response:
+    """Written here, since FastAPI would queue for a second thread to do it."""
+    return raw_json(kind(**listing._asdict(), **window._asdict()).model_dump_json())
 
 
 def raw_json(text: str, status: int = 200, headers: dict[str, str] | None = None) -> Response:

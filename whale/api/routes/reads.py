@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from typing import Any, Literal
 
@@ -20,9 +21,9 @@ router = APIRouter(prefix="/v1", responses=documented(404))
 
 
 @router.get("/plans", tags=["plans"], response_model=schemas.Page[schemas.PlanSummary])
-def list_plans(window: Paging, q: Search = "") -> Any:
+def list_plans(window: Paging, q: Search = "") -> Response:
     """Newest first. `q` searches the id, model, cluster and strategy."""
-    return paged(listings.plans(q, window), window)
+    return paged(schemas.Page[schemas.PlanSummary], listings.plans(q, window), window)
 
 
 @router.get("/plans/{id}", tags=["plans"], response_model=Plan)
@@ -38,8 +39,8 @@ def get_trace(id: Id) -> Response:
 
 
 @router.get("/profiles", tags=["profiles"], response_model=schemas.Page[schemas.ProfileSummary])
-def list_profiles(window: Paging, q: Search = "") -> Any:
-    return paged(listings.profiles(q, window), window)
+def list_profiles(window: Paging, q: Search = "") -> Response:
+    return paged(schemas.Page[schemas.ProfileSummary], listings.profiles(q, window), window)
 
 
 @router.get("/profiles/{id}", tags=["profiles"], response_model=schemas.ProfileSummary)
@@ -48,19 +49,19 @@ def get_profile(id: Id) -> Any:
 
 
 @router.get("/profiles/{id}/document", tags=["profiles"], response_model=dict[str, Any])
-def get_profile_document(id: Id) -> Response:
+async def get_profile_document(id: Id) -> Response:
     """The whole profile, as `whale profile -o` writes it."""
-    document = found(queries.profile_document(id), "profile", id)
-    return raw_json(json.dumps(document), headers=attachment(f"profile-{id}.json"))
+    text = await asyncio.to_thread(lambda: json.dumps(found(queries.profile_document(id), "profile", id)))
+    return raw_json(text, headers=attachment(f"profile-{id}.json"))
 
 
 @router.get("/profiles/{id}/ops", tags=["profiles"], response_model=schemas.Page[schemas.OpRow])
 def list_ops(
     id: Id, window: Paging, sort: Literal["flops", "backward_flops", "bytes", "parameters", "position"] = "flops"
-) -> Any:
+) -> Response:
     """Largest first, or in the graph's order for `position`."""
     found(listings.profile(id), "profile", id)
-    return paged(listings.ops(id, sort, window), window)
+    return paged(schemas.Page[schemas.OpRow], listings.ops(id, sort, window), window)
 
 
 @router.get("/clusters", tags=["clusters"])

@@ -81,16 +81,17 @@ def _summarise_plans() -> None:
     for plan_id in connection.scalars(sa.select(plans.c.id)).all():
         this = plans.c.id == plan_id
         plan = connection.execute(sa.select(plans.c.document).where(this)).scalar_one()
+        names = (plan_id, plan["model"]["name"], plan["cluster"]["name"], plan["strategy"])
         summary = {
             **{name: plan[name] for name in ("batch_size", "devices_used")},
             **{name: plan["estimate"][name] for name in ("peak_memory_bytes", "fits")},
             "candidates": plan["search"]["candidates"],
-            "words": " ".join([plan_id, plan["model"]["name"], plan["cluster"]["name"], plan["strategy"]]).lower(),
+            "words": " ".join(name.lower()[:200] for name in names),
         }
         connection.execute(plans.update().where(this).values(summary))
         connection.execute(documents.insert(), {"id": plan_id, "document": json.dumps(plan)})
     op.drop_column("plans", "document")
-    op.create_index("ix_plans_created_at", "plans", ["created_at", "id"])
+    op.create_index("ix_plans_created_at", "plans", ["created_at", "id", "words"])
 
 
 def _create_jobs() -> None:
