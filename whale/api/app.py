@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -87,5 +88,6 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[str], No
         server.service = service
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         announce(f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}")
+        gc.freeze()  # or each full collection would walk the imported libraries, and stall every request
         with suppress(KeyboardInterrupt):
             server.run([listener])

@@ -23,7 +23,7 @@ from whale.store.database import StoreError
 # Workers are forked from a process that has imported the planner and nothing else, so they start at once.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__])
-_NICENESS = 5  # the server's answers come first
+_NICENESS = 10  # the server's answers come first
 
 
 class Outcome(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from whale.store.database import transaction, upsert
-from whale.store.listings import Listing, Row, Window, as_row, columns_except, newest_first, page
+from whale.store.listings import Listing, Row, Window, columns_except, fetch, newest_first, page
 from whale.store.tables import JobStatus, job_logs, job_steps, jobs
 
 UNFINISHED = ("queued", "running")
@@ -41,7 +41,7 @@ def find_by_key(key: str) -> Row | None:
 
 def _one(condition: sa.ColumnElement[bool]) -> Row | None:
     with transaction() as connection:
-        return next(map(as_row, connection.execute(sa.select(jobs).where(condition)).all()), None)
+        return next(iter(fetch(connection, sa.select(jobs).where(condition))), None)
 
 
 def listing(status: JobStatus | None, window: Window) -> Listing:
@@ -54,7 +54,7 @@ def unfinished(site: str) -> list[Row]:
     query = sa.select(*(jobs.c[name] for name in ("id", "status", "device_kind", "device_count", "slots")))
     query = query.where(jobs.c.status.in_(UNFINISHED), jobs.c.site == site).order_by(jobs.c.created_at, jobs.c.id)
     with transaction() as connection:
-        return list(map(as_row, connection.execute(query)))
+        return fetch(connection, query)
 
 
 def count_by_status() -> dict[str, int]:
@@ -118,7 +118,7 @@ def _tail(counter: sa.Column[int], job_id: str, after: int, limit: int) -> Tail 
     with transaction() as connection:
         # The status is read first: once a job has ended, all its rows are there.
         status = connection.scalar(sa.select(jobs.c.status).where(jobs.c.id == job_id))
-        rows = list(map(as_row, connection.execute(query.order_by(counter).limit(limit))))
+        rows = fetch(connection, query.order_by(counter).limit(limit))
     if status is None:
         return None
     return Tail(rows, rows[-1][counter.name] if rows else after, status not in UNFINISHED and len(rows) < limit)

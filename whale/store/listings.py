@@ -24,8 +24,14 @@ class Listing(NamedTuple):
     total: int
 
 
-def as_row(row: sa.Row[Any]) -> Row:
-    return {name: _in_utc(value) if isinstance(value, datetime) else value for name, value in row._asdict().items()}
+def fetch(connection: sa.Connection, query: sa.Select[Any]) -> list[Row]:
+    result = connection.execute(query)
+    names = list(result.keys())
+    rows = [dict(zip(names, values, strict=True)) for values in result.all()]
+    for name in (name for name in names if name.endswith("_at")):
+        for row in rows:
+            row[name] = row[name] and _in_utc(row[name])
+    return rows
 
 
 def _in_utc(time: datetime) -> datetime:
@@ -43,7 +49,7 @@ def page(
     table, where = columns[0].table, list(conditions)
     query = sa.select(*columns).where(*where).order_by(*order).limit(window.limit).offset(window.offset)
     with transaction() as connection:
-        rows = list(map(as_row, connection.execute(query).all()))
+        rows = fetch(connection, query)
         if len(rows) < window.limit and (rows or not window.offset):
             return Listing(rows, window.offset + len(rows))  # the last page tells the total, which saves a scan
         count = sa.select(sa.func.count()).select_from(table).where(*where)
@@ -74,7 +80,7 @@ def profiles(search: str, window: Window) -> Listing:
 def profile(profile_id: str) -> Row | None:
     query = sa.select(*columns_except(tables.profiles, "document")).where(tables.profiles.c.id == profile_id)
     with transaction() as connection:
-        return next(map(as_row, connection.execute(query).all()), None)
+        return next(iter(fetch(connection, query)), None)
 
 
 def ops(profile_id: str, sort: str, window: Window) -> Listing:
