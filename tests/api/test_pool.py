@@ -50,3 +50,12 @@ def test_stopping_tells_those_who_wait_where_to_poll(tmp_path):
         server.process.send_signal(signal.SIGINT)
         assert waiting.result().status_code == 202
         assert server.process.wait() == 0 and not is_alive(worker) and "Traceback" not in server.log()
+
+
+def test_workers_do_not_outlive_a_killed_service(tmp_path):
+    with Server(tmp_path) as server:
+        server.client.post("/v1/plans?wait=0", json=SLOW)
+        (worker,) = until(server.workers, "a worker")
+        server.kill()
+        until(lambda: not is_alive(worker), "the worker to end")
+        assert server.start().get("/v1/profiles")["total"] == 0  # so it did not end by finishing

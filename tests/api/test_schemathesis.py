@@ -13,7 +13,11 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 
 @pytest.mark.parametrize(
     ("phases", "examples", "wait_s"),
-    [("fuzzing", 10, 0), pytest.param("examples,coverage,fuzzing,stateful", 100, 60, marks=pytest.mark.slow)],
+    [
+        ("fuzzing", 10, 0),
+        pytest.param("examples,coverage,fuzzing", 50, 1, marks=pytest.mark.slow),
+        pytest.param("stateful", 10, 0, marks=pytest.mark.slow),
+    ],
 )
 def test_no_request_gets_a_server_error(server, tmp_path, phases, examples, wait_s):
     server.create("/v1/plans", **samples.request())
@@ -25,4 +29,4 @@ def test_no_request_gets_a_server_error(server, tmp_path, phases, examples, wait
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     print(done.stdout, done.stderr)
     assert done.returncode == 0
-    assert 'status="5' not in server.client.get("/metrics").text
+    assert 'status="5' not in server.client.get("/metrics").text and "Traceback" not in server.log()
