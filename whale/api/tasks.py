@@ -103,7 +103,7 @@ def perform(task: Task) -> str:
     strategy = task.strategy or Strategy()
     with blaming("plan" if task.plan else "strategy"):
         if task.kind == "plan":
-            planner = plans.planner_for(profiled, task.cluster, task.local_batch_norm)
+            planner = plans.planner_for(profiled, task.cluster, task.local_batch_norm, strategy.layer_pins)
             plan = plans.stored(planner.find(strategy, task.time_limit))
         else:
             plan = plans.priced(task.plan or strategy, profiled, task.cluster, task.local_batch_norm)

@@ -16,12 +16,12 @@ from whale.inputs.models import Code, StoredProfile, classify
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.ir.plan import Plan
-from whale.ir.profile import Profile
 from whale.service import packing
 from whale.service.client import Client, Document
 from whale.service.plans import read_plan
 from whale.service.profiles import check_counts, profile_of
 from whale.service.progress import report
+from whale.service.runs import trainable
 from whale.store import queries
 
 
@@ -85,9 +85,7 @@ def submit(client: Client, request: Document, key: str | None) -> Document:
     read_strategy(request["strategy"])
     if key is not None and not re.fullmatch(r"[!-~]{1,200}", key):
         raise InputError("--key must be one word of up to 200 ASCII letters, digits and signs.")
-    source = classify(request["model"], request["precision"])
-    if isinstance(source, Profile | StoredProfile):
-        raise InputError("A profile has no weights to train. Name the model itself, and its plan with --plan.")
+    source = trainable(request["model"], request["precision"])
     cluster = request["cluster"]
     if cluster and not re.fullmatch(r"local(:.*)?", cluster.strip().lower()):  # `local` is the service's machine
         cluster = records.to_json(load_cluster(cluster))
