@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from whale.service.profiles import Profiled, check_counts, open_data, profile_so
 from whale.service.progress import report
 
 if TYPE_CHECKING:
+    from whale.executor.training import StepReport
     from whale.profiler.batches import Batches
 
 
@@ -57,13 +59,23 @@ def run(
     check_counts(steps=steps, epochs=epochs)
     if steps and epochs:
         raise InputError("Pass only one of --steps and --epochs.")
-    destination = None if save is None else _destination(Path(save).expanduser())
+    destination = None if save is None else check_destination(Path(save).expanduser())
     job = prepare(model, data, cluster, strategy, plan, seed, precision, local_batch_norm)
+    return train(job, steps, epochs, destination)
+
+
+def train(
+    job: Job,
+    steps: int | None,
+    epochs: int | None,
+    destination: Path | None,
+    on_step: Callable[[StepReport], None] | None = None,
+) -> Run:
     from whale.executor import training
 
     batches, count = training.stream(job.batches, steps, epochs)
     trainer = training.make_trainer(job.model, job.plan)
-    result = training.train(trainer, job.plan, batches, count, report)
+    result = training.train(trainer, job.plan, batches, count, report, on_step)
     report("Gathering the weights")
     trained = trainer.write_back()
     if destination:
@@ -91,7 +103,7 @@ def verify(
     return verification.verify(job.model, job.plan, list(training.stream(job.batches, steps, None)[0]), report)
 
 
-def _destination(path: Path) -> Path:
+def check_destination(path: Path) -> Path:
     """Refuse before training what would fail after it."""
     if not path.name.endswith((".keras", ".weights.h5")):
         raise InputError(f"Cannot save to {path}. End the name with .keras, or with .weights.h5 for weights alone.")
