@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -18,13 +17,12 @@ from whale.inputs.units import format_size
 if TYPE_CHECKING:
     from whale.ir.plan import Estimate, Plan, Stage
     from whale.ir.profile import Profile
-    from whale.ir.results import Run, Verification
 
 _MOST_ROWS = 12
 _TIMELINE_WIDTH = 96
 
 
-def _seconds(value: float) -> str:
+def duration(value: float) -> str:
     return f"{value * 1e3:.3g} ms" if value < 0.9995 else f"{value:.3g} s" if value < 999 else f"{value:,.0f} s"
 
 
@@ -33,7 +31,7 @@ def _amount(value: float, unit: str = "") -> str:
     return f"{value / 1000**power:.3g} {' kMGTPE'[power].strip()}{unit}".strip()
 
 
-def _table(title: str, headers: str, rows: Iterable[Sequence[str]]) -> Table:
+def table(title: str, headers: str, rows: Iterable[Sequence[str]]) -> Table:
     """A header that ends in > is a number's, and aligns right."""
     table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
     for header in headers.split("|"):
@@ -62,11 +60,11 @@ def profile(found: Profile, reused: bool) -> RenderableType:
         Text(f"Profile {found.id} of {found.name} ({'already stored' if reused else 'stored'})", "bold"),
         f"{found.parameters:,} parameters, {found.trainable_parameters:,} trainable; {len(found.graph.ops):,} ops; "
         f"{_amount(found.flops_per_sample, 'FLOP')} a sample in forward products\n",
-        _table(f"The heaviest layers' forward pass, for {per}", "Layer|Ops>|Parameters>|FLOPs>|Traffic>", rows),
+        table(f"The heaviest layers' forward pass, for {per}", "Layer|Ops>|Parameters>|FLOPs>|Traffic>", rows),
     )
 
 
-def _headline(found: Plan) -> Text:
+def headline_of(found: Plan) -> Text:
     length = f", length {found.seq_len}" if found.seq_len else ""
     return Text.assemble(
         (f"Plan {found.id}: {found.strategy}\n", "bold"),
@@ -77,7 +75,7 @@ def _headline(found: Plan) -> Text:
 
 def plan(found: Plan) -> RenderableType:
     def candidate(name: str, strategy: str, devices: int, estimate: Estimate) -> list[str]:
-        times = map(_seconds, (estimate.step_time_s, estimate.compute_s, estimate.communication_s, estimate.bubble_s))
+        times = map(duration, (estimate.step_time_s, estimate.compute_s, estimate.communication_s, estimate.bubble_s))
         memory = format_size(estimate.peak_memory_bytes) + ("" if estimate.fits else " (no fit)")
         return [name, strategy.replace(",", ", ").replace(",  ", ", "), str(devices), *times, memory]
 
@@ -87,11 +85,11 @@ def plan(found: Plan) -> RenderableType:
     ]
     splits = _splits(found)
     return Group(
-        _headline(found),
-        _table("Predicted", "|Strategy|Devices>|Step>|Compute>|Comm.>|Bubble>|Peak memory>", candidates),
-        _table("Stages", "Stage|Devices|Mesh|Layers", (_stage(n, stage) for n, stage in enumerate(found.stages))),
-        *([_table("Split weights", "Layers|Mesh axes split", splits)] if splits else []),
-        _table(
+        headline_of(found),
+        table("Predicted", "|Strategy|Devices>|Step>|Compute>|Comm.>|Bubble>|Peak memory>", candidates),
+        table("Stages", "Stage|Devices|Mesh|Layers", (_stage(n, stage) for n, stage in enumerate(found.stages))),
+        *([table("Split weights", "Layers|Mesh axes split", splits)] if splits else []),
+        table(
             "Predicted memory of each stage's fullest device",
             "Stage|Weights>|Gradients>|Optimizer>|Activations>|Workspace>|Peak>|Capacity>",
             (
@@ -101,14 +99,14 @@ def plan(found: Plan) -> RenderableType:
             ),
         ),
         *([_timeline(found)] if len(found.stages) > 1 else []),
-        *_notes(found),
+        *notes_of(found),
         *(f"Assumed: {assumption}" for assumption in found.assumptions),
         f"Priced {found.search.candidates} candidates in {found.search.seconds:.1f} s. "
         f"A lower bound on any plan's predicted step time is {found.search.gap:.0%} below this one's.",
     )
 
 
-def _notes(found: Plan) -> list[Text]:
+def notes_of(found: Plan) -> list[Text]:
     notes = [*found.notes]
     if not found.estimate.fits:
         notes.insert(0, "This plan does not fit in the devices' memory.")
@@ -151,36 +149,4 @@ def _timeline(found: Plan) -> Table:
                 cells[cell][kind[0].upper()] += min(end_s * scale, cell + 1) - max(start_s * scale, cell)
         letters = (max(cell, key=cell.__getitem__) if sum(cell.values()) >= 0.5 else "." for cell in cells)
         rows.append([str(number), "".join(letters)])
-    return _table("Simulated step: Forward, Backward, Update, . idle", "Stage|", rows)
-
-
-def run(result: Run, saved: Path | None) -> RenderableType:
-    rows = [
-        (device.name, str(device.stage), format_size(device.weight_bytes), format_size(device.optimizer_bytes))
-        for device in result.devices
-    ]
-    predicted, recent = result.plan.estimate.step_time_s, result.losses[-max(1, len(result.losses) // 10) :]
-    return Group(
-        _headline(result.plan),
-        _table("Held by each device", "Device|Stage>|Weights>|Optimizer state>", rows),
-        *_notes(result.plan),
-        f"Trained {len(result.losses)} steps. The loss was {result.losses[0]:.4f} at first, and "
-        f"{sum(recent) / len(recent):.4f} over the last {len(recent)}.",
-        f"Step time: {_seconds(result.step_time_s)} measured, {_seconds(predicted)} predicted.",
-        *([f"Saved to {saved}."] if saved else []),
-    )
-
-
-def verification(result: Verification) -> RenderableType:
-    pairs = enumerate(zip(result.losses, result.reference_losses, strict=True), 1)
-    rows = [(str(step), f"{ours:.6f}", f"{theirs:.6f}") for step, (ours, theirs) in pairs]
-    verdict = Text("Passed: the plan trains the weights that stock Keras does.", "green")
-    if not result.passed:
-        verdict = Text(f"Failed: {len(result.failed)} out of tolerance, first {', '.join(result.failed[:3])}.", "red")
-    return Group(
-        _headline(result.plan),
-        _table("Losses", "Step>|Under the plan>|Stock Keras>", rows),
-        *_notes(result.plan),
-        f"The largest difference after {result.steps} steps is {result.max_difference:.3g}, in {result.worst}.",
-        verdict,
-    )
+    return table("Simulated step: Forward, Backward, Update, . idle", "Stage|", rows)

@@ -1,0 +1,110 @@
+"""The commands that profile, plan and estimate."""
+
+from __future__ import annotations
+
+import os
+from types import ModuleType
+from typing import Annotated
+
+import typer
+
+import whale
+from whale.cli import options, views
+from whale.cli.console import results, to_text, working, write_document
+
+
+def profile(
+    model: options.Model,
+    data: options.Data = None,
+    batch_size: options.BatchSize = None,
+    seq_len: options.SeqLen = None,
+    precision: options.Precision = None,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Capture a model's ops with their FLOPs, bytes and shapes, and store them."""
+    with working(as_json):
+        from whale.service.profiles import profile_of
+
+        found = profile_of(model, data, batch_size, seq_len, precision)
+        write_document(output, found.profile.to_dict)
+    if as_json:
+        print(to_text(found.profile.to_dict()))
+    else:
+        results().print(views.profile(found.profile, found.reused))
+
+
+def plan(
+    model: options.Model,
+    cluster: options.Cluster = None,
+    data: options.Data = None,
+    batch_size: options.BatchSize = None,
+    seq_len: options.SeqLen = None,
+    precision: options.Precision = None,
+    strategy: options.Pins = None,
+    local_batch_norm: options.LocalBatchNorm = False,
+    time_limit: Annotated[float | None, typer.Option(help="Stop searching after so many seconds.")] = None,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the fastest plan that fits in the cluster's memory."""
+    with working(as_json):
+        found = _planner().plan(
+            model,
+            cluster or "local",
+            data=data,
+            batch_size=batch_size,
+            seq_len=seq_len,
+            precision=precision,
+            strategy=strategy,
+            local_batch_norm=local_batch_norm,
+            time_limit=time_limit,
+        )
+        write_document(output, found.to_dict)
+    _show_plan(found, as_json)
+
+
+def estimate(
+    model: options.Model,
+    cluster: options.Cluster = None,
+    strategy: options.Strategy = None,
+    plan: options.Plan = None,
+    data: options.Data = None,
+    batch_size: options.BatchSize = None,
+    seq_len: options.SeqLen = None,
+    precision: options.Precision = None,
+    local_batch_norm: options.LocalBatchNorm = False,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Predict the step time and memory of a strategy or a plan."""
+    with working(as_json):
+        found = _planner().estimate(
+            model,
+            cluster,
+            strategy=strategy,
+            plan=plan,
+            data=data,
+            batch_size=batch_size,
+            seq_len=seq_len,
+            precision=precision,
+            local_batch_norm=local_batch_norm,
+        )
+        write_document(output, found.to_dict)
+    _show_plan(found, as_json)
+
+
+def _planner() -> ModuleType:
+    """Both modules have `plan` and `estimate`."""
+    if not os.environ.get("WHALE_SERVER", "").strip():
+        return whale
+    from whale.service import remote
+
+    return remote
+
+
+def _show_plan(found: whale.Plan, as_json: bool) -> None:
+    if as_json:
+        print(to_text(found.to_dict()))
+    else:
+        results().print(views.plan(found))

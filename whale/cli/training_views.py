@@ -1,0 +1,44 @@
+"""How the results of training look in a terminal."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from whale.cli.views import duration, headline_of, notes_of, table
+from whale.inputs.units import format_size
+from whale.ir.results import Run, Verification
+
+
+def run(result: Run, saved: Path | None) -> RenderableType:
+    rows = [
+        (device.name, str(device.stage), format_size(device.weight_bytes), format_size(device.optimizer_bytes))
+        for device in result.devices
+    ]
+    predicted, recent = result.plan.estimate.step_time_s, result.losses[-max(1, len(result.losses) // 10) :]
+    return Group(
+        headline_of(result.plan),
+        table("Held by each device", "Device|Stage>|Weights>|Optimizer state>", rows),
+        *notes_of(result.plan),
+        f"Trained {len(result.losses)} steps. The loss was {result.losses[0]:.4f} at first, and "
+        f"{sum(recent) / len(recent):.4f} over the last {len(recent)}.",
+        f"Step time: {duration(result.step_time_s)} measured, {duration(predicted)} predicted.",
+        *([f"Saved to {saved}."] if saved else []),
+    )
+
+
+def verification(result: Verification) -> RenderableType:
+    pairs = enumerate(zip(result.losses, result.reference_losses, strict=True), 1)
+    rows = [(str(step), f"{ours:.6f}", f"{theirs:.6f}") for step, (ours, theirs) in pairs]
+    verdict = Text("Passed: the plan trains the weights that stock Keras does.", "green")
+    if not result.passed:
+        verdict = Text(f"Failed: {len(result.failed)} out of tolerance, first {', '.join(result.failed[:3])}.", "red")
+    return Group(
+        headline_of(result.plan),
+        table("Losses", "Step>|Under the plan>|Stock Keras>", rows),
+        *notes_of(result.plan),
+        f"The largest difference after {result.steps} steps is {result.max_difference:.3g}, in {result.worst}.",
+        verdict,
+    )
