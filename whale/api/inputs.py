@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import difflib
 import re
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 from whale.api.errors import ApiError, blaming, over_limit
+from whale.costmodel import runtimes
 from whale.inputs.clusters import _from_shorthand, load_cluster
 from whale.inputs.configs import PRESETS, read_architecture
 from whale.inputs.files import parse_json
@@ -58,7 +59,7 @@ def model_of(given: Given, seq_len: int | None) -> Given:
     return given
 
 
-def cluster_of(given: Given | None, plan: Plan | None, local: Cluster) -> Cluster:
+def cluster_of(given: Given | None, plan: Plan | None, local: Cluster, runtime: Given | None = None) -> Cluster:
     """`local` is the service's machine, as it was found at the start. Without a cluster, a plan keeps its own."""
     field = "plan" if given is None and plan else "cluster"
     with blaming(field):
@@ -66,7 +67,11 @@ def cluster_of(given: Given | None, plan: Plan | None, local: Cluster) -> Cluste
     if not cluster.groups or not all(map(_is_sound, cluster.groups)):
         raise ApiError(422, "The cluster needs devices, and counts, sizes and rates above 0. Correct it.", field)
     over_limit(field, cluster.size, limits.DEVICES, "devices")
-    return cluster
+    if runtime is None:
+        return replace(cluster, runtime=runtimes.runtime_of_plan(plan)) if plan else cluster
+    with blaming("runtime"):  # text is only ever a name here, and never a path
+        found = runtimes.named_runtime(runtime) if isinstance(runtime, str) else runtimes.load_runtime(runtime)
+    return replace(cluster, runtime=found)
 
 
 def _cluster(given: Given, local: Cluster) -> Cluster:

@@ -41,7 +41,7 @@ class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class ProfileRequest(_Body):
+class ModelRequest(_Body):
     model: TextOrContent = Field(
         description="A preset's name, a config.json's content, a profile's content or a stored profile's id.",
         examples=["gpt2"],
@@ -51,7 +51,17 @@ class ProfileRequest(_Body):
     precision: Precision | None = Field(None, description="For presets and configs.")
 
 
-class _PricedRequest(ProfileRequest):
+class ProfileRequest(ModelRequest):
+    measure: bool = Field(
+        False, description="Time each distinct op of a preset or a config on the service's device, for later estimates."
+    )
+
+
+class _PricedRequest(ModelRequest):
+    attention: Literal["standard", "flash"] | None = Field(None, description="flash prices it as one fused kernel.")
+    runtime: TextOrContent | None = Field(
+        None, description="tensorflow, xla, megatron, fsdp, or a runtime file's content.", examples=["xla"]
+    )
     cluster: TextOrContent | None = Field(None, description=_CLUSTER, examples=["8xA100-40GB"])
     local_batch_norm: bool = False
 
@@ -158,6 +168,7 @@ class CatalogueEntry(BaseModel):
     link: str
     link_bytes_per_s: float
     network_bytes_per_s: float
+    sources: dict[str, str] = Field(description="For each figure: measured, datasheet or assumed.")
 
 
 class LocalDevices(BaseModel):

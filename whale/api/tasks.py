@@ -13,15 +13,15 @@ from typing import Any, Literal
 
 from whale.api import inputs
 from whale.api.errors import ApiError, blaming, over_limit
-from whale.api.schemas import EstimateRequest, PlanRequest, ProfileRequest, ProfileSummary
+from whale.api.schemas import EstimateRequest, ModelRequest, PlanRequest, ProfileRequest, ProfileSummary
 from whale.inputs.strategy import Strategy, read_strategy
 from whale.ir import records
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
 from whale.service import limits, plans
-from whale.service.profiles import profile_of
-from whale.store import listings, queries
+from whale.service.profiles import precision_of, profile_of
+from whale.store import listings, measurements, queries
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Task:
     plan: Plan | None = None
     local_batch_norm: bool = False
     time_limit: float | None = None
+    attention: str | None = None
+    measure: bool = False
+    measured_at: str | None = None  # the time of the latest measurement, since a new one changes the answer
 
     def to_json(self) -> str:
         return json.dumps(records.to_json(self), sort_keys=True)
@@ -64,17 +67,19 @@ def code_version() -> str:
     return hashlib.sha256(b"".join([versions.encode(), *map(Path.read_bytes, files)])).hexdigest()
 
 
-def admit(body: ProfileRequest, local: Cluster) -> Task:
+def admit(body: ModelRequest, local: Cluster) -> Task:
     """Refuse at once whatever can be refused without a worker."""
     over_limit("batch_size", body.batch_size or 0, limits.BATCH_SIZE, "samples")
     task = Task("profile", inputs.model_of(body.model, body.seq_len), body.batch_size, body.seq_len, body.precision)
+    task = replace(task, measured_at=measurements.latest())
     if not isinstance(body, PlanRequest | EstimateRequest):
-        return task
+        return replace(task, measure=isinstance(body, ProfileRequest) and body.measure)
     plan = inputs.plan_of(body.plan, body.strategy) if isinstance(body, EstimateRequest) else None
     with blaming("strategy"):
         strategy = read_strategy(body.strategy)
-    cluster = inputs.cluster_of(body.cluster, plan, local)
+    cluster = inputs.cluster_of(body.cluster, plan, local, body.runtime)
     task = replace(task, cluster=cluster, strategy=strategy, local_batch_norm=body.local_batch_norm)
+    task = replace(task, attention=body.attention or (plan.attention if plan else None))
     if plan:
         over_limit("plan", plan.batch_size, limits.BATCH_SIZE, "samples")
         task = replace(
@@ -96,7 +101,8 @@ def perform(task: Task) -> str:
     """Profile and search, and return the answer's JSON. This may start TensorFlow, so only a worker calls it."""
     with blaming("model"):
         model = _adopted(task.model) if isinstance(task.model, dict) and "graph" in task.model else task.model
-        profiled = profile_of(model, None, task.batch_size, task.seq_len, task.precision)
+        precision = task.precision or (precision_of(task.plan, model) if task.plan else None)
+        profiled = profile_of(model, None, task.batch_size, task.seq_len, precision, task.attention, task.measure)
     over_limit("model", len(profiled.profile.graph.ops), limits.OPS, "ops")
     if task.cluster is None:
         return ProfileSummary.model_validate(listings.profile(profiled.profile.id)).model_dump_json()

@@ -31,6 +31,13 @@ SeqLen = Annotated[int | None, typer.Option(help="The sequence length, where the
 Precision = Annotated[
     str | None, typer.Option(help="For presets and configs: float32 (the default), mixed_float16 or mixed_bfloat16.")
 ]
+Attention = Annotated[
+    str | None, typer.Option(help="standard (the default), or flash to price attention as one fused kernel.")
+]
+Runtime = Annotated[
+    str | None,
+    typer.Option(help="tensorflow, xla, megatron, fsdp, or a file. By default, what `whale run` would use."),
+]
 Strategy = Annotated[
     str | None, typer.Option(help="Such as dp=4,tp=2,pp=2,micro_batch_size=2. A key that is left out is off.")
 ]

@@ -19,6 +19,10 @@ def profile(
     batch_size: options.BatchSize = None,
     seq_len: options.SeqLen = None,
     precision: options.Precision = None,
+    attention: options.Attention = None,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Time each distinct op on this machine's device, for later estimates.")
+    ] = False,
     output: options.Output = None,
     as_json: options.Json = False,
 ) -> None:
@@ -26,12 +30,12 @@ def profile(
     with working(as_json):
         from whale.service.profiles import profile_of
 
-        found = profile_of(model, data, batch_size, seq_len, precision)
+        found = profile_of(model, data, batch_size, seq_len, precision, attention, measure)
         write_document(output, found.profile.to_dict)
     if as_json:
         print(to_text(found.profile.to_dict()))
     else:
-        results().print(views.profile(found.profile, found.reused))
+        results().print(views.profile(found.profile, found.reused, found.measured))
 
 
 def plan(
@@ -41,6 +45,8 @@ def plan(
     batch_size: options.BatchSize = None,
     seq_len: options.SeqLen = None,
     precision: options.Precision = None,
+    attention: options.Attention = None,
+    runtime: options.Runtime = None,
     strategy: options.Pins = None,
     local_batch_norm: options.LocalBatchNorm = False,
     time_limit: Annotated[float | None, typer.Option(help="Stop searching after so many seconds.")] = None,
@@ -56,6 +62,8 @@ def plan(
             batch_size=batch_size,
             seq_len=seq_len,
             precision=precision,
+            attention=attention,
+            runtime=runtime,
             strategy=strategy,
             local_batch_norm=local_batch_norm,
             time_limit=time_limit,
@@ -73,6 +81,8 @@ def estimate(
     batch_size: options.BatchSize = None,
     seq_len: options.SeqLen = None,
     precision: options.Precision = None,
+    attention: options.Attention = None,
+    runtime: options.Runtime = None,
     local_batch_norm: options.LocalBatchNorm = False,
     output: options.Output = None,
     as_json: options.Json = False,
@@ -88,6 +98,8 @@ def estimate(
             batch_size=batch_size,
             seq_len=seq_len,
             precision=precision,
+            attention=attention,
+            runtime=runtime,
             local_batch_norm=local_batch_norm,
         )
         write_document(output, found.to_dict)

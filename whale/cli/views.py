@@ -44,7 +44,7 @@ def table(title: str, headers: str, rows: Iterable[Sequence[str]]) -> Table:
     return table
 
 
-def profile(found: Profile, reused: bool) -> RenderableType:
+def profile(found: Profile, reused: bool, measured: str | None = None) -> RenderableType:
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for row in found.op_rows():
         totals[row["layer"] or "(between layers)"].update(
@@ -61,6 +61,7 @@ def profile(found: Profile, reused: bool) -> RenderableType:
         f"{found.parameters:,} parameters, {found.trainable_parameters:,} trainable; {len(found.graph.ops):,} ops; "
         f"{_amount(found.flops_per_sample, 'FLOP')} a sample in forward products\n",
         table(f"The heaviest layers' forward pass, for {per}", "Layer|Ops>|Parameters>|FLOPs>|Traffic>", rows),
+        *([Text(measured)] if measured else []),
     )
 
 
@@ -71,6 +72,17 @@ def headline_of(found: Plan) -> Text:
         f"{found.model.name} ({found.model.parameters:,} parameters), batch {found.batch_size}{length}, "
         f"on {found.devices_used} of {found.cluster.name}'s {found.cluster.size} devices\n",
     )
+
+
+def _ranges(found: Plan) -> list[Text]:
+    times, sizes = found.estimate.step_time_range_s, found.estimate.peak_memory_range_bytes
+    if not (times and sizes):
+        return []
+    setting = ", ".join(
+        [f"runtime {found.runtime}", f"{found.precision}", *["flash attention"] * (found.attention == "flash")]
+    )
+    expected = f"a step of {' to '.join(map(duration, times))} and a peak of {' to '.join(map(format_size, sizes))}"
+    return [Text(f"Expect {expected} ({setting}).\n")]
 
 
 def plan(found: Plan) -> RenderableType:
@@ -87,6 +99,7 @@ def plan(found: Plan) -> RenderableType:
     return Group(
         headline_of(found),
         table("Predicted", "|Strategy|Devices>|Step>|Compute>|Comm.>|Bubble>|Peak memory>", candidates),
+        *_ranges(found),
         table("Stages", "Stage|Devices|Mesh|Layers", (_stage(n, stage) for n, stage in enumerate(found.stages))),
         *([table("Split weights", "Layers|Mesh axes split", splits)] if splits else []),
         table(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from whale.costmodel import memory
+from whale.costmodel import confidence, memory
 from whale.costmodel.hardware import CALL_S, Site
 from whale.costmodel.time import instruction_time
 from whale.costmodel.upkeep import Upkeep, upkeep
@@ -137,6 +137,7 @@ def simulate(structure: Structure, assignment: Assignment, cluster: Cluster) -> 
     ]
     slowest = min(by_mesh, key=lambda found: found.bubble_s)
     fullest = max((found.memory for found in by_mesh), key=lambda held: held.peak_bytes)
+    time_factor, memory_factor = (1 + error for error in confidence.error_of(program, cluster))
     estimate = Estimate(
         step_time_s=step_s,
         compute_s=slowest.compute_s,
@@ -146,6 +147,8 @@ def simulate(structure: Structure, assignment: Assignment, cluster: Cluster) -> 
         peak_memory_bytes=fullest.peak_bytes,
         memory=fullest,
         fits=all(found.memory.peak_bytes <= found.memory.capacity_bytes for found in by_mesh),
+        step_time_range_s=(step_s / time_factor, step_s * time_factor),
+        peak_memory_range_bytes=(round(fullest.peak_bytes / memory_factor), round(fullest.peak_bytes * memory_factor)),
     )
     return Simulation(program, estimate, tuple(by_mesh * assignment.interleave), tuple(map(tuple, events)))
 

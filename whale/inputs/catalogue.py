@@ -48,6 +48,12 @@ class Entry:
         return self.nvlink or self.bus
 
     @property
+    def sources(self) -> dict[str, str]:
+        """Whether each figure is measured, from a datasheet or assumed."""
+        rates = dict.fromkeys(("memory", "memory_bandwidth", "flops"), self.device.source)
+        return rates | {"link": "datasheet" if self.nvlink else "assumed", "node": "assumed", "network": "assumed"}
+
+    @property
     def link_name(self) -> str:
         return "NVLink" if self.nvlink else "PCIe" if self.device.kind == "gpu" else "shared memory"
 

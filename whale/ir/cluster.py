@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+
+from whale.ir.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,28 @@ class NodeGroup:
 
 
 @dataclass(frozen=True)
+class OpTime:
+    """One op as it was timed on a device of this machine."""
+
+    device: str
+    type: str
+    dtype: str
+    flops: float
+    bytes: float  # that its forward pass reads and writes
+    forward_s: float
+    backward_s: float
+    gradients: int  # how many of its inputs got one
+
+
+@dataclass(frozen=True)
 class Cluster:
-    """Groups of nodes, with what was assumed to describe them."""
+    """Groups of nodes, with what was assumed to describe them, and the software that trains on them."""
 
     name: str
     groups: tuple[NodeGroup, ...]
     assumptions: tuple[str, ...] = ()
+    runtime: Runtime | None = None  # None: what `whale run` would use
+    op_times: tuple[OpTime, ...] = field(default=(), repr=False, compare=False)  # from the database; no plan keeps them
 
     @cached_property
     def _first_devices(self) -> list[int]:

@@ -9,6 +9,7 @@ from math import prod
 from typing import Literal
 
 from whale.errors import InputError
+from whale.ir.runtime import Fusion
 
 Shape = tuple[int, ...]
 Family = Literal["elementwise", "view", "product", "lookup", "reduction", "other", "whole"]
@@ -126,6 +127,9 @@ class Graph:
     variables: tuple[Variable, ...]
     loss: int | None = None
     outputs: tuple[int, ...] = ()  # the predictions, when metrics or the caller need them
+    # For the cost model only: which ops the runtime would run as one kernel.
+    fusion: Fusion = "none"
+    flash_attention: bool = False
 
     @cached_property
     def producer(self) -> dict[int, int]:

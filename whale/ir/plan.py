@@ -46,6 +46,9 @@ class Estimate:
     peak_memory_bytes: int
     memory: Memory
     fits: bool
+    # Where the real figures are expected to lie.
+    step_time_range_s: tuple[float, float] | None = None
+    peak_memory_range_bytes: tuple[int, int] | None = None
 
 
 class Event(NamedTuple):
@@ -117,6 +120,9 @@ class Plan:
     search: Search
     cluster: Cluster = field(repr=False)
     stages: tuple[Stage, ...] = field(repr=False)
+    runtime: str | None = None  # the name of `cluster.runtime`
+    precision: str | None = None
+    attention: str = "standard"
     baselines: tuple[Alternative, ...] = field(default=(), repr=False)
     runners_up: tuple[Alternative, ...] = field(default=(), repr=False)
     whole_ops: tuple[str, ...] = ()  # ops without a rule, which every device of their stage runs in full

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from whale.errors import InputError
 from whale.ir import records
 from whale.ir.graph import Graph, Op, elements, traffic_bytes
+from whale.ir.runtime import Fusion
 
 FORMAT = 1
 
@@ -24,6 +25,7 @@ class Profile:
     fixed_batch: bool = False
     seq_len: int | None = None
     format: int = FORMAT
+    jit_compile: bool | None = None  # whether the model asks for XLA; None leaves that to the devices
 
     @property
     def parameters(self) -> int:
@@ -42,6 +44,34 @@ class Profile:
         graph = self.smallest_graph
         return sum(op.flops for op in graph.ops if op.rule.family == "product") // graph.batch_size
 
+    @property
+    def precision(self) -> str:
+        """The Keras policy under which the largest product runs."""
+        graph = self.graph
+        heaviest = max(graph.ops, key=lambda op: op.flops * (op.rule.family == "product"))
+        dtype = graph.tensors[heaviest.outputs[0]].dtype
+        mixed = dtype in ("float16", "bfloat16") and all(
+            graph.tensors[v.tensor].dtype != dtype for v in graph.variables
+        )
+        return f"mixed_{dtype}" if mixed else dtype
+
+    @property
+    def attention(self) -> str:
+        return "flash" if self.graph.flash_attention else "standard"
+
+    def with_kernels(self, fusion: Fusion, flash_attention: bool) -> Profile:
+        """The same ops, to be priced as these kernels would run them. Equal calls share one result."""
+        if (fusion, flash_attention) == (self.graph.fusion, self.graph.flash_attention):
+            return self
+        if (fusion, flash_attention) not in self._derived:
+            graph = replace(self.graph, fusion=fusion, flash_attention=flash_attention)
+            self._derived[fusion, flash_attention] = replace(self, graph=graph)
+        return self._derived[fusion, flash_attention]
+
+    @cached_property
+    def _derived(self) -> dict[object, Any]:
+        return {}
+
     @cached_property
     def smallest_graph(self) -> Graph:
         return self.graph if self.fixed_batch else self.graph.with_batch_size(1)
@@ -55,7 +85,10 @@ class Profile:
 
     def at(self, batch_size: int) -> Graph:
         if not self.fixed_batch:
-            return self.graph.with_batch_size(batch_size)
+            last = self._derived.get("batch")  # a sweep over strategies asks for one batch size again and again
+            if last is None or last.batch_size != batch_size:
+                last = self._derived["batch"] = self.graph.with_batch_size(batch_size)
+            return last
         if batch_size != self.graph.batch_size:
             raise InputError(
                 f"{self.name} does not scale with its batch, and this profile is for a batch of "

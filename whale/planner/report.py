@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from whale.costmodel import confidence
+from whale.costmodel.runtimes import runtime_of
 from whale.costmodel.simulate import Simulation
 from whale.ir import plan as documents
 from whale.ir import records
@@ -14,8 +16,6 @@ from whale.ir.plan import Alternative, Event, Plan
 from whale.ir.profile import Profile
 from whale.ir.program import Program
 from whale.ir.units import BATCH
-
-_RUNTIME = "Kernels are priced one by one, without XLA's fusion. Only gradients travel while others compute."
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,18 @@ def make_plan(request: Request, simulation: Simulation, search: documents.Search
         exact=exact,
         estimate=simulation.estimate,
         search=search,
-        cluster=request.cluster,
+        cluster=replace(request.cluster, op_times=()),
+        runtime=runtime_of(request.cluster).name,
+        precision=profile.precision,
+        attention=profile.attention,
         stages=tuple(documents.Stage(mesh.devices, mesh.shape, found, estimate) for mesh, found, estimate in stages),
         whole_ops=tuple(op.name for op in whole if op.outputs[0] in graph.from_data),
-        notes=(*notes, *_warnings(request, program, count, exact)),
-        assumptions=(*request.cluster.assumptions, _RUNTIME),
+        notes=(*notes, *_warnings(request, program, count, exact), *confidence.caveats(program, request.cluster)),
+        assumptions=(*request.cluster.assumptions, *confidence.assumptions(program, request.cluster)),
         timeline=tuple(tuple(map(_rounded, events)) for events in simulation.timeline),
     )
     decisions = (profile.id, request.cluster, graph.batch_size, program.rows, plan.schedule, assignment.savers, exact)
-    return replace(plan, id=records.digest([decisions, assignment.meshes, layers]))
+    return replace(plan, id=records.digest([decisions, plan.attention, assignment.meshes, layers]))
 
 
 def _has_local_statistics(program: Program) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from whale.errors import InputError
 from whale.ir.graph import Graph, Update
@@ -24,6 +25,13 @@ class Profiler:
         self._batch_size = batch_size
         sizes = [size for tensor in (*model.weights, *tensors_of(spec)) for size in tensor.shape if size]
         self._primes = [prime for prime in _PRIMES if all(size % prime for size in sizes)][:3]
+
+    @property
+    def jit_compile(self) -> bool | None:
+        """Whether the model asks for XLA. Without a GPU, Keras turns "auto" into False, which then says nothing."""
+        return (
+            bool(self._model.jit_compile) if tf.config.list_physical_devices("GPU") else self._model.jit_compile or None
+        )
 
     def probe(self) -> Graph | None:
         """Trace at a prime batch size; None if the model works only at its own."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from whale.costmodel.runtimes import RuntimeSpec, load_runtime, runtime_of_plan
 from whale.errors import InputError
 from whale.inputs.clusters import load_cluster
 from whale.inputs.files import read_json
@@ -16,7 +18,8 @@ from whale.ir.plan import Plan
 from whale.ir.profile import Profile
 from whale.planner.planning import Planner
 from whale.planner.report import Request
-from whale.service.profiles import Profiled, profile_of
+from whale.service.calibration import for_pricing
+from whale.service.profiles import Profiled, precision_of, profile_of
 from whale.service.progress import report
 from whale.store import queries
 
@@ -32,9 +35,14 @@ def profile(
     batch_size: int | None = None,
     seq_len: int | None = None,
     precision: str | None = None,
+    attention: str | None = None,
+    measure: bool = False,
 ) -> Profile:
-    """Capture a model's ops with their FLOPs, bytes and shapes, and store them. No weight is allocated."""
-    return profile_of(model, data, batch_size, seq_len, precision).profile
+    """Capture a model's ops with their FLOPs, bytes and shapes, and store them. No weight is allocated.
+
+    With `measure`, each distinct op is timed on this machine's device, for later estimates.
+    """
+    return profile_of(model, data, batch_size, seq_len, precision, attention, measure).profile
 
 
 def plan(
@@ -45,6 +53,8 @@ def plan(
     batch_size: int | None = None,
     seq_len: int | None = None,
     precision: str | None = None,
+    attention: str | None = None,
+    runtime: RuntimeSpec | None = None,
     strategy: StrategySpec | None = None,
     local_batch_norm: bool = False,
     time_limit: float | None = None,
@@ -52,8 +62,8 @@ def plan(
     """Find the fastest plan that fits. The keys of `strategy` are pins. Raises `NoFitError` when none fits."""
     if time_limit is not None and not time_limit > 0:
         raise InputError(f"--time-limit must be more than 0 seconds, not {time_limit}.")
-    devices, pins = load_cluster(cluster), read_strategy(strategy)
-    profiled = profile_of(model, data, batch_size, seq_len, precision)
+    devices, pins = with_runtime(load_cluster(cluster), runtime), read_strategy(strategy)
+    profiled = profile_of(model, data, batch_size, seq_len, precision, attention)
     return stored(planner_for(profiled, devices, local_batch_norm, pins.layer_pins).find(pins, time_limit))
 
 
@@ -65,30 +75,39 @@ def estimate(
     batch_size: int | None = None,
     seq_len: int | None = None,
     precision: str | None = None,
+    attention: str | None = None,
+    runtime: RuntimeSpec | None = None,
     strategy: StrategySpec | None = None,
     plan: PlanSpec | None = None,
     local_batch_norm: bool = False,
 ) -> Plan:
     """Price a strategy, whose missing keys are off, or a plan. One that does not fit has `estimate.fits` false."""
     choice, devices = read_choice(strategy, plan, cluster)
+    devices = with_runtime(devices, runtime)
     if choice is None:
         raise InputError("There is nothing to estimate. Pass --strategy or --plan, or search with `whale plan`.")
     if isinstance(choice, Plan) and data is None:
         batch_size = choice.batch_size if batch_size is None else batch_size
         seq_len = choice.seq_len if seq_len is None else seq_len
-    return priced(choice, profile_of(model, data, batch_size, seq_len, precision), devices, local_batch_norm)
+    if isinstance(choice, Plan):
+        precision, attention = precision or precision_of(choice, model), attention or choice.attention
+    return priced(choice, profile_of(model, data, batch_size, seq_len, precision, attention), devices, local_batch_norm)
+
+
+def with_runtime(cluster: Cluster, runtime: RuntimeSpec | None) -> Cluster:
+    return cluster if runtime is None else replace(cluster, runtime=load_runtime(runtime))
 
 
 def read_choice(
     strategy: StrategySpec | None, plan: PlanSpec | None, cluster: ClusterSpec | None
 ) -> tuple[Strategy | Plan | None, Cluster]:
-    """Without a cluster, a plan keeps its own and a strategy gets this machine."""
+    """Without a cluster, a plan keeps its own and a strategy gets this machine. A plan keeps its runtime."""
     if plan is None:
         return None if strategy is None else read_strategy(strategy), load_cluster(cluster or "local")
     if strategy is not None:
         raise InputError("A plan already holds a strategy. Pass only one of --strategy and --plan.")
     found = read_plan(plan)
-    return found, load_cluster(cluster) if cluster else found.cluster
+    return found, replace(load_cluster(cluster) if cluster else found.cluster, runtime=runtime_of_plan(found))
 
 
 def read_plan(given: PlanSpec) -> Plan:
@@ -110,7 +129,7 @@ def priced(choice: Strategy | Plan, profiled: Profiled, cluster: Cluster, local_
 def planner_for(
     profiled: Profiled, cluster: Cluster, local_batch_norm: bool, pins: tuple[LayerPin, ...] = ()
 ) -> Planner:
-    found = profiled.profile
+    found, cluster = for_pricing(profiled.profile, cluster)
     batch_size = profiled.batch_size or (found.graph.batch_size if found.fixed_batch else None)
     if batch_size is None:
         raise InputError("A plan needs the global batch size. Pass --batch-size, or --data.")

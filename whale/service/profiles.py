@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from whale.costmodel.attention import find_attention
 from whale.errors import InputError
 from whale.inputs.configs import read_architecture
 from whale.inputs.models import Buildable, Config, StoredProfile, classify
 from whale.ir import records
+from whale.ir.plan import Plan
 from whale.ir.profile import Profile
+from whale.service.calibration import measure_ops
 from whale.service.progress import report
 from whale.store import queries
 
@@ -27,6 +30,7 @@ class Profiled:
     profile: Profile
     batch_size: int | None
     reused: bool
+    measured: str | None = None  # what was timed, in words
 
 
 def check_counts(**counts: object) -> None:
@@ -39,12 +43,39 @@ def check_counts(**counts: object) -> None:
             )
 
 
+def precision_of(plan: Plan, model: object) -> str | None:
+    """The precision at which a plan was made, for a model that takes one."""
+    return plan.precision if isinstance(classify(model, None), Config) else None
+
+
 def profile_of(
-    model: object, data: Any, batch_size: int | None, seq_len: int | None, precision: str | None
+    model: object,
+    data: Any,
+    batch_size: int | None,
+    seq_len: int | None,
+    precision: str | None,
+    attention: str | None = None,
+    measure: bool = False,
+) -> Profiled:
+    if attention not in (None, "standard", "flash"):
+        raise InputError(f"Unknown attention {attention!r}. Use standard or flash.")
+    profiled = _profile_of(model, data, batch_size, seq_len, precision, measure)
+    found = profiled.profile
+    if attention in (None, found.attention):
+        return profiled
+    if not find_attention(found.graph):
+        raise InputError(f"{found.name} has no attention for a flash kernel to replace. Leave --attention out.")
+    return replace(profiled, profile=found.with_kernels(found.graph.fusion, attention == "flash"))
+
+
+def _profile_of(
+    model: object, data: Any, batch_size: int | None, seq_len: int | None, precision: str | None, measure: bool
 ) -> Profiled:
     check_counts(batch_size=batch_size, seq_len=seq_len)
     batch_size, seq_len = batch_size and int(batch_size), seq_len and int(seq_len)
     source = classify(model, precision)
+    if measure and isinstance(source, Profile | StoredProfile):
+        raise InputError("A profile holds no kernels to time. Give --measure the model itself.")
     batches = open_data(data, batch_size, seq_len) if data is not None else None
     batch_size = batches.batch_size if batches else batch_size
     if isinstance(source, StoredProfile):
@@ -53,7 +84,9 @@ def profile_of(
             raise InputError(f"No stored profile has the id {source.id}. Check WHALE_HOME, or profile the model.")
         source = stored
     if not isinstance(source, Profile):
-        return profile_source(source, None, batches and batches.spec, batch_size, seq_len)
+        spec = batches and batches.spec
+        profiled = profile_source(source, None, spec, batch_size, seq_len)
+        return replace(profiled, measured=measure_ops(source, spec, batch_size, seq_len)) if measure else profiled
     length = seq_len or (batches and batches.seq_len)
     if length and length != source.seq_len and (seq_len or source.seq_len):
         raise InputError(f"The profile is for a length of {source.seq_len}, not {length}. Profile the model again.")
@@ -95,18 +128,20 @@ def profile_source(source: Buildable, built: Any, spec: Any, batch_size: int | N
     name, profiler = describe(source), Profiler(model, spec, batch_size)
     report(f"Tracing {name}")
     graph = profiler.probe()
+    jit_compile = None if isinstance(source, Config) else profiler.jit_compile
     if graph and not key:
-        key = _key(name, records.to_json(graph))
+        key = _key(name, records.to_json(graph), jit_compile)
         if stored := queries.load_profile(key):
             return Profiled(stored, batch_size, reused=True)
     if not isinstance(source, Config):  # a config's graph is known to scale with the batch
         report(f"Checking how {name} scales with the batch")
         graph = profiler.confirm(graph)
     if graph and key:
-        profile = Profile(key, name, graph, False, length_of(spec))
+        profile = Profile(key, name, graph, False, length_of(spec), jit_compile=jit_compile)
     else:
         graph = profiler.fixed()
-        profile = Profile(_key(name, records.to_json(graph), "fixed"), name, graph, True, length_of(spec))
+        key = _key(name, records.to_json(graph), jit_compile, "fixed")
+        profile = Profile(key, name, graph, True, length_of(spec), jit_compile=jit_compile)
     queries.save_profile(profile)
     return Profiled(profile, batch_size, reused=False)
 

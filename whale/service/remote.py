@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from whale.costmodel import runtimes
 from whale.errors import InputError
 from whale.inputs.clusters import load_cluster
 from whale.inputs.configs import PRESETS
@@ -19,7 +20,7 @@ from whale.ir.plan import Plan
 from whale.service import packing
 from whale.service.client import Client, Document
 from whale.service.plans import read_plan
-from whale.service.profiles import check_counts, profile_of
+from whale.service.profiles import check_counts, precision_of, profile_of
 from whale.service.progress import report
 from whale.service.runs import trainable
 from whale.store import queries
@@ -35,6 +36,8 @@ def estimate(model: str, cluster: str | None, *, plan: str | None, **options: An
     given = _plan(plan)
     if isinstance(given, dict) and options["data"] is None:
         options["seq_len"] = options["seq_len"] or given["seq_len"]
+    if isinstance(given, dict):
+        options["precision"] = options["precision"] or precision_of(Plan.from_dict(given), model)
     return _planned("/v1/estimates", model, cluster or (None if plan else "local"), plan=given, **options)
 
 
@@ -47,12 +50,16 @@ def _planned(
     batch_size: int | None,
     seq_len: int | None,
     precision: str | None,
+    runtime: str | None,
     **options: Any,
 ) -> Plan:
     client = Client()
     check_counts(batch_size=batch_size, seq_len=seq_len)
     read_strategy(options["strategy"])
     body = {"cluster": cluster and records.to_json(load_cluster(cluster)), **options}
+    if runtime is not None:
+        found = runtimes.load_runtime(runtime)
+        body["runtime"] = found.name if found.name in runtimes.RUNTIMES else records.to_json(found)
     client.get("/v1/plans", limit=1)  # a wrong address or token shows before the slow part
     if data is None and _is_known_there(model, precision):
         body |= {"model": model, "batch_size": batch_size, "seq_len": seq_len, "precision": precision}

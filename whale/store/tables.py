@@ -133,3 +133,35 @@ job_steps = sa.Table(
     sa.Column("step_time_s", sa.Double, nullable=False),
     sa.Column("samples_per_s", sa.Double, nullable=False),
 )
+
+# What `whale calibrate` found. Machines that share a database each have their own rows.
+calibrations = sa.Table(
+    "calibrations",
+    metadata,
+    sa.Column("machine", sa.String(16), primary_key=True),
+    sa.Column("device", sa.Text, primary_key=True),
+    sa.Column("created_at", sa.DateTime(timezone=True), nullable=False, index=True),
+    sa.Column("document", sa.JSON, nullable=False),  # a node with the measured rates
+)
+
+op_times = sa.Table(
+    "op_times",
+    metadata,
+    sa.Column("machine", sa.String(16), primary_key=True),
+    sa.Column("id", sa.String(16), primary_key=True),  # a digest of the device, the op and its size
+    sa.Column("created_at", sa.DateTime(timezone=True), nullable=False, index=True),
+    sa.Column("document", sa.JSON, nullable=False),
+)
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("machine", sa.String(16), nullable=False),
+    sa.Column("plan_id", sa.String(16), nullable=False),
+    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("strategy", sa.Text, nullable=False),
+    sa.Column("predicted_step_time_s", sa.Double, nullable=False),
+    sa.Column("measured_step_time_s", sa.Double, nullable=False),
+)

@@ -51,7 +51,7 @@ def get_request(id: Id) -> Response:
     return _response(id, found(requests.find(id), "request", id), 200)
 
 
-async def _answer(body: schemas.ProfileRequest, service: Service, wait_s: float) -> Response:
+async def _answer(body: schemas.ModelRequest, service: Service, wait_s: float) -> Response:
     # Not on the routes' threads, where a few large uploads would hold up the reads.
     ticket = await asyncio.to_thread(lambda: service.pool.submit(tasks.admit(body, service.machine.cluster).to_json()))
     if ticket.state.answer is None:

@@ -74,6 +74,7 @@ async def get_clusters(service: TheService) -> schemas.Clusters:
             link=entry.link_name,
             link_bytes_per_s=entry.link.bytes_per_s,
             network_bytes_per_s=entry.network.bytes_per_s,
+            sources=entry.sources,
         )
         for entry in CATALOGUE.values()
     ]

@@ -23,7 +23,7 @@ export async function planView({ id, query, signal }) {
   const charted = candidates.filter((candidate, index) => index === 0 || candidate.estimate.fits);
   const top = heading(
     `${model.name} on ${plan.cluster.name}`,
-    [h("b.strategy", strategy(plan.strategy)), " · ", h("span.id", plan.id)],
+    [h("b.strategy", strategy(plan.strategy)), ` · ${settingOf(plan)}`, h("span.id", plan.id)],
     h("a.button", { href: address("/plans", { picked: id }) }, "Compare with…"),
     h("a.button", { href: address("/new", { from: id }) }, "Try another strategy"),
     downloadButton("Download plan", path`plans/${id}`, `plan-${id}.json`),
@@ -61,16 +61,23 @@ export async function planView({ id, query, signal }) {
   ];
 }
 
+function settingOf(plan) {
+  const words = [plan.runtime, plan.precision, plan.attention === "flash" && "flash attention"];
+  return words.map((word) => (word ? `${word} · ` : "")).join("");
+}
+
 function stats(plan) {
   const { estimate, model } = plan;
   const cost = costs([withPrice(plan)]);
   const { peak_bytes: peak, capacity_bytes: capacity } = estimate.memory;
   const length = plan.seq_len ? `, length ${count(plan.seq_len)}` : "";
+  const range = (ends, format) => (ends ? `. Expect ${ends.map((end) => format(end)).join(" to ")}` : "");
+  const [times, sizes] = [range(estimate.step_time_range_s, seconds), range(estimate.peak_memory_range_bytes, size)];
   return h(
     "dl.stats",
-    stat("Predicted step time", seconds(estimate.step_time_s), `Batch ${count(plan.batch_size)}${length}`),
+    stat("Predicted step time", seconds(estimate.step_time_s), `Batch ${count(plan.batch_size)}${length}${times}`),
     stat("Predicted throughput", figure(estimate.samples_per_s), "Samples a second"),
-    stat("Predicted peak memory", size(peak), `${percent(peak / capacity)} of ${size(capacity)}`),
+    stat("Predicted peak memory", size(peak), `${percent(peak / capacity)} of ${size(capacity)}${sizes}`),
     stat(
       cost.name,
       cost.format(cost.values[0]),

@@ -7,6 +7,7 @@ import { parameters } from "../format.js";
 import { busy, card, choice, heading, notice, table } from "../widgets.js";
 
 const FILE = "file";
+const RUNTIMES = ["tensorflow", "xla", "megatron", "fsdp"];
 const MODES = {
   plans: {
     name: "Find the best plan",
@@ -97,6 +98,15 @@ function buildForm(presets, profiles, origin) {
     { name: "precision" },
     ["float32", "mixed_float16", "mixed_bfloat16"].map((p) => option(p)),
   );
+  const runtime = h(
+    "select",
+    { name: "runtime" },
+    option("", "What whale run would use"),
+    [...new Set([...RUNTIMES, origin?.runtime].filter(Boolean))].map((name) => option(name)),
+  );
+  runtime.value = origin?.runtime ?? "";
+  const attention = h("select", { name: "attention" }, option("standard"), option("flash"));
+  attention.value = origin?.attention ?? "standard";
   const modes = Object.fromEntries(Object.entries(MODES).map(([route, mode]) => [route, mode.name]));
   const strategy = h("input.code", { name: "strategy", placeholder: "dp=4,tp=2", spellcheck: "false" });
   return h(
@@ -110,6 +120,8 @@ function buildForm(presets, profiles, origin) {
       field("Global batch size", number("batch_size", { required: true, value: origin?.batch_size ?? 64 })),
       field("Sequence length", number("seq_len", { placeholder: "The model's own" })),
       field("Precision", precision),
+      field("Runtime", runtime),
+      field("Attention", attention),
       field("Time limit in seconds", number("time_limit", { placeholder: "The service's own" })),
     ),
     field("Strategy", strategy),
@@ -149,7 +161,8 @@ async function readForm(form, origin) {
   // A profile refuses any precision, and a file may be one, so the default goes unsaid.
   if (body.precision === "float32") delete body.precision;
   // A cluster from a file is not known to the service by its name.
-  if (origin && body.cluster === origin.cluster.name) body.cluster = origin.cluster;
+  if (origin && body.cluster === origin.cluster.name) body.cluster = { ...origin.cluster, runtime: null };
+  if (body.runtime && !RUNTIMES.includes(body.runtime)) body.runtime = origin.cluster.runtime;
   if (file) {
     try {
       body.model = JSON.parse(await file.text());

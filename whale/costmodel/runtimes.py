@@ -1,0 +1,110 @@
+"""The runtimes that Whale knows, and files that describe others."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+
+from whale.errors import InputError
+from whale.inputs.fields import Fields
+from whale.inputs.files import parse_json, read_text
+from whale.inputs.units import parse_size, parse_time
+from whale.inputs.yaml_text import parse_yaml
+from whale.ir import records
+from whale.ir.cluster import Cluster
+from whale.ir.plan import Plan
+from whale.ir.runtime import Runtime
+
+RuntimeSpec = str | os.PathLike[str] | Mapping[str, object]
+
+RUNTIMES = {
+    runtime.name: runtime
+    for runtime in (
+        Runtime("tensorflow"),
+        Runtime("xla", "compiler"),
+        Runtime("megatron", "library"),
+        Runtime("fsdp", "library"),
+    )
+}
+EXECUTED = ("tensorflow", "xla")  # by Whale's own executor
+
+
+def runtime_of(cluster: Cluster, jit_compile: bool | None = None) -> Runtime:
+    """The cluster's runtime, or else the one that `whale run` would use: like Keras, XLA on GPUs only."""
+    if cluster.runtime:
+        return cluster.runtime
+    on_gpus = all(group.device.kind == "gpu" for group in cluster.groups)
+    return RUNTIMES["xla" if (on_gpus if jit_compile is None else jit_compile) else "tensorflow"]
+
+
+def runtime_of_plan(plan: Plan) -> Runtime | None:
+    """A known runtime gets today's numbers, and not those that the plan was made with."""
+    return RUNTIMES.get(plan.runtime or "", plan.cluster.runtime)
+
+
+def require_executable(plan: Plan) -> None:
+    if plan.runtime not in (None, *EXECUTED):
+        raise InputError(
+            f"The plan was made for the {plan.runtime} runtime, and Whale trains with {' or '.join(EXECUTED)}, which "
+            "need other memory and time. Plan again without --runtime, or run the plan's strategy in that stack."
+        )
+    if plan.attention == "flash":
+        raise InputError(
+            "The plan counts on flash attention, which Keras does not have on TensorFlow. Plan again without "
+            "--attention flash."
+        )
+
+
+def load_runtime(spec: RuntimeSpec) -> Runtime:
+    """Read a name, a YAML or JSON file, or such a file's content."""
+    if isinstance(spec, Mapping):
+        return _from_content(spec, "The runtime")
+    if not isinstance(spec, str | os.PathLike):
+        raise InputError(f"{spec!r} is not a runtime. Give one of {', '.join(RUNTIMES)}, or a file.")
+    if not is_file(spec):
+        return named_runtime(str(spec))
+    where, text = f"The runtime file {spec}", read_text(spec, "runtime file")
+    return _from_content((parse_json if text.lstrip().startswith("{") else parse_yaml)(text, where), where)
+
+
+def is_file(spec: str | os.PathLike[str]) -> bool:
+    if not isinstance(spec, str):
+        return True
+    looks_so = "/" in spec or spec.lower().endswith((".yaml", ".yml", ".json")) or os.path.isfile(spec)
+    return looks_so and spec.strip().lower() not in RUNTIMES
+
+
+def named_runtime(name: str) -> Runtime:
+    key = name.strip().lower()
+    if key not in RUNTIMES:
+        guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(key[:50], RUNTIMES, n=1))
+        raise InputError(
+            f"Unknown runtime {name[:200]!r}.{guess} Give one of {', '.join(RUNTIMES)}, or describe another in a file."
+        )
+    return RUNTIMES[key]
+
+
+def _from_content(content: object, where: str) -> Runtime:
+    document = Fields(content, where)
+    document.only(("base", *(field.name for field in fields(Runtime))), {"runtime": "base", "like": "base"})
+    base = document.text("base", "tensorflow").lower()
+    if base not in RUNTIMES:
+        raise document.error("base", f"write one of {', '.join(RUNTIMES)}.")
+    values = asdict(RUNTIMES[base]) | {"name": f"custom {base}"}
+    values |= {key: _value(document, key, values[key]) for key in values if key in document}
+    if values["name"].lower() in RUNTIMES or not 0 < len(values["name"]) <= 100:
+        raise document.error("name", "give the runtime a short name of its own. `base` names the one it starts from.")
+    return records.from_json(Runtime, values, where)
+
+
+def _value(document: Fields, key: str, like: object) -> object:
+    if isinstance(like, str):
+        return document.text(key) if key == "name" else document.text(key).lower()
+    if isinstance(like, bool):
+        return document.flag(key, like)
+    given = document.get(key)
+    if isinstance(given, str) and given.strip()[-1:].isalpha() and key.endswith(("_s", "_bytes")):
+        return (parse_time if key.endswith("_s") else parse_size)(given, f"{document.where}: {key}")
+    return document.number(key)
