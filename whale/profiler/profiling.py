@@ -9,10 +9,11 @@ import keras
 import tensorflow as tf
 
 from whale.errors import InputError
+from whale.inputs.architecture import Architecture
 from whale.ir.graph import Graph, Update
 from whale.ir.structure import Structure
-from whale.profiler import optimizer
-from whale.profiler.batches import resized, tensors_of
+from whale.profiler import depth, keras_internals, optimizer, zoo
+from whale.profiler.batches import resized, spec_from_model, tensors_of
 from whale.profiler.trace import Trace, trace_model
 
 # A prime batch size marks every size that grows with the batch. A second and third show that it is no accident.
@@ -62,6 +63,18 @@ class Profiler:
 
     def _graph(self, batch_size: int) -> Graph:
         return _with_updates(self._model, trace_model(self._model, resized(self._spec, batch_size)))
+
+
+def deep_graph(architecture: Architecture, precision: str) -> Graph | None:
+    """A deep config's graph, from a trace of its first blocks. None where that would not be exact."""
+    if architecture.layers <= depth.TRACED_BLOCKS or 0 < len(architecture.full_attention_layers) < architecture.layers:
+        return None
+    if architecture.router_loss_weight:  # every block adds to the loss
+        return None
+    with keras_internals.fresh_names(), keras_internals.without_allocating():
+        model = zoo.build(replace(architecture, layers=depth.TRACED_BLOCKS), precision)
+    graph = Profiler(model, spec_from_model(model, architecture.seq_len), None).probe()
+    return graph and depth.deepen(graph, architecture.layers)
 
 
 def _outline(graph: Graph) -> object:

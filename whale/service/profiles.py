@@ -116,6 +116,13 @@ def profile_source(source: Buildable, built: Any, spec: Any, batch_size: int | N
         key, seq_len = _key(records.to_json(architecture), source.precision), architecture.seq_len
         if stored := queries.load_profile(key):
             return Profiled(stored, batch_size, reused=True)
+        report(f"Tracing {architecture.name}")
+        from whale.profiler.profiling import deep_graph
+
+        if graph := deep_graph(architecture, source.precision):
+            profile = Profile(key, architecture.name, graph, False, seq_len)
+            queries.save_profile(profile)
+            return Profiled(profile, batch_size, reused=False)
 
     report("Building the model")
     from whale.profiler.batches import length_of, spec_from_model, tensors_of
