@@ -82,5 +82,6 @@ def sparse_rows(programs: Sequence[Program], lookup: int) -> Rows:
     length = 0
     for program, count in Counter(programs if home.row_dim is not None else [first]).items():
         ids_home = program.compute(lookup).homes[1]
-        length += count * elements(largest_shard(program.shape(ids, ids_home), ids_home.layout, mesh_shape))
+        shape, shares = program.shape(ids, ids_home), first.meshes[home.stage].shares
+        length += count * elements(largest_shard(shape, ids_home.layout, mesh_shape, shares))
     return Rows(home.stage, layout, length, ways)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
+from math import prod
 from typing import Literal, NamedTuple
 
-from whale.ir.graph import UNKNOWN, Shape
+from whale.ir.graph import UNKNOWN, Shape, elements
 
 Box = tuple[tuple[int, int], ...]  # start and stop in each dim
 
@@ -22,12 +24,21 @@ class Placement(NamedTuple):
 REPLICATED = Placement("replicated")
 PARTIAL = Placement("partial")
 Layout = tuple[Placement, ...]  # by mesh axis
+Shares = tuple[tuple[int, ...], ...]  # by mesh axis, a weight for each of its positions; empty for an even split
 
 
 @dataclass(frozen=True)
 class Mesh:
     devices: tuple[int, ...]  # the last axis varies fastest
     shape: Shape
+    shares: Shares = ()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.devices, self.shape, self.shares))
 
     @cached_property
     def coordinates(self) -> list[tuple[int, ...]]:
@@ -55,17 +66,39 @@ def axes_of(layout: Layout, placement: Placement, mesh_shape: Shape) -> tuple[in
     return tuple(axis for axis, found in enumerate(layout) if found == placement and mesh_shape[axis] > 1)
 
 
+@lru_cache(maxsize=1 << 12)
+def apportion(total: int, weights: tuple[int, ...], least: int = 1) -> tuple[int, ...]:
+    """Divide `total` so that the largest count for a unit of weight is smallest, with `least` each if that can be."""
+    least = min(least, total // len(weights))
+    spare, whole = total - least * len(weights), sum(weights)
+    counts = [max(least, spare * weight // whole) for weight in weights]
+    queue = [((count + 1) / weight, at) for at, (count, weight) in enumerate(zip(counts, weights, strict=True))]
+    heapq.heapify(queue)
+    for _ in range(total - sum(counts)):
+        at = queue[0][1]
+        counts[at] += 1
+        heapq.heapreplace(queue, ((counts[at] + 1) / weights[at], at))
+    return tuple(counts)
+
+
 @lru_cache(maxsize=1 << 16)
-def box(shape: Shape, layout: Layout, mesh_shape: Shape, place: tuple[int, ...]) -> Box:
+def box(shape: Shape, layout: Layout, mesh_shape: Shape, place: tuple[int, ...], shares: Shares = ()) -> Box:
     """Return the part of a tensor that one device holds. Earlier devices take the spare parts of an uneven split."""
     bounds = [(0, size) for size in shape]
-    for placement, size, coordinate in zip(layout, mesh_shape, place, strict=True):
-        if placement.kind == "sharded":
-            start, stop = bounds[placement.dim]
-            part = shape[placement.dim] // placement.parts
+    for axis, (placement, size, coordinate) in enumerate(zip(layout, mesh_shape, place, strict=True)):
+        if placement.kind != "sharded":
+            continue
+        start, stop = bounds[placement.dim]
+        part = shape[placement.dim] // placement.parts
+        if shares and shares[axis]:
+            # Later axes that split the same dim must still find a part for each of their devices.
+            inner = prod(mesh_shape[later] for later in range(axis + 1, len(layout)) if layout[later] == placement)
+            counts = apportion((stop - start) // part, shares[axis], inner)
+            before, own = sum(counts[:coordinate]), counts[coordinate]
+        else:
             each, spare = divmod((stop - start) // part, size)
-            start += part * (each * coordinate + min(coordinate, spare))
-            bounds[placement.dim] = (start, start + part * (each + (coordinate < spare)))
+            before, own = each * coordinate + min(coordinate, spare), each + (coordinate < spare)
+        bounds[placement.dim] = (start + part * before, start + part * (before + own))
     return tuple(bounds)
 
 
@@ -74,12 +107,20 @@ def extent(bounds: Box) -> Shape:
 
 
 @lru_cache(maxsize=1 << 16)
-def largest_shard(shape: Shape, layout: Layout, mesh_shape: Shape) -> Shape:
-    return extent(box(shape, layout, mesh_shape, (0,) * len(mesh_shape)))
+def shard(shape: Shape, layout: Layout, mesh_shape: Shape, place: tuple[int, ...], shares: Shares = ()) -> Shape:
+    return extent(box(shape, layout, mesh_shape, place, shares))
+
+
+@lru_cache(maxsize=1 << 16)
+def largest_shard(shape: Shape, layout: Layout, mesh_shape: Shape, shares: Shares = ()) -> Shape:
+    if not shares:
+        return shard(shape, layout, mesh_shape, (0,) * len(mesh_shape))
+    shards = (shard(shape, layout, mesh_shape, place, shares) for place in product(*map(range, mesh_shape)))
+    return max(shards, key=elements)
 
 
 def boxes(shape: Shape, layout: Layout, mesh: Mesh) -> list[Box]:
-    return [box(shape, layout, mesh.shape, place) for place in mesh.coordinates]
+    return [box(shape, layout, mesh.shape, place, mesh.shares) for place in mesh.coordinates]
 
 
 class Piece(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from whale.errors import InputError
 from whale.ir.dimensions import Dim
 from whale.ir.graph import Shape, elements
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move, Split, bridge, on_host, place
-from whale.ir.layout import REPLICATED, Mesh, largest_shard, summed
+from whale.ir.layout import REPLICATED, Layout, Mesh, Placement, shard, summed
 from whale.ir.schedule import Schedule, ScheduleName, make_schedule
 from whale.ir.storage import Savers, Storage, store
 from whale.ir.structure import Structure
@@ -52,13 +53,24 @@ class Program:
 
     def __init__(self, structure: Structure, assignment: Assignment, rows: int, stored: Stored | None = None) -> None:
         self.structure, self.graph, self.assignment, self.rows = structure, structure.graph, assignment, rows
-        self.timing = structure.micro_batched if rows < self.graph.batch_size else structure.whole_batch
+        self.is_sliced = rows != self.graph.batch_size
+        self.timing = structure.micro_batched if self.is_sliced else structure.whole_batch
         self.axes = len(assignment.meshes[0].shape)
         self.meshes = {**dict(enumerate(assignment.meshes)), HOST: Mesh((HOST,), (1,) * self.axes)}
+        self._first = (0,) * self.axes
+        self._places: Mapping[int, tuple[int, ...]] = {}
         self._given = stored
         self._holders: dict[int, dict[int, Storage]] = {}
         self._computes: dict[int, Compute] = {}
         self._choices: dict[int, tuple[Dim | str | None, ...]] = {}
+
+    def on(self, stage: int, rank: int) -> Program:
+        """The same program, with the sizes of a stage's shards taken on this rank of its mesh, and not the first."""
+        if not rank and not self._places:
+            return self
+        seen = copy.copy(self)
+        seen._places = {stage: self.meshes[stage].coordinates[rank]}
+        return seen
 
     def stage_of(self, op: int) -> int:
         if op in self.timing.host_ops:
@@ -73,10 +85,24 @@ class Program:
         dim = home.row_dim
         return (*shape[:dim], shape[dim] // self.graph.batch_size * self.rows, *shape[dim + 1 :])
 
+    def shard_shape(self, tensor: int, home: Home) -> Shape:
+        """What one device holds: the first, which has the most of an even split, unless `on` named another."""
+        return self._shard(self.shape(tensor, home), home.layout, home.stage)
+
     def shard_bytes(self, tensor: int, home: Home) -> int:
-        """The bytes of the tensor on the device that has the most of it."""
-        shard = largest_shard(self.shape(tensor, home), home.layout, self.meshes[home.stage].shape)
-        return elements(shard) * self.graph.tensors[tensor].item_bytes
+        return elements(self.shard_shape(tensor, home)) * self.graph.tensors[tensor].item_bytes
+
+    def share(self, compute: Compute) -> float:
+        """The part of an op's work that the same device does in one micro-batch."""
+        share = self.rows / self.graph.batch_size if compute.op in self.timing.factors else 1.0
+        for split in set(filter(None, compute.splits)):
+            layout = tuple(Placement("sharded", 0, split.parts) if at == split else REPLICATED for at in compute.splits)
+            share *= self._shard((split.parts,), layout, compute.homes[-1].stage)[0] / split.parts
+        return share
+
+    def _shard(self, shape: Shape, layout: Layout, stage: int) -> Shape:
+        mesh = self.meshes[stage]
+        return shard(shape, layout, mesh.shape, self._places.get(stage, self._first), mesh.shares)
 
     def compute(self, index: int) -> Compute:
         if index not in self._computes:
@@ -121,7 +147,7 @@ class Program:
             name = structure.dimensions.classes[index][factor]
             parts = structure.dimensions.parts[name]
             is_sliced = self.timing.factors.get(index, factor) == factor
-            if name == structure.batch and self.rows < self.graph.batch_size:
+            if name == structure.batch and self.is_sliced:
                 parts = self.rows if is_sliced else 1
             # Replicas beyond the number of samples stay idle, unless each needs samples for statistics of its own.
             may_idle = name == structure.batch and is_sliced and not structure.local_statistics
