@@ -19,7 +19,7 @@ ROUNDS, STEPS = 5, 4
 
 def step_times(model: keras.Model, data: object) -> list[float]:
     marks: list[float] = []
-    timer = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: marks.append(time.perf_counter()))
+    timer = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: marks.append(time.perf_counter()))
     model.fit(data, steps_per_epoch=STEPS + 1, callbacks=[timer], verbose=0, shuffle=False)
     return [after - before for before, after in itertools.pairwise(marks)]
 

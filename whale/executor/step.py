@@ -59,8 +59,14 @@ class Step:
         self.end = builder.build()
         with tf.device(HOST_DEVICE):
             self._first_rows = [tf.constant(row, tf.int64) for row in accumulate(sizes[:-1], initial=0)]
+        # With nothing to schedule, the routines become one function. Its kernels then reuse their inputs' memory,
+        # and a weight's update need not wait for the other gradients.
+        self._whole = tf.function(self._run, autograph=False) if len(sizes) == len(stages) == 1 else self._run
 
     def __call__(self, tensors: Sequence[tf.Tensor], loss_scale: tf.Tensor | None) -> Values:
+        return self._whole(tensors, loss_scale)
+
+    def _run(self, tensors: Sequence[tf.Tensor], loss_scale: tf.Tensor | None) -> Values:
         shared: Values = {("host", number): t for number, t in zip(self.program.graph.inputs, tensors, strict=True)}
         shared[LOSS_SCALE] = loss_scale
         shared.update(self.start(shared))
