@@ -3,7 +3,7 @@ PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo python
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-postgres test-slow lint setup lock
+.PHONY: demo test test-postgres test-gpu test-slow lint setup lock
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,12 @@ test: $(INSTALLED)
 # The same tests, with those that need PostgreSQL run on a temporary server.
 test-postgres: $(INSTALLED)
 	.ci/with-postgres $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# The parity tests on this machine's GPUs. Those whose plan needs more GPUs than there are skip.
+test-gpu: $(INSTALLED)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock -e ".[gpu]"
+	WHALE_TEST_GPU=1 $(BIN)/python -m pytest -m "slow or not slow" tests/test_parity.py tests/test_scenarios.py \
+		tests/test_random_plans.py tests/test_real_architectures.py $(PYTEST_ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)

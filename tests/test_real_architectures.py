@@ -9,7 +9,7 @@ from keras import layers
 
 from tests import models
 from tests.models import batches, integers, normal
-from tests.parity import assert_parity
+from tests.parity import SEED, assert_parity
 
 pytestmark = pytest.mark.slow
 HYBRID = "dp=2,tp=2,pp=2,micro_batch_size=2"
@@ -60,12 +60,23 @@ def test_keras_hub_vit():
     assert_parity(build, models.cnn_data, HYBRID)
 
 
-@pytest.mark.parametrize("name", ["ResNet50", "EfficientNetB0"])
-def test_keras_applications(name):
+@pytest.mark.parametrize(("name", "last_norm"), [("ResNet50", "_3_bn"), ("EfficientNetB0", "_project_bn")])
+def test_keras_applications(name, last_norm):
     def build():
         body = getattr(keras.applications, name)(weights=None, input_shape=(64, 64, 3), classes=7)
-        # At its start such a network is chaotic: larger steps make stock Keras disagree with itself.
-        body.compile(keras.optimizers.SGD(1e-7, momentum=0.9), "sparse_categorical_crossentropy")
+        # With residual branches at full strength such a network starts chaotic, and stock Keras disagrees with itself.
+        for layer in body.layers:
+            if layer.name.endswith(last_norm):
+                layer.gamma.assign(np.full(layer.gamma.shape, 0.05, "float32"))
+        body.compile(keras.optimizers.SGD(1e-4, momentum=0.9), "sparse_categorical_crossentropy")
         return body
 
-    assert_parity(build, lambda: batches(normal(40, 64, 64, 3), integers(7, 40), batch=8), "dp=2,pp=2,zero=1")
+    def data():
+        return batches(normal(40, 64, 64, 3), integers(7, 40), batch=8)
+
+    run = assert_parity(build, data, "dp=2,pp=2,zero=1")
+    keras.utils.set_random_seed(SEED)
+    pairs = zip(run.model.trainable_weights, build().trainable_weights, strict=True)
+    moved = [np.abs(ours.numpy() - first.numpy()).max() for ours, first in pairs if "kernel" in ours.path]
+    print("MOVED", np.percentile(moved, [0, 10, 50, 90, 100]))
+    assert np.median(moved) > 1e-4, "the steps are too small for the tolerance to notice a wrong gradient"

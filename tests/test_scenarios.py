@@ -12,6 +12,8 @@ import whale
 from tests import models
 from tests.models import batches, biased, compiled, integers, normal
 from tests.parity import assert_parity
+from whale.executor import trainer
+from whale.executor.step import Step
 
 HYBRID = "dp=2,tp=2,pp=2,micro_batch_size=2"
 NO_MICRO_BATCHES = "dp=3,tp=2"
@@ -99,8 +101,54 @@ def test_norms_cover_whole_variables_and_sparse_gradients_act_as_in_keras(name):
     assert_parity(partial(recommender, OPTIMIZERS[name]), repeated_ids, HYBRID)
 
 
-def test_a_large_table_with_repeated_ids():
-    assert_parity(partial(recommender, models.adam, 100_000), repeated_ids, "dp=3,tp=2,micro_batch_size=2")
+def test_a_table_of_a_million_rows_with_repeated_ids_exchanges_only_those_rows():
+    run = assert_parity(partial(recommender, models.adam, 1_000_000), repeated_ids, "dp=3,tp=2,micro_batch_size=2")
+    assert run.plan.estimate.memory.gradient_bytes < 10_000
+    assert max(device.weight_bytes for device in run.devices) < 0.51 * 4 * run.model.count_params()
+
+
+def test_lora_keeps_optimizer_state_for_its_adapters_alone():
+    def build():
+        inputs = keras.Input((6,))
+        adapted = [layers.Dense(width, "tanh", lora_rank=2, **biased()) for width in (12, 9)]
+        x = adapted[1](adapted[0](inputs))
+        return compiled(inputs, layers.Dense(5, trainable=False)(x), partial(keras.optimizers.Adam, 1e-2))
+
+    assert_parity(build, models.mlp_data, HYBRID)
+    run = assert_parity(build, models.mlp_data, "pp=2")
+    trained = sum(np.prod(weight.shape) for weight in run.model.trainable_weights)
+    assert sum(device.optimizer_bytes for device in run.devices) == 2 * 4 * trained
+    assert sum(stage.estimate.memory.optimizer_bytes for stage in run.plan.stages) == 2 * 4 * trained
+
+
+@pytest.mark.parametrize(("batch", "strategy"), [(10, "dp=4"), (1, "tp=2")])
+def test_the_global_batch_stays_as_it_is_when_the_devices_do_not_divide_it(batch, strategy):
+    data = partial(batches, normal(50, 6), integers(5, 50), batch=batch)
+    assert assert_parity(models.mlp, data, strategy).plan.batch_size == batch
+
+
+def test_seven_blocks_on_three_stages_place_each_layer_once():
+    run = assert_parity(partial(models.transformer, blocks=7), models.transformer_data, "pp=3,micro_batch_size=5")
+    names = [layer.name for stage in run.plan.stages for layer in stage.layers]
+    assert len(names) == len(set(names))
+    assert sum(device.weight_bytes for device in run.devices) == 4 * (run.model.count_params() + 31 * 16)
+
+
+def test_a_keras_mask_is_used_two_stages_later():
+    def build():
+        tokens = keras.Input((8,), dtype="int32")
+        with whale.stage():
+            x = layers.Embedding(11, 6, mask_zero=True)(tokens)
+        with whale.stage():
+            x = layers.Dense(8, activation="tanh", **biased())(x)
+        with whale.stage():
+            return compiled(tokens, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
+
+    def data():
+        tokens = (integers(10, 50, 8) + 1) * (np.arange(8) <= integers(8, 50, 1))
+        return batches(tokens.astype("int32"), integers(3, 50, seed=2))
+
+    assert len(assert_parity(build, data, None, "local:3").plan.stages) == 3
 
 
 def test_weights_excluded_from_decay():
@@ -261,14 +309,18 @@ def test_a_last_batch_smaller_than_the_replicas_and_a_seeded_shuffle():
     assert_parity(around(partial(layers.Dropout, 0.3)), data, "dp=4,tp=2,micro_batch_size=2")
 
 
-def test_lengths_that_change_from_batch_to_batch():
+def test_lengths_that_change_from_batch_to_batch_are_each_traced_once(monkeypatch):
     def data():
-        found = [(integers(31, 3 if n == 5 else 1, n), integers(31, 3 if n == 5 else 1, n, seed=n)) for n in (5, 9, 2)]
+        shapes = [(3, 8), (1, 31), (3, 5), (2, 64)]
+        found = [(integers(31, *shape), integers(31, *shape, seed=2)) for shape in shapes]
         return tf.data.Dataset.from_generator(
             lambda: found, output_signature=(tf.TensorSpec((None, None), "int32"),) * 2
         )
 
-    assert_parity(partial(models.transformer, blocks=1, length=None), data, "dp=2,tp=2,pp=2")
+    built = []
+    monkeypatch.setattr(trainer, "Step", lambda *arguments: built.append(1) or Step(*arguments))
+    assert_parity(partial(models.transformer, blocks=1, length=None), data, "dp=2,pp=2")
+    assert len(built) == 4  # for five steps
 
 
 def test_dictionary_inputs_two_losses_and_a_layer_called_twice():
@@ -350,6 +402,24 @@ def test_an_overflow_skips_the_step_on_every_device_and_halves_the_scale():
     for ours, initial in zip(run.model.get_weights(), build().get_weights(), strict=True):
         np.testing.assert_array_equal(ours, initial)
     assert float(run.model.optimizer.dynamic_scale.numpy()) == 2.0**27
+
+
+def test_an_overflow_on_one_device_skips_the_step_on_all():
+    def build():
+        inputs = keras.Input((6,))
+        x = layers.Dense(5, dtype="mixed_float16")(layers.Dense(12, dtype="mixed_float16")(inputs))
+        return compiled(inputs, x, lambda: keras.optimizers.LossScaleOptimizer(models.sgd(), initial_scale=4.0))
+
+    x = normal(8, 6)
+    x[7] = 1e6  # beyond float16, in the last replica's share
+    model = whale.parallelize(build, "local:4", strategy="dp=4")
+    before = model.get_weights()
+    model.train_on_batch(x, integers(5, 8))
+    for ours, initial in zip(model.get_weights(), before, strict=True):
+        np.testing.assert_array_equal(ours, initial)
+    assert float(model.keras_model.optimizer.dynamic_scale.numpy()) == 2.0
+    model.train_on_batch(normal(8, 6), integers(5, 8))
+    assert all(np.isfinite(a).all() and (a != b).any() for a, b in zip(model.get_weights(), before, strict=True))
 
 
 def test_loss_scaling_in_float32_has_parity():
