@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from whale.ir.graph import Graph, elements
@@ -15,9 +16,9 @@ class Attention(NamedTuple):
     causal: bool
 
 
-def find_attention(graph: Graph) -> list[Attention]:
-    found = (_around(graph, index) for index, op in enumerate(graph.ops) if op.type == "Softmax")
-    return [attention for attention in found if attention]
+def find_attention(graph: Graph, ops: range) -> Iterator[Attention]:
+    found = (_around(graph, index) for index in ops if graph.ops[index].type == "Softmax")
+    return (attention for attention in found if attention and attention.scores in ops and attention.mix in ops)
 
 
 def _around(graph: Graph, softmax: int) -> Attention | None:

@@ -1,94 +1,111 @@
-"""What a mesh's devices and links can do: a roofline for kernels, and latency and bandwidth for collectives."""
+"""What a device of a mesh, and the mesh's links, can do under a runtime."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
-from math import ceil, log2, prod
+from functools import cached_property, lru_cache
+from math import prod
 
+from whale.costmodel import kernels
+from whale.costmodel.collectives import Kind, Topology, collective_s, topology
+from whale.costmodel.measured import MeasuredOps
+from whale.costmodel.runtimes import runtime_of
 from whale.ir.cluster import Cluster, Link
 from whale.ir.layout import Mesh
 
-# Measured: medians over the large kernels and collectives of the published timings that docs/cost-model.md credits.
-PRODUCT_EFFICIENCY = 0.70
-MEMORY_EFFICIENCY = 0.82
-LINK_EFFICIENCY = 0.72
 # Assumed.
-LAUNCH_S = {"gpu": 8e-6, "cpu": 6e-6}  # to dispatch one kernel from TensorFlow's executor
-CALL_S = 3e-4  # to call one routine from Python
+CALL_S = 3e-4  # to call one routine from Python, on a CPU
+CPU_LAUNCH_S = 6e-6  # for TensorFlow's executor to dispatch one kernel
 HOST_LINK_BYTES_PER_S = 12e9  # between the host and one device
 HOST_MEMORY_BYTES_PER_S = 10e9  # one device's share, for an offloaded update
-RESERVE_BYTES = {"gpu": 2**30, "cpu": 0}  # CUDA's context, and the workspaces of cuDNN and NCCL
 
 
 class Site:
-    """One stage's mesh. Its devices work in step, so the slowest sets the pace and the smallest the capacity."""
+    """One device of a stage's mesh, with the links of the whole mesh."""
 
-    def __init__(self, cluster: Cluster, mesh: Mesh, devices_used: int) -> None:
-        self.cluster, self.mesh = cluster, mesh
-        groups = list({id(group): group for group in map(cluster.group_of, mesh.devices)}.values())
-        devices = [group.device for group in groups]
-        speed = min(g.shared_cores / min(devices_used, g.devices) if g.shared_cores else 1.0 for g in groups)
-        self.kind = (tuple(devices), speed, mesh.shape)
-        self.overlaps = all(device.kind == "gpu" for device in devices)  # a CPU's copies take its own cores
-        self.capacity_bytes = min(device.memory_bytes for device in devices)
-        self.reserve_bytes = max(RESERVE_BYTES[device.kind] for device in devices)
-        self.launch_s = max(LAUNCH_S[device.kind] for device in devices) / min(speed, 1)
-        self._bytes_per_s = min(device.memory_bytes_per_s for device in devices) * MEMORY_EFFICIENCY * speed
-        scale = PRODUCT_EFFICIENCY * speed
-        self._flops_per_s = {
-            "float32": scale * min(device.float32_flops_per_s for device in devices),
-            "float16": scale * min(device.float16_flops_per_s for device in devices),
-            "bfloat16": scale * min(device.bfloat16_flops_per_s or device.float32_flops_per_s for device in devices),
-        }
-        self._links: dict[tuple[int, ...], Link] = {}
+    def __init__(self, cluster: Cluster, mesh: Mesh, devices_used: int, rank: int = 0) -> None:
+        self.cluster, self.mesh, self.runtime = cluster, mesh, runtime_of(cluster)
+        group, runtime = cluster.group_of(mesh.devices[rank]), self.runtime
+        self.device, self.on_gpu = group.device, group.device.kind == "gpu"
+        self.sharers = min(devices_used, group.devices) if group.shared_cores else 1
+        self.speed = group.shared_cores / self.sharers if group.shared_cores else 1.0
+        self.kind = (self.device, self.speed, mesh.shape)
+        self.overlaps = self.on_gpu  # a CPU's copies take its own cores
+        self.call_s = runtime.call_s if self.on_gpu else CALL_S
+        self.launch_s = runtime.launch_s if self.on_gpu else CPU_LAUNCH_S / min(self.speed, 1)
+        # The allocator's waste is charged to the capacity, so that the planner can add up plain tensors.
+        self.waste = 1 + runtime.fragmentation * self.on_gpu
+        self.usable_bytes = max(0, round(self.device.memory_bytes - runtime.headroom_bytes * self.on_gpu))
+        self.capacity_bytes = int(self.usable_bytes / self.waste)
+        self.reserve_bytes = int(runtime.reserve_bytes * self.on_gpu / self.waste)
+        self.product_factor, self.traffic_factor = 1 / self.speed, 1 / self.speed
+        if self.on_gpu:
+            self.product_factor = runtime.product_factor * kernels.chip_number(self.device, "sustained_factor")
+            self.traffic_factor = runtime.traffic_factor
+        self.priced: dict[object, tuple[float, float]] = {}  # for those who price tasks here
+        self._rates: dict[str, kernels.Rates] = {}
+        self._topologies: dict[tuple[int, ...], Topology] = {}
+
+    @cached_property
+    def measured(self) -> MeasuredOps:
+        return MeasuredOps(self.cluster.op_times, self.device)
+
+    def rates(self, dtype: str) -> kernels.Rates:
+        if dtype not in self._rates:
+            self._rates[dtype] = kernels.rates_of(self.device, dtype)
+        return self._rates[dtype]
 
     def roofline_s(self, flops: float, dtype: str, traffic_bytes: float) -> float:
-        rate = self._flops_per_s.get(dtype, self._flops_per_s["float32"])
-        return max(flops / rate, traffic_bytes / self._bytes_per_s)
+        """No kernel that does so much is priced lower, unless it is a convolution or was measured."""
+        rates, factor = self.rates(dtype), min(self.product_factor, self.traffic_factor)
+        return kernels.roofline_s(rates, flops, traffic_bytes) * factor * kernels.LEAST_CORRECTION["matrix"]
 
-    def kernels_s(self, kernels: int, flops: float, dtype: str, traffic_bytes: float) -> float:
-        return max(kernels * self.launch_s, self.roofline_s(flops, dtype, traffic_bytes)) if kernels else 0.0
+    def stream_s(self, count: float, traffic_bytes: float) -> float:
+        """The device's time for so many kernels that only pass over memory."""
+        rates = self.rates("float32")
+        return count * (rates.floor_s or self.launch_s) + traffic_bytes / rates.bytes_per_s * self.traffic_factor
 
     def ways(self, axes: Sequence[int]) -> int:
         return prod(self.mesh.shape[axis] for axis in axes)
 
     def all_reduce_s(self, size_bytes: float, axes: tuple[int, ...]) -> float:
-        return 2 * self.all_gather_s(size_bytes, axes)
+        return self.collective_s("all_reduce", size_bytes, axes)
 
     def all_gather_s(self, whole_bytes: float, axes: tuple[int, ...]) -> float:
-        """A ring's bandwidth and a tree's latency. A reduce-scatter costs the same, and an all-to-all of this size."""
-        ways = self.ways(axes)
-        if ways == 1:
+        return self.collective_s("all_gather", whole_bytes, axes)
+
+    def collective_s(self, kind: Kind, size_bytes: float, axes: tuple[int, ...]) -> float:
+        if self.ways(axes) == 1:
             return 0.0
-        link = self._link_along(axes)
-        return ceil(log2(ways)) * link.latency_s + whole_bytes * (ways - 1) / ways / link.bytes_per_s
+        if axes not in self._topologies:
+            self._topologies[axes] = _along(_wiring(self.cluster), self.mesh, axes)
+        seconds = collective_s(kind, size_bytes, self._topologies[axes])
+        return seconds * self.runtime.collective_factor if self.on_gpu else seconds
 
-    def _link_along(self, axes: tuple[int, ...]) -> Link:
-        """The slowest group's link. Groups that leave a node at once share its network card."""
-        if axes not in self._links:
-            devices = [[self.mesh.devices[rank] for rank in ranks] for ranks in self.mesh.groups(axes)]
-            self._links[axes] = _slowest(self.cluster, devices)
-        return self._links[axes]
+    def transfer_s(self, source: Mesh, size_bytes: float) -> float:
+        """Each device reads so much from its counterpart in another mesh, all at once."""
+        return collective_s("transfer", size_bytes, _across(_wiring(self.cluster), source, self.mesh))
 
 
-def _slowest(cluster: Cluster, groups: Sequence[Sequence[int]]) -> Link:
-    spans = [{cluster.node_of(device) for device in devices} for devices in groups]
-    leaving = Counter(node for nodes in spans if len(nodes) > 1 for node in nodes)
-    links = [cluster.group_of(node).link for node in set().union(*spans)]
-    for node, count in leaving.items():
-        network = cluster.group_of(node).network
-        links.append(Link(network.bytes_per_s / count, network.latency_s))
-    return Link(LINK_EFFICIENCY * min(link.bytes_per_s for link in links), max(link.latency_s for link in links))
+def _wiring(cluster: Cluster) -> Cluster:
+    return Cluster("", cluster.groups)
 
 
 @lru_cache(maxsize=4096)
-def link_between(cluster: Cluster, source: Mesh, target: Mesh) -> Link:
-    """The link on which each device of `target` reads from its counterpart in `source`, all at once."""
+def _along(cluster: Cluster, mesh: Mesh, axes: tuple[int, ...]) -> Topology:
+    return topology(cluster, [[mesh.devices[rank] for rank in ranks] for ranks in mesh.groups(axes)])
+
+
+@lru_cache(maxsize=4096)
+def _across(cluster: Cluster, source: Mesh, target: Mesh) -> Topology:
     count = max(len(source.devices), len(target.devices))
     pairs = [(source.devices[i % len(source.devices)], target.devices[i % len(target.devices)]) for i in range(count)]
-    return _slowest(cluster, pairs)
+    return topology(cluster, pairs)
+
+
+def link_between(cluster: Cluster, source: Mesh, target: Mesh) -> Link:
+    """The link on which each device of `target` reads from its counterpart in `source`, all at once."""
+    return _across(_wiring(cluster), source, target).link
 
 
 def transfer_s(link: Link, size_bytes: float) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from whale.costmodel.fusion import charge_of, prepares_weights
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
 from whale.ir.program import Program, Segment
 from whale.ir.recomputation import is_dropped
@@ -21,6 +22,12 @@ def buffer_of(program: Program, tensor: int, home: Home) -> Buffer | None:
         if compute.homes[len(op.inputs) + position] != home:  # a bridge's copy
             break
         tensor, home = op.inputs[position], compute.homes[position]
+    if (
+        graph.fusion == "library"
+        and tensor in graph.producer
+        and prepares_weights(graph, graph.ops[graph.producer[tensor]])
+    ):
+        return None if not program.assignment.savers.fetches_weights else (tensor, home)
     is_weight = tensor in graph.variable_of and program.home(tensor, home.stage) == home
     return None if is_weight or home.stage == HOST or graph.is_constant(tensor) else (tensor, home)
 
@@ -37,11 +44,11 @@ class Residuals:
 def residuals(program: Program, segment: Segment) -> Residuals:
     found, graph = Residuals(), program.graph
     steps = segment if program.assignment.savers != Savers() else ()
-    dropped = {value: step for step in steps if is_dropped(program, step) for value in program.written(step)}
+    dropped = {value: step for step in steps if _is_dropped(program, step) for value in program.written(step)}
     for step in segment:
-        if not isinstance(step, Compute) or not (backward := graph.ops[step.op].backward):
+        if not isinstance(step, Compute):
             continue
-        saves = (1,) if step.op in program.structure.row_gradient_ops else backward.saves
+        saves = charge_of(program.structure, step.op).saves
         pending = [(graph.ops[step.op].operands[position], step.homes[position]) for position in saves]
         for value in pending:
             if isinstance(dropped.get(value), Compute) and value[0] in graph.from_data:
@@ -57,6 +64,30 @@ def residuals(program: Program, segment: Segment) -> Residuals:
     return found
 
 
+def _is_dropped(program: Program, step: Instruction) -> bool:
+    """A library's selective recomputation runs only the core of attention again, and flash attention has none."""
+    graph, savers = program.graph, program.assignment.savers
+    if isinstance(step, Move) or savers.recompute != "selective":
+        return is_dropped(program, step)
+    op, charge = graph.ops[step.op], charge_of(program.structure, step.op)
+    if charge.in_attention and graph.flash_attention:
+        return False
+    if graph.fusion != "library":
+        return is_dropped(program, step)
+    return charge.in_attention or (savers.fetches_weights and prepares_weights(graph, op))
+
+
+def is_replayed(program: Program, step: Instruction) -> bool:
+    """Whether full recomputation runs a step again. A library does so only inside repeated blocks."""
+    if program.graph.fusion != "library":
+        return True
+    if isinstance(step, Move) and step.source.stage != step.target.stage:
+        return False
+    graph, structure = program.graph, program.structure
+    op = step.op if isinstance(step, Compute) else graph.consumers.get(step.tensor, [0])[0]
+    return any(repeat.start <= structure.unit_of_op[op] < repeat.stop for repeat in structure.repeats)
+
+
 def checkpoints(program: Program, segment: Segment) -> set[Buffer]:
     """The buffers from which a segment is recomputed."""
     made = {value for step in segment for value in program.written(step)}
@@ -70,7 +101,11 @@ def working_bytes(program: Program, step: Instruction) -> int:
     if isinstance(step, Move) or graph.ops[step.op].rule.family == "view":
         return 0
     forward = backward = fetched = 0
-    for tensor, home in zip(graph.ops[step.op].operands, step.homes, strict=True):
+    charge = charge_of(program.structure, step.op)
+    operands = zip(graph.ops[step.op].operands, step.homes, charge.forward, strict=True)
+    for tensor, home, passes in operands:
+        if not passes and (graph.fusion != "none" or charge.in_attention) and tensor not in graph.variable_of:
+            continue  # it never leaves its kernel
         size = program.shard_bytes(tensor, home)
         if tensor not in graph.variable_of:
             forward += size

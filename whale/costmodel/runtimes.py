@@ -5,8 +5,9 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 
+from whale.costmodel.fitted import NUMBERS
 from whale.errors import InputError
 from whale.inputs.fields import Fields
 from whale.inputs.files import parse_json, read_text
@@ -19,15 +20,14 @@ from whale.ir.runtime import Runtime
 
 RuntimeSpec = str | os.PathLike[str] | Mapping[str, object]
 
-RUNTIMES = {
-    runtime.name: runtime
-    for runtime in (
-        Runtime("tensorflow"),
-        Runtime("xla", "compiler"),
-        Runtime("megatron", "library"),
-        Runtime("fsdp", "library"),
-    )
+# What each stack is known to do. Its fitted numbers are added to this.
+STACKS = {
+    "tensorflow": Runtime("tensorflow"),
+    "xla": Runtime("xla", "compiler"),
+    "megatron": Runtime("megatron", "library", weight_bits=16, collective_bits=16),
+    "fsdp": Runtime("fsdp", "library", collective_bits=16),
 }
+RUNTIMES = {name: replace(runtime, **NUMBERS["runtimes"].get(name, {})) for name, runtime in STACKS.items()}
 EXECUTED = ("tensorflow", "xla")  # by Whale's own executor
 
 
@@ -102,8 +102,8 @@ def _from_content(content: object, where: str) -> Runtime:
 def _value(document: Fields, key: str, like: object) -> object:
     if isinstance(like, str):
         return document.text(key) if key == "name" else document.text(key).lower()
-    if isinstance(like, bool):
-        return document.flag(key, like)
+    if key.endswith("_bits"):
+        return document.whole(key, most=64)
     given = document.get(key)
     if isinstance(given, str) and given.strip()[-1:].isalpha() and key.endswith(("_s", "_bytes")):
         return (parse_time if key.endswith("_s") else parse_size)(given, f"{document.where}: {key}")

@@ -1,20 +1,27 @@
-"""Price a lowered plan: each stage's instructions, then the schedule that the executor would follow."""
+"""Price a lowered plan: each stage's work, then the schedule that the executor would follow, event by event."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from whale.costmodel import confidence, memory
-from whale.costmodel.hardware import CALL_S, Site
-from whale.costmodel.time import instruction_time
-from whale.costmodel.upkeep import Upkeep, upkeep
+import numpy as np
+
+from whale.costmodel import confidence, upkeep
+from whale.costmodel.hardware import Site
+from whale.costmodel.tasks import Task, Traffic
+from whale.costmodel.time import hidden_weights_s, task_time
+from whale.costmodel.workload import Workload, stage_likeness, workload
 from whale.ir.cluster import Cluster
-from whale.ir.gradients import buckets
-from whale.ir.instructions import Compute, Instruction
+from whale.ir.gradients import BUCKET_BYTES
+from whale.ir.layout import Mesh
+from whale.ir.members import members
 from whale.ir.plan import Estimate, Event, Memory, StageEstimate
 from whale.ir.program import Assignment, Program
-from whale.ir.schedule import Action, Schedule
+from whale.ir.schedule import Action, Schedule, make_schedule
 from whale.ir.structure import Structure
 
 UPDATE_COPIES = 3  # assumed: temporaries of the optimizer, in multiples of its largest variable
@@ -28,113 +35,96 @@ class Simulation:
     timeline: tuple[tuple[Event, ...], ...]
 
 
-@dataclass(frozen=True)
-class _Work:
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A training step's work, which can be priced on any cluster of the same shape."""
+
+    meshes: tuple[Mesh, ...]
+    workloads: tuple[Mapping[int, Workload], ...]  # by stage, then by each rank that stands for others
+    sizes: tuple[int, ...]  # of the micro-batches
+    schedule: Schedule
+    half: str | None
+
+    @cached_property
+    def order(self) -> list[tuple[Action, tuple[int, ...]]]:
+        """Every action after those that it waits for, with their positions in this list."""
+        if len(self.meshes) == 1:
+            return [(action, ()) for action in self.schedule.actions[0]]
+        positions = {action: position for position, action in enumerate(self.schedule.walk())}
+        return [(action, tuple(positions[at] for at in self.schedule.waits_for(action))) for action in positions]
+
+    @cached_property
+    def kept_bytes(self) -> list[dict[int, int]]:
+        """For each mesh and rank, the most activations that the schedule has in flight."""
+        found = []
+        for mesh in range(len(self.schedule.actions)):
+            sizes = {r: [loads.get(r, loads[0]).kept_bytes for loads in self.workloads] for r in self.workloads[mesh]}
+            found.append({rank: self.schedule.peak(mesh, kept) for rank, kept in sizes.items()})
+        return found
+
+
+class _Work(NamedTuple):
     compute_s: float = 0.0
     communication_s: float = 0.0
 
-    @property
-    def total_s(self) -> float:
-        return self.compute_s + self.communication_s
-
-    def __add__(self, other: _Work) -> _Work:
-        return _Work(self.compute_s + other.compute_s, self.communication_s + other.communication_s)
+    def plus(self, compute_s: float = 0.0, communication_s: float = 0.0) -> _Work:
+        return _Work(self.compute_s + compute_s, self.communication_s + communication_s)
 
 
-class _Stage:
-    """One stage's work for each kind of action, and its activations."""
+def exposed_s(site: Site, reduce_s: Any, backward_compute_s: Any, last_s: Any, first_stage: bool) -> Any:
+    """How long a stage's gradients take to reduce after its last backward pass has ended. It also takes arrays.
 
-    def __init__(self, programs: list[Program], site: Site, index: int) -> None:
-        program, self.site, self._index = programs[0], site, index
-        self.costs = [upkeep(programs, site, index, v) for v, holders in program.stored.items() if index in holders]
-        self._passes = {}
-        for found in dict.fromkeys(reversed(programs)):
-            residuals = [memory.residuals(found, segment) for segment in found.stages[index]]
-            self._passes[found.rows] = self._price_passes(found, residuals)
-        self.kept_bytes, self.passing_bytes = self._activations(program, residuals)
-        steps = (step for segment in program.stages[index] for step in segment)
-        self.working_bytes = max((memory.working_bytes(program, step) for step in steps), default=0)
-        self._reductions = [site.all_reduce_s(bucket.bytes, bucket.axes) for bucket in buckets(program, index)]
-        self._reductions += [cost.reduce_s for cost in self.costs if cost.reduce_s]
-        self.update = _Work(sum(cost.update_s for cost in self.costs), sum(cost.exchange_s for cost in self.costs))
+    The first stage starts each reduction when its gradients are ready, so only the last cannot overlap at all.
+    """
+    overlap = site.runtime.gradient_overlap * site.overlaps * first_stage
+    return reduce_s - overlap * np.minimum(np.maximum(reduce_s - last_s, 0), backward_compute_s)
 
-    def _price_passes(self, program: Program, residuals: list[memory.Residuals]) -> dict[str, _Work]:
+
+class _Member:
+    """One device's work for each kind of action of a stage."""
+
+    def __init__(self, step: Step, stage: int, load: Workload, site: Site) -> None:
+        self.load, self.site, self._step, self._stage = load, site, step, stage
+        self._meshes = dict(enumerate(step.meshes))
+        costs = [(upkeep.price(held, site, self._meshes, stage), count) for held, count in load.holdings.items()]
+        self.total = upkeep.Upkeep(*(sum(vars(c)[key] * n for c, n in costs) for key in vars(upkeep.Upkeep())))
+        self.updated_bytes = max((cost.updated_bytes for cost, _ in costs), default=0)
+        total, reduce_s = self.total, self.total.reduce_s + self.total.bucket_s
+        reduced = sum(held.gradient_bytes * count for held, count in load.holdings.items() if held.update)
+        last_s = reduce_s * min(1, BUCKET_BYTES / max(reduced, 1))
+        self.work = {"update": _Work(total.update_s, total.exchange_s), "reduce": _Work(site.call_s, reduce_s)}
+        for rows, tasks in load.tasks.items():
+            forward, backward = self._passes(tasks)
+            again = self._passes(load.replayed[rows])[0]
+            backward = backward.plus(*again).plus(site.call_s + total.accumulate_s, total.scatter_s)
+            late_s = float(exposed_s(site, reduce_s, backward.compute_s, last_s, True)) * (stage == 0)
+            self.work[f"forward {rows}"] = forward.plus(site.call_s)
+            self.work[f"backward {rows}"] = backward
+            self.work[f"last backward {rows}"] = backward.plus(0, late_s)
+
+    def _passes(self, tasks: Counter[Task]) -> tuple[_Work, _Work]:
         """A stage reads what it receives, so the reader pays for a transfer."""
-        times = {
-            step: instruction_time(program, self.site, step) for part in program.stages[self._index] for step in part
-        }
-
-        def total(steps: Iterable[Instruction], which: int) -> _Work:
-            seconds = [0.0, 0.0]
-            for step in steps:
-                seconds[not isinstance(step, Compute)] += times[step][which]
-            return _Work(*seconds)
-
-        steps = [step for segment in program.stages[self._index] for step in segment]
-        replayed = [step for found in residuals for step in found.replayed]
-        again = total(steps if program.assignment.savers.recompute == "full" else replayed, 0)
-        gradients = _Work(CALL_S + sum(c.accumulate_s for c in self.costs), sum(c.scatter_s for c in self.costs))
-        return {"forward": total(steps, 0) + _Work(CALL_S), "backward": total(steps, 1) + again + gradients}
-
-    def _activations(self, program: Program, residuals: list[memory.Residuals]) -> tuple[int, int]:
-        """The bytes kept for each micro-batch in flight, and those that one backward pass makes again."""
-
-        def size(buffers: Iterable[memory.Buffer | None]) -> int:
-            return sum(program.shard_bytes(*b) for b in set(buffers) if b and b[1].stage == self._index)
-
-        sent = [memory.buffer_of(program, move.tensor, move.source) for move in program.transfers]
-        if program.assignment.savers.recompute == "full":
-            kept = [
-                buffer for segment in program.stages[self._index] for buffer in memory.checkpoints(program, segment)
-            ]
-            return size([*kept, *sent]), max(size(found.kept) for found in residuals)
-        remade: dict[int, list[memory.Buffer]] = {}
-        for buffer, op in residuals[0].remade.items():
-            remade.setdefault(program.structure.segment_of_op(op), []).append(buffer)
-        return size([*residuals[0].kept, *sent]), max(map(size, remade.values()), default=0)
-
-    def work(self, kind: str, rows: int, is_last: bool) -> _Work:
-        if kind == "reduce":
-            return _Work(CALL_S, sum(self._reductions))
-        work = self._passes[rows][kind]
-        if kind == "backward" and is_last and self._index == 0 and self._reductions:
-            # Each reduction starts when its gradients are ready, so only the last cannot overlap at all.
-            hidden_s = work.compute_s * (1 - 1 / len(self._reductions)) * self.site.overlaps
-            work += _Work(0, max(sum(self._reductions) - hidden_s, sum(self._reductions) / len(self._reductions)))
-        return work
+        forward, backward, hidden = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0]
+        for task, count in tasks.items():
+            time = task_time(task, self.site, self._meshes, self._stage, self._step.half)
+            moves = isinstance(task, Traffic)
+            forward[moves] += count * time.forward_s
+            backward[moves] += count * time.backward_s
+            if isinstance(task, Traffic):
+                seconds = count * hidden_weights_s(task, self.site, self._step.half)
+                hidden = [hidden[0] + seconds, hidden[1] + seconds * task.has_gradient]
+        # Compute hides no more than its own length.
+        first, second = (
+            _Work(compute_s, moved_s + max(0, hidden_s - compute_s))
+            for (compute_s, moved_s), hidden_s in zip((forward, backward), hidden, strict=True)
+        )
+        return first, second
 
 
 def simulate(structure: Structure, assignment: Assignment, cluster: Cluster) -> Simulation:
-    sizes = assignment.micro_batches(structure.graph.batch_size)
-    program = Program(structure, assignment, sizes[0])
-    last = program if sizes[-1] == sizes[0] else Program(structure, assignment, sizes[-1], program.stored)
-    programs = [program] * (len(sizes) - 1) + [last]
-    sites = {mesh: Site(cluster, mesh, assignment.devices_used) for mesh in assignment.meshes}
-    stages = [_Stage(programs, sites[mesh], index) for index, mesh in enumerate(assignment.meshes)]
-    schedule, count = program.schedule(), len(sites)
-
-    ends: dict[Action, float] = {}
-    free_s, busy = [0.0] * count, [_Work()] * count
-    events: list[list[Event]] = [[] for _ in stages]
-    for action in schedule.walk():
-        kind, stage, number = action
-        work = stages[stage].work(kind, sizes[number], number == len(sizes) - 1)
-        start_s = max([free_s[stage % count], *(ends[needed] for needed in schedule.waits_for(action))])
-        ends[action] = free_s[stage % count] = start_s + work.total_s
-        events[stage].append(Event(kind, None if kind == "reduce" else number, start_s, ends[action]))
-        busy[stage % count] += work
-    free_s = [max(free_s)] * count
-    for index, found in enumerate(stages):
-        work = found.update + _Work(CALL_S * (index < count))
-        events[index].append(Event("update", None, free_s[index % count], free_s[index % count] + work.total_s))
-        free_s[index % count] += work.total_s
-        busy[index % count] += work
-
-    step_s = max(free_s)
-    by_mesh = [
-        StageEstimate(work.compute_s, work.communication_s, abs(round(step_s - work.total_s, 12)), held)
-        for work, held in zip(busy, (_memory(schedule, stages, mesh) for mesh in range(count)), strict=True)
-    ]
+    program, step = lower(structure, assignment, cluster)
+    by_mesh, timeline = price(step, cluster)
+    step_s = max(events[-1].end_s for events in timeline)
     slowest = min(by_mesh, key=lambda found: found.bubble_s)
     fullest = max((found.memory for found in by_mesh), key=lambda held: held.peak_bytes)
     time_factor, memory_factor = (1 + error for error in confidence.error_of(program, cluster))
@@ -150,21 +140,101 @@ def simulate(structure: Structure, assignment: Assignment, cluster: Cluster) -> 
         step_time_range_s=(step_s / time_factor, step_s * time_factor),
         peak_memory_range_bytes=(round(fullest.peak_bytes / memory_factor), round(fullest.peak_bytes * memory_factor)),
     )
-    return Simulation(program, estimate, tuple(by_mesh * assignment.interleave), tuple(map(tuple, events)))
+    return Simulation(program, estimate, tuple(by_mesh * assignment.interleave), tuple(map(tuple, timeline)))
 
 
-def _memory(schedule: Schedule, stages: list[_Stage], mesh: int) -> Memory:
-    own = stages[mesh :: len(schedule.actions)]
-    costs: list[Upkeep] = [cost for stage in own for cost in stage.costs]
-    activation_bytes = schedule.peak(mesh, [stage.kept_bytes for stage in stages])
-    activation_bytes += max(stage.passing_bytes for stage in own)
+def lower(structure: Structure, assignment: Assignment, cluster: Cluster) -> tuple[Program, Step]:
+    sizes = assignment.micro_batches(structure.graph.batch_size)
+    program = Program(structure, assignment, sizes[0])
+    last = program if sizes[-1] == sizes[0] else Program(structure, assignment, sizes[-1], program.stored)
+    known: dict[object, Workload] = {}
+    workloads: list[dict[int, Workload]] = []
+    for stage, mesh in enumerate(assignment.meshes):
+        workloads.append({})
+        for rank in members(cluster, mesh):
+            key = (stage_likeness(program, stage), rank)
+            load = known.get(key) or workload(
+                [program.on(stage, rank)] * (len(sizes) - 1) + [last.on(stage, rank)], stage
+            )
+            workloads[stage][rank] = load
+            if load.sources == {1} and not any(held.owner for held in load.holdings) and stage > 1:
+                known[key] = load
+    sources = [sorted(stage - back for back in loads[0].sources) for stage, loads in enumerate(workloads)]
+    schedule = make_schedule(assignment.schedule, sources, len(set(assignment.meshes)), len(sizes))
+    return program, Step(assignment.meshes, tuple(workloads), tuple(sizes), schedule, structure.graph.half_dtype)
+
+
+def price(step: Step, cluster: Cluster) -> tuple[list[StageEstimate], list[list[Event]]]:
+    """Return each mesh's figures and each stage's events."""
+    count = len(step.schedule.actions)
+    stages = _members(step, cluster)
+    # A mesh's devices work in step, so the slowest sets the pace.
+    works = [{name: max((m.work[name] for m in found.values()), key=sum) for name in found[0].work} for found in stages]
+    final, ends = len(step.sizes) - 1, list[float]()
+    free_s, compute_s, communication_s = [0.0] * count, [0.0] * count, [0.0] * count
+    events: list[list[Event]] = [[] for _ in stages]
+
+    def run(stage: int, work: _Work, start_s: float, kind: Any, number: int | None) -> None:
+        mesh = stage % count
+        free_s[mesh] = start_s + work[0] + work[1]
+        compute_s[mesh] += work[0]
+        communication_s[mesh] += work[1]
+        events[stage].append(Event(kind, number, start_s, free_s[mesh]))
+
+    for (kind, stage, number), waits in step.order:
+        name = f"{'last ' * (kind == 'backward' and number == final)}{kind} {step.sizes[number]}"
+        start_s = max([free_s[stage % count], *map(ends.__getitem__, waits)])
+        run(
+            stage, works[stage][kind if kind == "reduce" else name], start_s, kind, None if kind == "reduce" else number
+        )
+        ends.append(free_s[stage % count])
+    free_s[:] = [max(free_s)] * count
+    for stage, found in enumerate(stages):
+        site = found[0].site
+        once_s = (site.call_s + site.runtime.step_s * site.on_gpu) * (stage < count)
+        run(stage, works[stage]["update"].plus(once_s), free_s[stage % count], "update", None)
+    figures = []
+    for mesh in range(count):
+        memories = (
+            _memory([found[rank] for found in stages[mesh::count]], kept)
+            for rank, kept in step.kept_bytes[mesh].items()
+        )
+        bubble_s = abs(round(max(free_s) - compute_s[mesh] - communication_s[mesh], 9))
+        tightest = max(memories, key=lambda held: held.peak_bytes - held.capacity_bytes)
+        figures.append(StageEstimate(compute_s[mesh], communication_s[mesh], bubble_s, tightest))
+    return figures, events
+
+
+def _members(step: Step, cluster: Cluster) -> list[dict[int, _Member]]:
+    used = sum(len(mesh.devices) for mesh in set(step.meshes))
+    priced: dict[object, dict[object, tuple[float, float]]] = {}
+    stages = []
+    for stage, (mesh, loads) in enumerate(zip(step.meshes, step.workloads, strict=True)):
+        sites = {rank: Site(cluster, mesh, used, rank) for rank in loads}
+        for site in sites.values():  # kernels cost the same on equal devices
+            site.priced = priced.setdefault(site.kind, site.priced)
+        stages.append({rank: _Member(step, stage, load, sites[rank]) for rank, load in loads.items()})
+    return stages
+
+
+def _memory(own: Sequence[_Member], kept_bytes: int) -> Memory:
+    """`own` has one device's part in each stage that it runs."""
+    site = own[0].site
+    activation_bytes = kept_bytes + max(member.load.passing_bytes for member in own)
     # When the optimizer runs, the activations are gone.
-    updating_bytes = UPDATE_COPIES * max((cost.updated_bytes for cost in costs), default=0) - activation_bytes
-    items = (
-        sum(cost.weight_bytes for cost in costs),
-        sum(cost.gradient_bytes for cost in costs),
-        sum(cost.optimizer_bytes for cost in costs),
+    updating_bytes = UPDATE_COPIES * max(member.updated_bytes for member in own) - activation_bytes
+    working_bytes = max(updating_bytes, *(member.load.working_bytes for member in own))
+    weight_bytes = sum(member.total.weight_bytes for member in own)
+    gradient_bytes = sum(member.total.gradient_bytes for member in own)
+    optimizer_bytes = sum(member.total.optimizer_bytes for member in own)
+    counted = weight_bytes + gradient_bytes + optimizer_bytes + activation_bytes
+    peak_bytes = round((counted + working_bytes + site.reserve_bytes) * site.waste)
+    return Memory(
+        weight_bytes,
+        gradient_bytes,
+        optimizer_bytes,
         activation_bytes,
-        max(updating_bytes, *(stage.working_bytes for stage in own)) + own[0].site.reserve_bytes,
+        peak_bytes - counted,
+        peak_bytes,
+        site.usable_bytes,
     )
-    return Memory(*items, peak_bytes=sum(items), capacity_bytes=own[0].site.capacity_bytes)

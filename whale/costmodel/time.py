@@ -1,15 +1,21 @@
-"""The time of each instruction, and of the work on each variable at the end of a step."""
+"""The time of each instruction on a site. Whatever a runtime hides behind compute is already taken off."""
 
 from __future__ import annotations
 
-from math import prod
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from whale.costmodel.hardware import HOST_LINK_BYTES_PER_S, Site, link_between, transfer_s
-from whale.ir.graph import traffic_bytes
-from whale.ir.instructions import HOST, Compute, Instruction, Move
-from whale.ir.layout import PARTIAL, REPLICATED, axes_of
+from whale.costmodel import kernels
+from whale.costmodel.fusion import charge_of
+from whale.costmodel.hardware import HOST_LINK_BYTES_PER_S, Site
+from whale.costmodel.tasks import Kernels, Task, Traffic, describe
+from whale.ir.instructions import Compute, Instruction
+from whale.ir.layout import Mesh
 from whale.ir.program import Program
+from whale.ir.structure import Structure
+
+FLASH_BACKWARD = 2.5  # it makes the scores again, so five products follow the forward pass's two
+LIBRARY_BUCKET_BYTES = 2**28  # assumed: a library sends a whole block's weights or gradients at once
 
 
 class Time(NamedTuple):
@@ -18,51 +24,127 @@ class Time(NamedTuple):
 
 
 def instruction_time(program: Program, site: Site, instruction: Instruction) -> Time:
-    if isinstance(instruction, Compute):
-        return _compute_time(program, site, instruction)
-    seconds = _move_s(program, site, instruction)
-    # A bridge's gradient is the same traffic the other way.
-    return Time(seconds, seconds if instruction.tensor in program.graph.differentiated else 0.0)
+    stage = instruction.homes[-1].stage if isinstance(instruction, Compute) else instruction.target.stage
+    return task_time(describe(program, instruction), site, program.meshes, stage, program.graph.half_dtype)
 
 
-def _compute_time(program: Program, site: Site, compute: Compute) -> Time:
-    graph = program.graph
-    op = graph.ops[compute.op]
-    if op.rule.family == "view" and not (op.backward and op.backward.kernels):
-        return Time(0.0, 0.0)
-    sizes = [program.shard_bytes(tensor, home) for tensor, home in zip(op.operands, compute.homes, strict=True)]
-    flops = op.flops * _share(program, site, compute) if op.rule.family == "product" else 0.0
-    dtype = graph.tensors[op.outputs[0]].dtype
-    forward_s = site.kernels_s(op.rule.family != "view", flops, dtype, traffic_bytes(op, sizes))
-    if "CrossEntropy" in op.type:  # sharded classes exchange one number a row
-        axes = axes_of(compute.homes[len(op.inputs)].layout, PARTIAL, site.mesh.shape)
-        forward_s += site.all_reduce_s(sizes[len(op.inputs)] * site.ways(axes), axes)
-    if not op.backward or compute.op in program.structure.row_gradient_ops:
-        return Time(forward_s, 0.0)
-    traffic = sum(passes * size for passes, size in zip(op.backward.passes, sizes, strict=True))
-    return Time(forward_s, site.kernels_s(op.backward.kernels, flops * op.backward.flops_ratio, dtype, traffic))
+def task_time(task: Task, site: Site, meshes: Mapping[int, Mesh], stage: int, half: str | None) -> Time:
+    if isinstance(task, Traffic):
+        return _traffic_time(task, site, meshes, stage, half)
+    if task not in site.priced:
+        site.priced[task] = _kernels_time(task, site)
+    return Time(*site.priced[task])
 
 
-def _share(program: Program, site: Site, compute: Compute) -> float:
-    """The part of an op's work that its busiest device does in one micro-batch."""
-    share = program.rows / program.graph.batch_size if compute.op in program.timing.factors else 1.0
-    for split in set(filter(None, compute.splits)):
-        ways = prod(size for found, size in zip(compute.splits, site.mesh.shape, strict=True) if found == split)
-        share *= -(-split.parts // ways) / split.parts
-    return share
+def _kernels_time(task: Kernels, site: Site) -> Time:
+    forward_s, backward_s = _measured(task, site) or _modelled(task, site)
+    if task.exchange:
+        forward_s += max(site.all_reduce_s(task.exchange.bytes, task.exchange.axes), _collective_launch_s(site))
+    if not site.on_gpu:  # a CPU starts its kernels itself
+        return Time(forward_s, backward_s)
+    return Time(
+        max(forward_s, task.forward.launches * site.launch_s), max(backward_s, task.backward.launches * site.launch_s)
+    )
 
 
-def _move_s(program: Program, site: Site, move: Move) -> float:
-    tensor, source, target = move
-    arriving = program.shard_bytes(tensor, target)
-    if source.stage == HOST:
-        return site.launch_s + arriving / HOST_LINK_BYTES_PER_S
-    if source.stage != target.stage:
-        return transfer_s(link_between(site.cluster, program.meshes[source.stage], site.mesh), arriving)
-    leaving = program.shard_bytes(tensor, source._replace(row_dim=target.row_dim))
-    changed = [axis for axis, (a, b) in enumerate(zip(source.layout, target.layout, strict=True)) if a != b]
-    if move.is_all_reduce:
-        return site.launch_s + site.all_reduce_s(leaving, tuple(changed))
-    exchanged = tuple(axis for axis in changed if source.layout[axis] != REPLICATED)
-    copy_s = site.kernels_s(1, 0, "", leaving + arriving) + source.offloaded * arriving / HOST_LINK_BYTES_PER_S
-    return copy_s + site.all_gather_s(max(leaving, arriving), exchanged)
+def _measured(task: Kernels, site: Site) -> tuple[float, float] | None:
+    if not site.measured or task.own_bytes is None:
+        return None
+    flops = task.product.flops if task.product else 0.0
+    found = site.measured.times(task.type, task.dtype, flops, task.own_bytes, len(task.gradients))
+    return found and (found[0] * site.sharers, found[1] * site.sharers)
+
+
+def _modelled(task: Kernels, site: Site) -> tuple[float, float]:
+    forward, backward, product = task.forward, task.backward, task.product
+    if product is None:
+        return site.stream_s(forward.kernels, forward.bytes), site.stream_s(backward.kernels, backward.bytes)
+    rates, floors = site.rates(task.dtype), (site.stream_s(forward.kernels, 0), site.stream_s(backward.kernels, 0))
+    if task.flash:
+        flops, factor = product.flops * task.flash * _flash_factor(site), site.product_factor
+        forward_s = kernels.roofline_s(rates, flops, forward.bytes)
+        backward_s = kernels.roofline_s(rates, flops * FLASH_BACKWARD, backward.bytes) * bool(task.gradients)
+        return floors[0] + forward_s * factor, floors[1] + backward_s * factor
+    if task.siblings > 1:  # they read their common input once
+        shared = product.bytes * product.m * product.k / (product.k * (product.m + product.n) + product.m * product.n)
+        product = product._replace(n=product.n * task.siblings, bytes=shared + (product.bytes - shared) * task.siblings)
+    if site.runtime.fusion != "none" and product.role == "matrix" and max(product.n, product.k) > 1024:
+        product = _padded(product)
+    factor = site.product_factor / task.siblings
+    backward_s = sum(kernels.product_s(rates, product.gradient(min(operand, 1))) for operand in task.gradients)
+    return floors[0] + kernels.product_s(rates, product) * factor, floors[1] + backward_s * factor
+
+
+def _padded(product: kernels.Product) -> kernels.Product:
+    """Compilers and libraries round a long side, such as a vocabulary, up to what tensor cores take."""
+    n, k = (-(-side // 8) * 8 if side > 1024 else side for side in (product.n, product.k))
+    return product._replace(n=n, k=k)
+
+
+def _flash_factor(site: Site) -> float:
+    return site.runtime.attention_factor * kernels.chip_number(site.device, "attention_factor") if site.on_gpu else 1.0
+
+
+def _collective_launch_s(site: Site) -> float:
+    return site.runtime.collective_launch_s if site.on_gpu else site.launch_s
+
+
+def weights_s(site: Site, float32_bytes: float, axes: tuple[int, ...], half: str | None, reduces: bool) -> float:
+    """An all-reduce or else an all-gather of one weight or its gradient."""
+    size = float32_bytes * (site.runtime.collective_bits / 32 if half else 1)
+    whole = max(size, LIBRARY_BUCKET_BYTES) if site.runtime.fusion == "library" else size
+    return site.collective_s("all_reduce" if reduces else "all_gather", whole, axes) * size / whole if size else 0.0
+
+
+def hidden_weights_s(task: Traffic, site: Site, half: str | None) -> float:
+    """How much of a gather of weights `task_time` left out, because compute would hide it."""
+    overlap = site.runtime.weight_overlap * site.overlaps
+    return overlap * weights_s(site, task.bytes, task.axes, half, False) if task.of_weights and overlap else 0.0
+
+
+def _traffic_time(task: Traffic, site: Site, meshes: Mapping[int, Mesh], stage: int, half: str | None) -> Time:
+    """A bridge's gradient is the same traffic the other way."""
+    library = site.runtime.fusion == "library"
+    if task.kind == "transfer" and task.source is None:
+        seconds = site.launch_s + task.bytes / HOST_LINK_BYTES_PER_S
+    elif task.source is not None:
+        # A library sends each replica a slice, and gathers the slices inside the node.
+        axes = task.axes * library
+        seconds = site.transfer_s(meshes[stage - task.source], task.bytes / site.ways(axes))
+        seconds = max(seconds + site.all_gather_s(task.bytes, axes), _collective_launch_s(site))
+    else:
+        # A library's collectives work in place.
+        seconds = task.fetched_bytes / HOST_LINK_BYTES_PER_S
+        seconds += site.stream_s(1, task.copied_bytes) if task.copied_bytes and not library else 0.0
+        if task.of_weights:
+            seconds += weights_s(site, task.bytes, task.axes, half, False) - hidden_weights_s(task, site, half)
+        elif task.axes:
+            wire_s, least_s = site.collective_s(task.kind, task.bytes, task.axes), _collective_launch_s(site)
+            exposed_s = wire_s * (1 - site.runtime.tensor_overlap * site.overlaps)
+            return Time(seconds + max(wire_s, least_s), (seconds + max(exposed_s, least_s)) * task.has_gradient)
+    return Time(seconds, seconds * task.has_gradient)
+
+
+def least_time(structure: Structure, site: Site, index: int) -> Time:
+    """What a whole op takes at best on this device: no way of cutting it into shards or micro-batches sums to less."""
+    graph = structure.graph
+    op, charge = graph.ops[index], charge_of(structure, index)
+    sizes = [graph.tensors[tensor].bytes for tensor in op.operands]
+    forward, backward = (sum(a * b for a, b in zip(at, sizes, strict=True)) for at in (charge.forward, charge.backward))
+    dtype, is_product = graph.tensors[op.outputs[0]].dtype, op.rule.family == "product"
+    flops, gradients = op.flops * is_product, len(op.backward.gradients) if op.backward else 0
+    if site.measured and (graph.fusion == "none" or is_product) and not charge.flash:
+        least = site.measured.least(
+            op.type, dtype, flops, forward, gradients * (index not in structure.row_gradient_ops)
+        )
+        if least:
+            return Time(least[0] * site.sharers, least[1] * site.sharers)
+    if not is_product:
+        return Time(site.stream_s(0, forward), site.stream_s(0, backward))
+    rates = site.rates(dtype)
+    if charge.flash:
+        seconds = kernels.roofline_s(rates, flops * charge.flash * _flash_factor(site), 0) * site.product_factor
+        return Time(seconds, seconds * FLASH_BACKWARD * bool(gradients))
+    least_correction = kernels.LEAST_CORRECTION["convolution" if "Conv" in op.type else "matrix"] if site.on_gpu else 1
+    seconds = kernels.roofline_s(rates, flops, forward / charge.siblings) * site.product_factor * least_correction
+    return Time(seconds, seconds * gradients)

@@ -2,15 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from whale.costmodel.hardware import HOST_LINK_BYTES_PER_S, HOST_MEMORY_BYTES_PER_S, Site, link_between, transfer_s
-from whale.ir.gradients import bucket_axes, has_dense_gradient, sparse_rows
-from whale.ir.graph import elements
+from whale.costmodel.hardware import HOST_LINK_BYTES_PER_S, HOST_MEMORY_BYTES_PER_S, Site
+from whale.costmodel.time import LIBRARY_BUCKET_BYTES, weights_s
+from whale.ir.gradients import BUCKET_BYTES, has_dense_gradient, sparse_rows
+from whale.ir.graph import Update, elements
 from whale.ir.instructions import Home
-from whale.ir.layout import largest_shard
+from whale.ir.layout import REPLICATED, Mesh, axes_of, largest_shard
 from whale.ir.program import Program
+
+Axes = tuple[int, ...]
+
+
+class Rows(NamedTuple):
+    """A lookup's sparse gradient on one device."""
+
+    bytes: int
+    axes: Axes
+    gathered: int  # from how many devices; 0 if the table is all-reduced instead
+
+
+class Holding(NamedTuple):
+    """A variable on one device, in terms that hold on any hardware."""
+
+    weight_bytes: int
+    gradient_bytes: int
+    update_bytes: int
+    update: Update | None  # of this shard
+    offloaded: tuple[bool, bool, bool]  # the weight, the gradient and the update
+    half: str | None  # the type to which it is cast
+    owner: int  # how many stages earlier it is updated
+    accumulates: bool
+    keeps_whole_gradient: bool  # beside ZeRO's part of it
+    scatter_axes: Axes  # in each micro-batch
+    reduce_axes: Axes  # an all-reduce once a step
+    late_scatter_axes: Axes  # a reduce-scatter once a step
+    gather_axes: Axes  # after the update
+    rows: tuple[Rows, ...] | None  # None for a dense gradient
 
 
 @dataclass
@@ -18,10 +49,11 @@ class Upkeep:
     weight_bytes: int = 0
     gradient_bytes: int = 0
     optimizer_bytes: int = 0
-    updated_bytes: int = 0  # of the shard that the optimizer works on
+    updated_bytes: int = 0  # of the shard that the optimizer makes temporaries for
     accumulate_s: float = 0.0  # in each micro-batch's backward pass
     scatter_s: float = 0.0  # likewise
     reduce_s: float = 0.0  # once a step, apart from its share of a bucket
+    bucket_s: float = 0.0  # that share
     update_s: float = 0.0
     exchange_s: float = 0.0  # around the update
 
@@ -32,55 +64,109 @@ class Upkeep:
 
 def upkeep(programs: Sequence[Program], site: Site, stage: int, index: int) -> Upkeep:
     """`programs` has the program of each micro-batch."""
+    return price(holding(programs, stage, index), site, programs[0].meshes, stage)
+
+
+def holding(programs: Sequence[Program], stage: int, index: int) -> Holding:
     program = programs[0]
-    variable, holders = program.graph.variables[index], program.holders(index)
-    weight, gradient, update = holders[stage]
-    size = {home: program.shard_bytes(variable.tensor, home) for home in holders[stage]}
-    cost = Upkeep(weight_bytes=0 if weight.offloaded else size[weight])
-    if variable.update is None:
-        return cost
+    graph, variable, holders = program.graph, program.graph.variables[index], program.holders(index)
+    weight, gradient, update = homes = holders[stage]
+    sizes = [program.shard_bytes(variable.tensor, home) for home in homes]
+    share, cost = sizes[2] / max(graph.tensors[variable.tensor].bytes, 1), variable.update
+    if cost:
+        cost = Update(
+            round(cost.state_bytes * share), cost.kernels, round(cost.traffic_bytes * share), cost.densifications
+        )
 
-    def spreading_s(whole: Home, spread: Home) -> float:
-        """A reduce-scatter, or the all-gather that undoes it."""
-        axes = tuple(axis for axis, (a, b) in enumerate(zip(whole.layout, spread.layout, strict=True)) if a != b)
-        return site.all_gather_s(size[whole], axes) + site.launch_s * bool(axes)
+    def spread(whole: Home, part: Home) -> Axes:
+        return tuple(axis for axis, (a, b) in enumerate(zip(whole.layout, part.layout, strict=True)) if a != b)
 
-    owner = next(iter(holders))
-    share = size[update] / max(program.graph.tensors[variable.tensor].bytes, 1)
-    if stage != owner:  # it sends the owner its gradient, and gets the new weights
-        link = link_between(site.cluster, program.meshes[owner], site.mesh)
-        cost.exchange_s = transfer_s(link, size[update]) + transfer_s(link, size[weight])
-    elif update.offloaded:
-        cost.update_s = variable.update.traffic_bytes * share / HOST_MEMORY_BYTES_PER_S
-        cost.exchange_s = 3 * size[update] / HOST_LINK_BYTES_PER_S * (not weight.offloaded)
-    else:
-        cost.update_s = site.kernels_s(variable.update.kernels, 0, "", variable.update.traffic_bytes * share)
-        cost.optimizer_bytes, cost.updated_bytes = round(variable.update.state_bytes * share), size[update]
-    cost.exchange_s += spreading_s(weight, update)
-    if not has_dense_gradient(program, index):
-        _add_rows(cost, programs, site, stage, index, size[weight])
+    dense = has_dense_gradient(program, index) or graph.fusion == "library"
+    replicas = axes_of(update.layout, REPLICATED, program.meshes[stage].shape)
+    return Holding(
+        sizes[0],
+        sizes[1],
+        sizes[2],
+        cost,
+        (weight.offloaded, gradient.offloaded, update.offloaded),
+        graph.half_dtype if graph.tensors[variable.tensor].dtype == "float32" else None,
+        stage - next(iter(holders)),
+        len(programs) > 1,
+        # Only the first stage of a step without micro-batches reduces a gradient as soon as it has it.
+        gradient.layout != update.layout and (len(programs) > 1 or stage > 0 or graph.fusion == "library"),
+        spread(weight, gradient),
+        replicas,
+        spread(gradient, update),
+        spread(weight, update),
+        None if dense or not cost else _rows(programs, stage, index),
+    )
+
+
+def _rows(programs: Sequence[Program], stage: int, index: int) -> tuple[Rows, ...]:
+    program, found = programs[0], []
+    whole = program.graph.tensors[program.graph.variables[index].tensor]
+    for rows in (sparse_rows(programs, lookup) for lookup in program.structure.sparse_lookups[index]):
+        if rows.stage == stage:
+            shape = (rows.length * rows.ways, *whole.shape[1:])
+            held = elements(largest_shard(shape, rows.layout, program.meshes[stage].shape)) * whole.item_bytes
+            axes = tuple(axis for axis, placement in enumerate(rows.layout) if placement.dim == 0)
+            found.append(Rows(held, axes, rows.ways * rows.travels_as_rows(whole.shape[0])))
+    return tuple(found)
+
+
+def price(held: Holding, site: Site, meshes: Mapping[int, Mesh], stage: int) -> Upkeep:
+    runtime, half = site.runtime, held.half
+    has_master = bool(half) and runtime.weight_bits == 16
+    cost = Upkeep(weight_bytes=0 if held.offloaded[0] else held.weight_bytes // (1 + has_master))
+    if held.update is None:
         return cost
-    # Only the first stage of a step without micro-batches reduces a gradient as soon as it has it.
-    held = {update.layout: update} | ({gradient.layout: gradient} if len(programs) > 1 or stage else {})
-    cost.gradient_bytes = 0 if gradient.offloaded else sum(size[home] for home in held.values())
-    cost.accumulate_s = site.kernels_s(len(programs) > 1, 0, "", 3 * size[gradient])
-    cost.scatter_s = spreading_s(weight, gradient)
-    cost.reduce_s = 0.0 if bucket_axes(program, index, stage) else spreading_s(gradient, update)
+    if held.owner:  # it sends the owner its gradient, and gets the new weights
+        sizes = (
+            size * (runtime.collective_bits / 32 if half else 1) for size in (held.update_bytes, held.weight_bytes)
+        )
+        cost.exchange_s = sum(site.transfer_s(meshes[stage - held.owner], size) for size in sizes)
+    if held.offloaded[2] and not held.owner:
+        cost.update_s = held.update.traffic_bytes / HOST_MEMORY_BYTES_PER_S
+        cost.exchange_s = 3 * held.update_bytes / HOST_LINK_BYTES_PER_S * (not held.offloaded[0])
+    elif not held.offloaded[2] and (not held.owner or runtime.fusion == "library"):  # a library updates every copy
+        cost.update_s = _update_s(held, held.update, site)
+        cost.optimizer_bytes = held.update.state_bytes + held.update_bytes * has_master
+        cost.updated_bytes = held.update_bytes * (runtime.fusion != "library")
+    cost.exchange_s += weights_s(site, held.weight_bytes, held.gather_axes, half, False)
+    if held.rows is None:
+        _add_dense_gradient(cost, held, site)
+    for rows in held.rows or ():
+        cost.gradient_bytes += rows.bytes * max(1, rows.gathered)
+        if rows.gathered:
+            cost.exchange_s += site.all_gather_s(rows.bytes * rows.gathered, rows.axes)
+        else:
+            cost.exchange_s += held.update.densifications * site.all_reduce_s(held.weight_bytes, rows.axes)
     return cost
 
 
-def _add_rows(cost: Upkeep, programs: Sequence[Program], site: Site, stage: int, index: int, table_bytes: int) -> None:
-    variable = programs[0].graph.variables[index]
-    whole = programs[0].graph.tensors[variable.tensor]
-    for rows in (sparse_rows(programs, lookup) for lookup in programs[0].structure.sparse_lookups[index]):
-        if rows.stage != stage or variable.update is None:
-            continue
-        shape = (rows.length * rows.ways, *whole.shape[1:])
-        held = elements(largest_shard(shape, rows.layout, site.mesh.shape)) * whole.item_bytes
-        axes = tuple(axis for axis, placement in enumerate(rows.layout) if placement.dim == 0)
-        if rows.travels_as_rows(whole.shape[0]):
-            cost.gradient_bytes += held * rows.ways
-            cost.exchange_s += site.all_gather_s(held * rows.ways, axes)
-        else:
-            cost.gradient_bytes += held
-            cost.exchange_s += variable.update.densifications * site.all_reduce_s(table_bytes, axes)
+def _update_s(held: Holding, update: Update, site: Site) -> float:
+    """Fused, it reads the gradient, and reads and writes the weight and the state."""
+    fused = site.runtime.fusion != "none"
+    count, traffic = (
+        (1, 3 * held.update_bytes + 2 * update.state_bytes) if fused else (update.kernels, update.traffic_bytes)
+    )
+    if not site.on_gpu:
+        return site.stream_s(count, traffic)
+    return max(site.stream_s(count, traffic * site.runtime.update_factor), count * site.launch_s)
+
+
+def _add_dense_gradient(cost: Upkeep, held: Holding, site: Site) -> None:
+    runtime, half = site.runtime, held.half
+    copies = {"float16": runtime.float16_gradient_copies, "bfloat16": runtime.bfloat16_gradient_copies}.get(
+        half or "", 1
+    )
+    size = held.gradient_bytes * held.keeps_whole_gradient + held.update_bytes
+    if runtime.fusion == "library":  # ZeRO's part is a view of the whole
+        size = held.gradient_bytes
+    cost.gradient_bytes = 0 if held.offloaded[1] else round(size * copies)
+    cost.accumulate_s = site.stream_s(1, 3 * held.gradient_bytes * min(copies, 1)) * held.accumulates
+    scatter_s = weights_s(site, held.weight_bytes, held.scatter_axes, half, False)
+    cost.scatter_s = scatter_s * (1 - runtime.weight_overlap * site.overlaps)
+    bucket = max(held.gradient_bytes, LIBRARY_BUCKET_BYTES if runtime.fusion == "library" else BUCKET_BYTES)
+    cost.bucket_s = weights_s(site, bucket, held.reduce_axes, half, True) * held.gradient_bytes / bucket
+    cost.reduce_s = weights_s(site, held.gradient_bytes, held.late_scatter_axes, half, False)

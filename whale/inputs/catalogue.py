@@ -24,7 +24,7 @@ CPU = Device(
     bfloat16_flops_per_s=10e9,
     source="assumed",
 )
-CPU_LINK = Link(bytes_per_s=5e9, latency_s=20e-6)
+CPU_LINK = Link(bytes_per_s=5e9, latency_s=20e-6, kind="memory")
 CPU_NETWORK = Link(bytes_per_s=10e9 / 8, latency_s=100e-6)
 
 NVLINK_LATENCY_S = 3e-6
@@ -84,8 +84,8 @@ def _gpu(
     return Entry(
         device,
         devices_per_node,
-        nvlink=Link(nvlink_gb_per_s * 1e9, NVLINK_LATENCY_S) if nvlink_gb_per_s else None,
-        bus=Link(_PCIE_BYTES_PER_S[pcie_generation], PCIE_LATENCY_S),
+        nvlink=Link(nvlink_gb_per_s * 1e9, NVLINK_LATENCY_S, "nvlink") if nvlink_gb_per_s else None,
+        bus=Link(_PCIE_BYTES_PER_S[pcie_generation], PCIE_LATENCY_S, "pcie"),
         network=Link(network_gbit_per_s * 1e9 / 8, NETWORK_LATENCY_S),
     )
 

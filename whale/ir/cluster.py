@@ -30,6 +30,7 @@ class Link:
 
     bytes_per_s: float
     latency_s: float
+    kind: str = "network"  # or "nvlink", "pcie" or "memory"
 
 
 @dataclass(frozen=True)

@@ -166,6 +166,14 @@ class Graph:
         """The tensors that are needed after the last micro-batch, besides the loss."""
         return frozenset({*self.outputs, *(v.assigned for v in self.variables if v.assigned is not None)})
 
+    @cached_property
+    def half_dtype(self) -> str | None:
+        """Under mixed precision, the 16-bit type in which the largest product runs on float32 weights."""
+        heaviest = max(self.ops, key=lambda op: op.flops * (op.rule.family == "product"))
+        dtype = self.tensors[heaviest.outputs[0]].dtype
+        stored = {self.tensors[variable.tensor].dtype for variable in self.variables}
+        return dtype if dtype in ("float16", "bfloat16") and dtype not in stored else None
+
     @property
     def batch_size(self) -> int:
         return self.tensors[self.inputs[0]].shape[0]

@@ -47,13 +47,8 @@ class Profile:
     @property
     def precision(self) -> str:
         """The Keras policy under which the largest product runs."""
-        graph = self.graph
-        heaviest = max(graph.ops, key=lambda op: op.flops * (op.rule.family == "product"))
-        dtype = graph.tensors[heaviest.outputs[0]].dtype
-        mixed = dtype in ("float16", "bfloat16") and all(
-            graph.tensors[v.tensor].dtype != dtype for v in graph.variables
-        )
-        return f"mixed_{dtype}" if mixed else dtype
+        half = self.graph.half_dtype
+        return f"mixed_{half}" if half else "float32"
 
     @property
     def attention(self) -> str:

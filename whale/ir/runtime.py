@@ -11,12 +11,37 @@ Fusion = Literal["none", "compiler", "library"]
 
 @dataclass(frozen=True)
 class Runtime:
+    """Times and factors hold on GPUs. docs/cost-model.md explains each field to those who write their own."""
+
     name: str
     fusion: Fusion = "none"
-    launch_s: float = 8e-6  # the host's time to start one kernel on a GPU
+    # Under mixed precision. A float32 weight is cast for each use, and a 16-bit one has a float32 master copy.
+    weight_bits: Literal[16, 32] = 32
+    collective_bits: Literal[16, 32] = 32  # of weights and gradients on the wire
+    float16_gradient_copies: float = 1.0  # what a gradient takes, in multiples of its float32 size
+    bfloat16_gradient_copies: float = 1.0
+
+    product_factor: float = 1.0  # the time of products, against that of the best kernels
+    traffic_factor: float = 1.0  # the same for kernels that memory's bandwidth bounds
+    update_factor: float = 1.0  # and for the optimizer
+    attention_factor: float = 1.0  # and for flash attention
+    collective_factor: float = 1.0  # and for collectives, against NCCL alone
+    launch_s: float = 8e-6  # the host's time to start one kernel
+    collective_launch_s: float = 2e-5
+    call_s: float = 3e-4  # to start a pass
+    step_s: float = 0.0  # once a step
+
+    # The part of each kind of communication that runs behind compute.
+    gradient_overlap: float = 1.0  # of the reduction at the end of a step
+    weight_overlap: float = 0.0  # of ZeRO's gathers and scatters in each pass
+    tensor_overlap: float = 0.0  # of tensor parallelism's collectives in the backward pass
+
+    reserve_bytes: float = 2.0**30  # workspaces, and whatever else the stack counts beside its tensors
+    headroom_bytes: float = 0.0  # of a device's memory that the stack cannot use
+    fragmentation: float = 0.0  # what its allocator holds beyond the live tensors, as a part of them
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type == "float" and not 0 <= value < 1e15:
-                raise ValueError(f"{field.name} must be a number from 0 up")
+            least, most = (0.01, 100) if "factor" in field.name else (0, 1 if "overlap" in field.name else 1e12)
+            if field.type == "float" and not least <= getattr(self, field.name) <= most:
+                raise ValueError(f"{field.name} must be from {least} to {most:g}")

@@ -63,7 +63,7 @@ def profile_of(
     found = profiled.profile
     if attention in (None, found.attention):
         return profiled
-    if not find_attention(found.graph):
+    if not next(find_attention(found.graph, range(len(found.graph.ops))), None):
         raise InputError(f"{found.name} has no attention for a flash kernel to replace. Leave --attention out.")
     return replace(profiled, profile=found.with_kernels(found.graph.fusion, attention == "flash"))
 

@@ -1,0 +1,161 @@
+"""Fit each runtime's and each chip's constants to whole training runs.
+
+A run is lowered once, and then priced again for each trial. Near the best constants its error is close to linear in
+their logarithms, which makes a fit that leaves some models out cheap.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.accuracy.fitting import solve_linear
+from benchmarks.accuracy.runs import Run
+from whale.costmodel import simulate
+from whale.costmodel.fitted import NUMBERS
+from whale.costmodel.kernels import chip_of
+from whale.costmodel.runtimes import RUNTIMES, STACKS
+from whale.ir.cluster import Cluster
+
+# Their times are noisy, or their settings or links unknown. They are scored, but teach the fit only about memory.
+UNFITTED_TIMES = ("nanotron", "sailor", "megatron_2024")
+
+_FACTORS = {"product_factor": (1, 0.15), "traffic_factor": (1.1, 0.3), "collective_factor": (1.1, 0.3)}
+_HOST = {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
+# Each constant's prior, and its spread as a logarithm.
+TIME = {
+    "tensorflow": _FACTORS,
+    "xla": _FACTORS | {"call_s": (1e-3, 1), "update_factor": (1.5, 0.5), "gradient_overlap": (0.7, 0.5)},
+    "megatron": _FACTORS
+    | _HOST
+    | {
+        "collective_launch_s": (1e-4, 1),
+        "call_s": (1e-3, 1),
+        "step_s": (3e-3, 1),
+        "gradient_overlap": (0.2, 1),
+        "tensor_overlap": (0.3, 1),
+    },
+    "fsdp": _FACTORS | _HOST | {"weight_overlap": (0.7, 0.3)},
+    "V100": {"sustained_factor": (1, 0.1)},
+    "A100": {"sustained_factor": (1, 0.1), "attention_factor": (1.6, 0.4)},
+    "H100": {"sustained_factor": (1, 0.1), "attention_factor": (1.6, 0.4)},
+}
+MEMORY = {
+    "megatron": {
+        "float16_gradient_copies": (0.5, 0.5),
+        "bfloat16_gradient_copies": (1.5, 0.5),
+        "reserve_bytes": (2**29, 1),
+        "fragmentation": (0.05, 1),
+    }
+}
+NAMES = [(owner, key) for table in (TIME, MEMORY) for owner, keys in table.items() for key in keys]
+_PRIORS, _SPREADS = np.array(
+    [prior for table in (TIME, MEMORY) for keys in table.values() for prior in keys.values()]
+).T
+_IS_MEMORY = np.array([key in MEMORY.get(owner, ()) for owner, key in NAMES])
+_PULL = 0.03  # a constant one spread from its prior costs as much as 0.05% of error in one source
+_STEP = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    run: Run
+    step: simulate.Step
+    cluster: Cluster
+
+
+def as_numbers(values: np.ndarray, headroom_bytes: float = 0.0) -> dict:
+    """`values` has each constant's logarithm, less its prior's."""
+    found: dict[str, dict[str, float]] = {}
+    for (owner, key), value in zip(NAMES, _PRIORS * np.exp(values), strict=True):
+        found.setdefault(owner, {})[key] = float(f"{min(value, 0.95 if 'overlap' in key else value):.4g}")
+    found["megatron"]["headroom_bytes"] = float(f"{headroom_bytes:.4g}")
+    # No FSDP run reports its memory, but PyTorch's allocator is the same, and so is the cost of a call.
+    found["fsdp"] |= {
+        key: found["megatron"][key] for key in ("reserve_bytes", "fragmentation", "headroom_bytes", "call_s", "step_s")
+    }
+    chips = {chip: known | found.get(chip, {}) for chip, known in NUMBERS["chips"].items()}
+    for key in ("sustained_factor", "attention_factor"):
+        chips["any"][key] = round(float(np.mean([keys[key] for keys in found.values() if key in keys])), 4)
+    return {"runtimes": {name: found[name] for name in STACKS}, "chips": chips}
+
+
+@contextmanager
+def using(numbers: dict) -> Iterator[None]:
+    """Estimate with these constants in place of the shipped ones."""
+    runtimes = {name: replace(stack, **numbers["runtimes"][name]) for name, stack in STACKS.items()}
+    with mock.patch.dict(NUMBERS, numbers), mock.patch.dict(RUNTIMES, runtimes):
+        yield
+
+
+def predict(lowered: Sequence[Lowered], numbers: dict) -> np.ndarray:
+    """Each run's step time and peak memory."""
+    found = []
+    with using(numbers):
+        for one in lowered:
+            meshes, timeline = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
+            found.append((max(events[-1].end_s for events in timeline), max(mesh.memory.peak_bytes for mesh in meshes)))
+    return np.reshape(found, (-1, 2))
+
+
+class Linearised:
+    """The logarithm of every run's predictions, and its slopes, at some constants."""
+
+    def __init__(self, lowered: Sequence[Lowered], values: np.ndarray) -> None:
+        self.lowered, self.values = lowered, values
+        runs = [one.run for one in lowered]
+        self.measured = np.log(np.array([(run.step_time_s, run.peak_bytes) for run in runs], dtype=float))
+        self.measured[[run.source in UNFITTED_TIMES for run in runs], 0] = np.nan
+        self.predicted = np.log(predict(lowered, as_numbers(values)))
+        self.slopes = np.zeros((len(runs), len(NAMES)))
+        for at, (owner, _) in enumerate(NAMES):
+            column = int(_IS_MEMORY[at])
+            owned = [owner in (one.run.runtime, chip_of(one.cluster.groups[0].device)) for one in lowered]
+            rows = np.flatnonzero(np.array(owned) & (_IS_MEMORY[at] | ~np.isnan(self.measured[:, 0])))
+            moved = predict([lowered[row] for row in rows], as_numbers(values + _STEP * np.eye(len(NAMES))[at]))
+            self.slopes[rows, at] = (np.log(moved[:, column]) - self.predicted[rows, column]) / _STEP
+
+    def solve(self, taught: np.ndarray) -> np.ndarray:
+        """The best constants for the `taught` runs. Every source counts alike for time, and every run for memory."""
+        values = self.values.copy()
+        for column, free in enumerate((~_IS_MEMORY, _IS_MEMORY)):
+            rows = np.flatnonzero(taught & ~np.isnan(self.measured[:, column]))
+            sources = [self.lowered[row].run.source * (not column) for row in rows]
+            counts = Counter(sources)
+            weights = np.array([1 / counts[source] for source in sources])
+            errors = (self.predicted - self.measured)[rows, column]
+            values[free] += solve_linear(
+                errors, self.slopes[rows][:, free], weights, _PULL / _SPREADS[free], values[free], 0.02
+            )
+        return values
+
+    def numbers(self, taught: np.ndarray) -> dict:
+        """The constants, with the headroom at which the fewest runs are wrongly said to fit or not to."""
+        values = self.solve(taught)
+        rows = [at for at, one in enumerate(self.lowered) if taught[at] and one.run.runtime == "megatron"]
+        peaks = np.exp(self.predicted[rows, 1] + self.slopes[rows][:, _IS_MEMORY] @ (values - self.values)[_IS_MEMORY])
+        spare = np.array([self.lowered[row].cluster.groups[0].device.memory_bytes for row in rows]) - peaks
+        fitted = np.array([self.lowered[row].run.fitted for row in rows])
+        trials = np.arange(2, 33) * 2**28
+        # Running out of memory is taken as twice as bad as passing over a plan that would fit.
+        mistakes = [2 * np.sum(~fitted & (spare >= trial)) + np.sum(fitted & (spare < trial)) for trial in trials]
+        return as_numbers(values, trials[np.argmin(mistakes)])
+
+
+def start_values() -> np.ndarray:
+    """The shipped constants, or the priors of new ones."""
+    shipped = NUMBERS["runtimes"] | NUMBERS["chips"]
+    return np.log(
+        [shipped.get(owner, {}).get(key, prior) / prior for (owner, key), prior in zip(NAMES, _PRIORS, strict=True)]
+    )
+
+
+def converge(lowered: Sequence[Lowered], rounds: int) -> Linearised:
+    found = Linearised(lowered, start_values())
+    for _ in range(rounds):
+        change = found.solve(np.ones(len(lowered), bool)) - found.values
+        found = Linearised(lowered, found.values + np.clip(change, -0.7, 0.7))
+    return found

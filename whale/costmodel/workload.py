@@ -1,0 +1,147 @@
+"""A stage's work and activations, counted in terms that hold on any hardware. Equal blocks are looked at once."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+
+from whale.costmodel import memory
+from whale.costmodel.tasks import Task, Traffic, describe
+from whale.costmodel.upkeep import Holding, holding
+from whale.ir.instructions import HOST, Compute, Instruction, Move
+from whale.ir.program import Program, Segment
+
+
+@dataclass
+class Workload:
+    """Tasks are listed for each size of micro-batch, and bytes are those of the largest."""
+
+    tasks: dict[int, Counter[Task]] = field(default_factory=dict)
+    replayed: dict[int, Counter[Task]] = field(default_factory=dict)  # forwards again, in the backward pass
+    holdings: Counter[Holding] = field(default_factory=Counter)
+    kept_bytes: int = 0  # for each micro-batch in flight
+    passing_bytes: int = 0  # made again by one backward pass
+    working_bytes: int = 0
+
+    @property
+    def sources(self) -> set[int]:
+        """How many stages earlier each of those is from which it receives."""
+        tasks = (task for counted in self.tasks.values() for task in counted)
+        return {task.source for task in tasks if isinstance(task, Traffic) and task.source}
+
+
+def _span(program: Program, stage: int) -> range:
+    return range(*(*program.assignment.starts, len(program.structure.units))[stage : stage + 2])
+
+
+def _likeness(program: Program, units: range) -> object:
+    """Runs of units with one likeness cost the same. A repeat's first and last block have other neighbours."""
+    for repeat in program.structure.repeats:
+        if repeat.start + repeat.length <= units.start and units.stop <= repeat.stop - repeat.length:
+            splits = tuple(map(program.assignment.splits.get, range(units.start - repeat.length, units.stop)))
+            return repeat.start, (units.start - repeat.start) % repeat.length, splits
+    return units
+
+
+def stage_likeness(program: Program, stage: int) -> object:
+    meshes = program.assignment.meshes[max(0, stage - 1) : stage + 1]
+    return _likeness(program, _span(program, stage)), *((mesh.shape, mesh.shares) for mesh in meshes)
+
+
+def _pieces(program: Program, stage: int) -> list[tuple[range, int]]:
+    """A stage's segments with how many each stands for. The ends of a run of equal ones stand for themselves."""
+    span = _span(program, stage)
+    inner = [at for at in program.structure.segments if span.start < at < span.stop]
+    segments = [range(a, b) for a, b in pairwise((span.start, *inner, span.stop))]
+    found = []
+    for _, alike in groupby(segments, key=lambda units: _likeness(program, units)):
+        run = list(alike)
+        found += [(units, 1) for units in run] if len(run) < 4 else [(run[0], 1), (run[1], len(run) - 2), (run[-1], 1)]
+    return found
+
+
+def workload(programs: Sequence[Program], stage: int) -> Workload:
+    """`programs` has the program of each micro-batch."""
+    found, pieces = Workload(), _pieces(programs[0], stage)
+    for program in {programs[-1].rows: programs[-1], programs[0].rows: programs[0]}.values():
+        lowered = _Lowered(program, stage, pieces)
+        found.tasks[program.rows], found.replayed[program.rows] = lowered.tasks()
+    found.kept_bytes, found.passing_bytes = lowered.activation_bytes()
+    found.working_bytes = max((memory.working_bytes(program, step) for step in lowered.copies), default=0)
+    graph = program.graph
+    copies = {
+        v: count for units, count in reversed(pieces) for u in units for v in program.structure.units[u].variables
+    }
+    copies |= {
+        v: 1 for v, variable in enumerate(graph.variables) if not stage and variable.tensor not in graph.consumers
+    }
+    for variable, count in copies.items():
+        if stage in program.holders(variable):
+            found.holdings[holding(programs, stage, variable)] += count
+    return found
+
+
+class _Lowered:
+    def __init__(self, program: Program, stage: int, pieces: list[tuple[range, int]]) -> None:
+        self._program, self._stage, self._pieces = program, stage, pieces
+        self._starts = [units.start for units, _ in pieces]
+        self._full = program.assignment.savers.recompute == "full"
+        ops = [program.ops_of(units) for units, _ in pieces]
+        parts = ops if self._full else [[index for part in ops for index in part]]
+        self._segments: list[Segment] = [program.lower(part) for part in parts]
+        self._residuals = [memory.residuals(program, segment) for segment in self._segments]
+        self._counted: list[tuple[Instruction, int]] = []
+        for segment in self._segments:
+            op = None
+            for step in reversed(segment):  # a bridge goes with the op that it feeds, or else with its producer
+                if isinstance(step, Compute):
+                    op = owner = step.op
+                elif op is not None and step.tensor in program.graph.ops[op].inputs:
+                    owner = op
+                else:
+                    owner = program.graph.producer[step.tensor]
+                self._counted.append((step, self._count(owner)))
+        self.copies = dict(self._counted)
+
+    def _count(self, op: int) -> int:
+        return self._pieces[max(0, bisect_right(self._starts, self._program.structure.unit_of_op[op]) - 1)][1]
+
+    def tasks(self) -> tuple[Counter[Task], Counter[Task]]:
+        tasks, replayed = Counter[Task](), Counter[Task]()
+        again = {step for found in self._residuals for step in found.replayed}
+        for step, count in self._counted:
+            task = describe(self._program, step)
+            tasks[task] += count
+            if step in again or (self._full and memory.is_replayed(self._program, step)):
+                replayed[task] += count
+        return tasks, replayed
+
+    def activation_bytes(self) -> tuple[int, int]:
+        """The bytes kept for each micro-batch in flight, and those that one backward pass makes again."""
+        program = self._program
+
+        def size(buffers: dict[memory.Buffer, int]) -> int:
+            return sum(program.shard_bytes(*b) * count for b, count in buffers.items() if b[1].stage == self._stage)
+
+        kept = dict.fromkeys(self._sent(), 1)
+        if self._full:
+            for segment, (_, count) in zip(self._segments, self._pieces, strict=True):
+                kept = dict.fromkeys(memory.checkpoints(program, segment), count) | kept
+            return size(kept), max(size(dict.fromkeys(found.kept, 1)) for found in self._residuals)
+        kept |= {buffer: self._count(op) for buffer, op in self._residuals[0].kept.items()}
+        remade: dict[int, dict[memory.Buffer, int]] = {}
+        for buffer, op in self._residuals[0].remade.items():
+            remade.setdefault(program.structure.segment_of_op(op), {})[buffer] = 1
+        return size(kept), max(map(size, remade.values()), default=0)
+
+    def _sent(self) -> list[memory.Buffer]:
+        program, graph = self._program, self._program.graph
+        end = program.structure.units[self._pieces[-1][0].stop - 1].ops.stop
+        made = (tensor for step in self.copies if isinstance(step, Compute) for tensor in graph.ops[step.op].outputs)
+        leaving = (tensor for tensor in made if graph.consumers.get(tensor, [0])[-1] >= end)
+        return [
+            buffer for tensor in leaving if (buffer := memory.buffer_of(program, tensor, program.home(tensor, HOST)))
+        ]
