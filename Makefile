@@ -34,8 +34,8 @@ setup: $(INSTALLED)
 
 # Keeps the versions already locked wherever pyproject.toml still allows them.
 lock: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --extra postgres --universal --python-version 3.11 \
-		--no-header --no-annotate --output-file requirements.lock
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --extra postgres --extra ray --universal \
+		--python-version 3.11 --no-header --no-annotate --output-file requirements.lock
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11))' 2>/dev/null || { \

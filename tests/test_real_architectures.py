@@ -9,7 +9,7 @@ from keras import layers
 
 from tests import models
 from tests.models import batches, integers, normal
-from tests.parity import SEED, assert_parity
+from tests.parity import SEED, assert_parity, stock
 
 pytestmark = pytest.mark.slow
 HYBRID = "dp=2,tp=2,pp=2,micro_batch_size=2"
@@ -75,8 +75,8 @@ def test_keras_applications(name, last_norm):
         return batches(normal(40, 64, 64, 3), integers(7, 40), batch=8)
 
     run = assert_parity(build, data, "dp=2,pp=2,zero=1")
+    # Such small steps move a kernel by less than parity's tolerance, so compare the moves themselves too.
     keras.utils.set_random_seed(SEED)
-    pairs = zip(run.model.trainable_weights, build().trainable_weights, strict=True)
-    moved = [np.abs(ours.numpy() - first.numpy()).max() for ours, first in pairs if "kernel" in ours.path]
-    print("MOVED", np.percentile(moved, [0, 10, 50, 90, 100]))
-    assert np.median(moved) > 1e-4, "the steps are too small for the tolerance to notice a wrong gradient"
+    for ours, theirs, first in zip(run.model.weights, stock(build, data)[1], build().get_weights(), strict=True):
+        if "kernel" in ours.path:
+            assert np.linalg.norm(ours.numpy() - theirs) < 0.05 * np.linalg.norm(theirs - first), ours.path
