@@ -68,7 +68,7 @@ def bind(plan: Plan, structure: Structure) -> Assignment:
 
 
 def _meshes(plan: Plan) -> tuple[Mesh, ...]:
-    meshes = [Mesh(stage.devices, stage.mesh) for stage in plan.stages]
+    meshes = [Mesh(stage.devices, stage.mesh, stage.shares if any(stage.shares) else ()) for stage in plan.stages]
     distinct = list(dict.fromkeys(meshes))
     devices = [device for mesh in distinct for device in mesh.devices]
     if not devices or len(set(devices)) < len(devices) or meshes != distinct * (len(meshes) // len(distinct)):
@@ -85,6 +85,13 @@ def _meshes(plan: Plan) -> tuple[Mesh, ...]:
         if min(stage.mesh, default=0) < 1 or prod(stage.mesh) != len(stage.devices):
             raise InputError(
                 f"Stage {number} has {len(stage.devices)} devices, but its mesh is {list(stage.mesh)}. Make them agree."
+            )
+        lengths = [len(weights) or size for weights, size in zip(stage.shares, stage.mesh, strict=False)]
+        weights = [weight for along in stage.shares for weight in along]
+        if weights and (len(stage.shares) != len(stage.mesh) or lengths != list(stage.mesh) or min(weights) < 1):
+            raise InputError(
+                f"Stage {number}'s shares do not match its mesh of {list(stage.mesh)}. Give a list for each axis: "
+                "empty, or with a whole number from 1 for each of its positions."
             )
         if len(stage.mesh) != len(plan.stages[0].mesh):
             raise InputError(f"Stage {number}'s mesh has another number of axes than stage 0's. Add axes of size 1.")

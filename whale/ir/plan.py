@@ -70,6 +70,8 @@ class Stage:
     devices: tuple[int, ...]
     mesh: tuple[int, ...]
     layers: tuple[Layer, ...]
+    # For each mesh axis, a weight for each of its positions, in whose ratio it splits. Empty for an even split.
+    shares: tuple[tuple[int, ...], ...] = ()
     estimate: StageEstimate | None = None
 
 
@@ -84,19 +86,33 @@ class Model:
 
 @dataclass(frozen=True)
 class Alternative:
-    """A baseline or a runner-up."""
+    """A baseline, a runner-up, or a point on the frontier of time against cost."""
 
     name: str
     strategy: str
     devices_used: int
     estimate: Estimate
+    price_per_hour: float | None = None
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What a search minimises, and the limits within which `steps` steps of training must stay."""
+
+    minimize: Literal["time", "cost"] = "time"
+    steps: int | None = None
+    budget: float | None = None  # in the currency of the cluster's prices
+    deadline_s: float | None = None
+    frontier: bool = False  # whether smaller parts of the cluster are planned too
 
 
 @dataclass(frozen=True)
 class Search:
     seconds: float
-    gap: float  # to a lower bound on any plan's predicted step time; 0.01 is 1%
+    # How far above a lower bound on all plans this one is, in what was minimised; 0.01 is 1%. None without a search.
+    gap: float | None
     candidates: int
+    aim: Aim | None = None
 
 
 @dataclass(frozen=True)
@@ -125,6 +141,9 @@ class Plan:
     attention: str = "standard"
     baselines: tuple[Alternative, ...] = field(default=(), repr=False)
     runners_up: tuple[Alternative, ...] = field(default=(), repr=False)
+    frontier: tuple[Alternative, ...] = field(default=(), repr=False)  # from the fastest to the cheapest
+    price_per_hour: float | None = None  # of the nodes that it uses
+    bottleneck: str = ""
     whole_ops: tuple[str, ...] = ()  # ops without a rule, which every device of their stage runs in full
     notes: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = field(default=(), repr=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -15,7 +15,7 @@ from whale.ir.graph import Shape, elements
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move, Split, bridge, on_host, place
 from whale.ir.layout import REPLICATED, Layout, Mesh, Placement, shard, summed
 from whale.ir.schedule import Schedule, ScheduleName, make_schedule
-from whale.ir.storage import Savers, Storage, store
+from whale.ir.storage import Recompute, Savers, Storage, store
 from whale.ir.structure import Structure
 from whale.ir.units import BATCH
 
@@ -71,6 +71,13 @@ class Program:
         seen = copy.copy(self)
         seen._places = {stage: self.meshes[stage].coordinates[rank]}
         return seen
+
+    def with_recompute(self, recompute: Recompute) -> Program:
+        """Recomputation changes no placement, so the two programs share those."""
+        assignment = replace(self.assignment, savers=replace(self.assignment.savers, recompute=recompute))
+        other = Program(self.structure, assignment, self.rows, self._given)
+        other._holders, other._computes, other._choices = self._holders, self._computes, self._choices
+        return other
 
     def stage_of(self, op: int) -> int:
         if op in self.timing.host_ops:
@@ -223,9 +230,11 @@ class Program:
     def arrivals(self, compute: Compute) -> list[Move]:
         moves = []
         for tensor, wanted in zip(self.graph.ops[compute.op].inputs, compute.homes, strict=False):
-            whole = wanted.row_dim is None and all(placement == REPLICATED for placement in wanted.layout)
-            if not (whole and self.graph.is_constant(tensor)):  # each device has its own copy of a whole constant
-                moves += bridge(tensor, self.home(tensor, wanted.stage), wanted)
+            whole = wanted.row_dim is None and wanted.layout.count(REPLICATED) == self.axes
+            if whole and self.graph.is_constant(tensor):  # each device has its own copy of a whole constant
+                continue
+            if (source := self.home(tensor, wanted.stage)) != wanted:
+                moves += bridge(tensor, source, wanted)
         return moves
 
     def read(self, step: Instruction) -> list[tuple[int, Home]]:

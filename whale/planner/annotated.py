@@ -6,7 +6,7 @@ its `replicate`. Spare devices multiply every stage's outer axis, which is outer
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
@@ -17,16 +17,16 @@ from whale.errors import InputError
 from whale.inputs.strategy import LayerPin, Strategy
 from whale.ir.cluster import Cluster
 from whale.ir.graph import ALL_DEVICES, Graph, Pin
-from whale.ir.layout import Mesh
 from whale.ir.structure import Structure
-from whale.ir.units import BATCH, NOTHING
-from whale.planner import sharding
-from whale.planner.folding import Folding
-from whale.planner.space import Degrees
+from whale.planner.choices import Allowed
+from whale.planner.folding import BATCH_LABEL, WHOLE_LABEL, Folding
+from whale.planner.space import Arrangement, Run
 
 
 def with_layer_pins(graph: Graph, pins: tuple[LayerPin, ...]) -> Graph:
     """Annotate the ops of each named layer, and of the layers inside it."""
+    if not pins:
+        return graph
     ops = list(graph.ops)
     for number, (kind, pattern, count) in enumerate(pins):
         found = [
@@ -69,8 +69,8 @@ class Annotated:
             shapes.append((max(totals, default=inner) // inner, inner))
         return shapes
 
-    def all_degrees(self, cluster: Cluster, pins: Strategy) -> Iterator[Degrees]:
-        """`tp` carries the devices that a scope without a count takes, and `dp` the outer data parallelism."""
+    def arrangement(self, cluster: Cluster, order: Sequence[int], pins: Strategy) -> Arrangement:
+        """Scopes without a count take as many devices as they can."""
         stages = len(self.cuts) - 1
         if (pins.interleave or 1) > 1:
             raise InputError("Annotated stages cannot be interleaved. Leave interleave out, or give pp.")
@@ -78,33 +78,27 @@ class Annotated:
             shapes = self._shapes(share)
             if (needed := sum(outer * inner for outer, inner in shapes)) <= cluster.size:
                 copies = max(1, min(cluster.size // needed, self.structure.graph.batch_size))
-                yield Degrees(copies, share, stages, annotated=copies * max(outer for outer, _ in shapes))
-                return
+                bounds = pairwise(accumulate((copies * outer * inner for outer, inner in shapes), initial=0))
+                spans = zip(bounds, shapes, strict=True)
+                return Arrangement(tuple(Run(tuple(order[a:b]), (copies * n, inner)) for (a, b), (n, inner) in spans))
         raise InputError(
             f"The annotations need {needed} devices, but {cluster.name} has {cluster.size}. Lower their counts, or "
             f"name a larger --cluster (local:{needed} gives that many CPU devices)."
         )
 
-    def meshes(self, order: list[int], degrees: Degrees) -> tuple[Mesh, ...]:
-        shapes = [(degrees.dp * outer, inner) for outer, inner in self._shapes(degrees.tp)]
-        bounds = pairwise(accumulate((outer * inner for outer, inner in shapes), initial=0))
-        return tuple(Mesh(tuple(order[a:b]), shape) for (a, b), shape in zip(bounds, shapes, strict=True))
-
-    def restrict(self, folding: Folding, degrees: Degrees) -> dict[int, list[str]]:
-        widths = [inner for _, inner in self._shapes(degrees.tp)]
-        by_width = {width: sharding.options_for(folding, width, hybrid=True) for width in set(widths)}
-        options = {}
-        for leader in by_width[widths[0]]:
+    def allowed(self, folding: Folding, arrangement: Arrangement) -> Allowed:
+        found = []
+        for decision, leader in enumerate(folding.leaders):
             pin, unit = self.pins[leader], self.structure.units[leader]
-            width = widths[np.searchsorted(self.cuts, leader, side="right") - 1]
-            weights = [name for name in by_width[width][leader] if name not in (BATCH, NOTHING)]
+            width = arrangement.runs[np.searchsorted(self.cuts, leader, side="right") - 1].shape[1]
+            weights = folding.weight_labels(decision, width)
             if pin.split is not None and unit.weight_splits and not weights:
                 raise InputError(f"No weight of {unit.name} can be split {width} ways. Lower the split's count.")
             if pin.split is not None:
-                options[leader] = weights or [NOTHING]
+                found.append(weights or (WHOLE_LABEL,))
             else:
-                options[leader] = [BATCH] if _replicates(pin) else by_width[width][leader]
-        return options
+                found.append((BATCH_LABEL,) if _replicates(pin) else (WHOLE_LABEL, BATCH_LABEL, *weights))
+        return tuple(found)
 
 
 def _replicates(pin: Pin) -> bool:

@@ -2,34 +2,93 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
+from whale.ir.blocks import Repeat
 from whale.ir.structure import Structure
+from whale.ir.units import BATCH, NOTHING
+
+Labels = tuple[int, ...]  # for each decision, the position of its choice in `Folding.options`
+WHOLE_LABEL, BATCH_LABEL = 0, 1  # the labels after these split a weight
+_FEW_LEADERS = 12  # up to here, equal blocks decide for themselves
 
 
 class Folding:
-    """A few units stand for all. A repeat's first and last block have other neighbours, so stand for themselves."""
+    """A few units stand for all. A repeat's first block has other neighbours, so the second stands for the rest."""
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
-        self.stand_in = np.arange(len(structure.units))
-        self.tied = list(range(len(structure.units)))  # units that take one decision: the same place in each block
-        for repeat in structure.repeats:
-            for unit in range(repeat.start, repeat.stop):
-                block, offset = divmod(unit - repeat.start, repeat.length)
-                self.tied[unit] = repeat.start + offset
-                if 1 < block < repeat.count - 1:
-                    self.stand_in[unit] = repeat.start + repeat.length + offset
-        self.copies = np.bincount(self.stand_in, minlength=len(structure.units))
-        self.units = [int(unit) for unit in np.flatnonzero(self.copies)]
-        self.ops = [index for unit in self.units for index in structure.units[unit].ops]
+        graph, units = structure.graph, structure.units
         self.users: dict[int, list[int]] = {}  # for each weight, the units that use it
-        for index, user in enumerate(structure.units):
+        for index, user in enumerate(units):
             for variable in user.variables:
-                if structure.graph.variables[variable].role != "seed":
+                if graph.variables[variable].role != "seed":
                     self.users.setdefault(variable, []).append(index)
-        self.variables = [variable for variable, units in self.users.items() if self.copies[units[0]]]
 
-    def decider(self, op: int) -> int:
-        """The leader whose decision an op takes."""
-        return self.tied[self.structure.units[self.structure.unit_of_op[op]].leader]
+        repeats = structure.repeats if len(structure.leaders) > _FEW_LEADERS else ()
+        tied = np.arange(len(units))  # the same place in each block takes one decision
+        for repeat in repeats:
+            tied[repeat.start : repeat.stop] = np.tile(tied[repeat.start : repeat.start + repeat.length], repeat.count)
+        leaders, self._decision_of_unit = np.unique(tied[[unit.leader for unit in units]], return_inverse=True)
+        self.leaders: list[int] = leaders.tolist()  # by decision
+        self.options = [[NOTHING, BATCH, *units[leader].weight_splits] for leader in self.leaders]
+        self.is_repeated = np.bincount(self._decision_of_unit[structure.leaders]) > 1
+        self._decision_of_op: list[int] = self._decision_of_unit[structure.unit_of_op].tolist()
+
+        self.stand_in = np.arange(len(units))
+        for repeat in repeats:
+            self._fold(repeat)
+        folded, self.position = np.unique(self.stand_in, return_inverse=True)  # of each unit's stand-in, in `folded`
+        self.copies = np.bincount(self.position)
+        self.ops = [index for unit in folded for index in units[unit].ops]
+        self.position_of_op: list[int] = self.position[structure.unit_of_op].tolist()
+        self.variables = [variable for variable, found in self.users.items() if self.stand_in[found[0]] == found[0]]
+        self.shared: dict[tuple[int, ...], list[int]] = {}  # the weights that several units use, by those units
+        for variable in (variable for variable, found in self.users.items() if len(found) > 1):
+            self.shared.setdefault(tuple(self.users[variable]), []).append(variable)
+        self.splits = cache(self._splits)
+
+    def decision(self, op: int) -> int:
+        return self._decision_of_op[op]
+
+    def weight_labels(self, decision: int, ways: int) -> tuple[int, ...]:
+        """The labels that split a weight into at least so many parts."""
+        dimensions, splits = self.structure.dimensions, self.structure.units[self.leaders[decision]].weight_splits
+        parts = (dimensions.parts[dimensions.of(dim)] for dim in splits.values())
+        return tuple(label for label, count in enumerate(parts, BATCH_LABEL + 1) if count >= ways)
+
+    def twin(self, op: int) -> int:
+        """The op that is priced in this one's place."""
+        units, unit = self.structure.units, self.structure.unit_of_op[op]
+        return op - units[unit].ops.start + units[self.stand_in[unit]].ops.start
+
+    def _splits(self, labels: Labels) -> dict[int, tuple[str, ...]]:
+        """The outer axis splits the batch, and the inner one what the labels say."""
+        chosen = [(BATCH, options[label]) for options, label in zip(self.options, labels, strict=True)]
+        decisions = self._decision_of_unit[self.structure.leaders].tolist()
+        return {leader: chosen[at] for leader, at in zip(self.structure.leaders, decisions, strict=True)}
+
+    def _fold(self, repeat: Repeat) -> None:
+        second = repeat.start + repeat.length
+        like = self._inputs(second, repeat.length)
+        for start in range(second + repeat.length, repeat.stop, repeat.length):
+            pairs = zip(like, self._inputs(start, repeat.length), strict=True)
+            if all(ours[0] == theirs[0] or ours[1] == theirs[1] for ours, theirs in pairs):
+                self.stand_in[start : start + repeat.length] = range(second, second + repeat.length)
+
+    def _inputs(self, start: int, length: int) -> list[tuple[int, object]]:
+        """What a block reads: each tensor, with where it comes from as seen from the block."""
+        graph, units = self.structure.graph, self.structure.units
+        first = units[start].ops.start
+        found: list[tuple[int, object]] = []
+        for op in graph.ops[first : units[start + length - 1].ops.stop]:
+            for tensor in op.inputs:
+                origin: object = None
+                if tensor in graph.variable_of:
+                    origin = tensor if self.users.get(graph.variable_of[tensor], [start])[0] < start else None
+                elif tensor in graph.from_weights:
+                    origin = graph.producer[tensor] - first, self._decision_of_op[graph.producer[tensor]]
+                found.append((tensor, origin))
+        return found

@@ -3,112 +3,146 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from math import inf
 
 from whale.costmodel.simulate import Simulation
-from whale.errors import InputError, NoFitError
+from whale.errors import InputError
 from whale.inputs.strategy import LayerPin, Strategy
-from whale.inputs.units import format_size
 from whale.ir import plan as documents
 from whale.ir.binding import bind
-from whale.ir.plan import Alternative, Plan
-from whale.ir.structure import Structure
-from whale.planner.annotated import with_layer_pins
+from whale.ir.plan import Aim, Plan
+from whale.planner import economy, explain
+from whale.planner.problem import Problem
+from whale.planner.remedies import find_remedies, require_fit
 from whale.planner.report import Request, alternative, make_plan
 from whale.planner.search import Search
+
+__all__ = ["Planner", "require_fit"]
+
+_RUNNERS_UP = 2
+_WORTH_SAYING = 1.02  # times as fast
+
+_last_priced: list[Problem] = []  # a sweep over strategies prices one model again and again
 
 
 class Planner:
     def __init__(
         self, request: Request, batch_size: int, progress: Callable[[str], None], pins: tuple[LayerPin, ...] = ()
     ) -> None:
-        self._request, self._started = request, time.monotonic()
-        graph = with_layer_pins(request.profile.at(batch_size), pins)
-        self._structure = Structure(graph.with_local_statistics() if request.local_batch_norm else graph)
-        self._search = Search(self._structure, request.cluster, progress)
+        self._problem, self._started = Problem(request, batch_size, pins, progress), time.monotonic()
 
-    def find(self, pins: Strategy, time_limit_s: float | None) -> Plan:
-        deadline = self._started + (float("inf") if time_limit_s is None else time_limit_s)
-        best, *others = self._search.best(pins, deadline=deadline)
-        notes = ["The time limit ended the search early."] * (time.monotonic() > deadline)
-        baselines = self._baselines(tuned=best.estimate.fits)
-        is_free = pins == Strategy() and self._search.annotated is None
-        notes += self._overruled(pins)
+    def find(self, pins: Strategy, time_limit_s: float | None, aim: Aim | None = None) -> Plan:
+        problem, aim, cluster = self._problem, aim or Aim(), self._problem.request.cluster
+        economy.check(aim, cluster)
+        deadline = self._started + (inf if time_limit_s is None else time_limit_s)
+        tree = problem.tree(pins)
+        search = problem.search(tree, aim)
+        if search.run(deadline) is None:
+            self._fall_back(search, pins, aim, deadline)
+        is_free = pins == Strategy() and problem.annotated is None
+        problem.progress("Pricing the baselines")
+        baselines = dict(problem.baselines)
+        if hybrid := problem.uniform_hybrid(deadline):
+            baselines["uniform hybrid"] = hybrid
         # A baseline is a plan too, so the answer is never worse than one.
-        contenders = [s for s in baselines.values() if s.estimate.fits and is_free and s not in (best, *others)]
-        if best.estimate.fits:
-            best, *others = sorted([best, *others, *contenders], key=lambda s: s.estimate.step_time_s)
-        if self._search.micro_batch_obstacle and not pins.micro_batch_size:
-            notes.append(f"Micro-batches are ruled out: {self._search.micro_batch_obstacle.cause}.")
-        size = self._request.cluster.size
-        if (used := best.program.assignment.devices_used) < size and is_free and best.estimate.fits:
+        for baseline in baselines.values() if is_free else ():
+            search.offer(baseline)
+        while len(self._others(search, baselines)) < _RUNNERS_UP and time.monotonic() < deadline and search.dive():
+            pass
+        best = search.ranked[0]
+        notes = ["The time limit ended the search early."] * search.ran_out_of_time + self._overruled(pins)
+        notes += explain.left_out(best, baselines["data parallel"], cluster, aim) * is_free
+        notes += self._coupling(best, pins, deadline) + economy.notes(aim, cluster)
+        frontier = economy.frontier(problem, pins, best, deadline) if aim.frontier else ()
+        plan = self._finish(best, notes, baselines, documents.Search(0, search.gap, tree.settings.count, aim))
+        others = enumerate(self._others(search, baselines)[:_RUNNERS_UP], 1)
+        runners_up = tuple(alternative(f"runner-up {number}", found, cluster) for number, found in others)
+        return replace(plan, runners_up=runners_up, frontier=frontier)
+
+    @staticmethod
+    def _others(search: Search, baselines: Mapping[str, Simulation]) -> list[Simulation]:
+        return [found for found in search.ranked[1:] if found not in baselines.values()]
+
+    def _fall_back(self, search: Search, pins: Strategy, aim: Aim, deadline: float) -> None:
+        """The search has found nothing so far. Go on from the leanest plan, or say what is in the way."""
+        problem = self._problem
+        leanest = problem.leanest(pins)
+        if not leanest.estimate.fits:
+            problem.progress("Looking for remedies")
+            closest = make_plan(problem.request, leanest, documents.Search(0, None, 0))
+            require_fit(closest, True, find_remedies(problem, pins))
+        search.offer(leanest)
+        if search.run(deadline) is None:
+            raise economy.out_of_reach(problem, pins, aim, leanest, deadline)
+
+    def _coupling(self, best: Simulation, pins: Strategy, deadline: float) -> list[str]:
+        """Say what rules out micro-batches, and whether BatchNorm's exact statistics cost time."""
+        problem, notes = self._problem, []
+        if problem.bench.micro_batch_obstacle and not pins.micro_batch_size:
+            notes.append(f"Micro-batches are ruled out: {problem.bench.micro_batch_obstacle.cause}.")
+        if problem.request.local_batch_norm or not problem.has_batch_norm:
+            return notes
+        local, assignment, step_s = problem.with_local_batch_norm(), best.program.assignment, best.estimate.step_time_s
+        found = [local.simulate(assignment)]
+        is_cramped = assignment.savers.recompute != "none" or assignment.savers.offload != "none"
+        if time.monotonic() < deadline and (is_cramped or found[0].estimate.step_time_s * _WORTH_SAYING > step_s):
+            found += filter(None, [local.quickly(local.tree(pins), deadline)])
+        local_s = min((other.estimate.step_time_s for other in found if other.estimate.fits), default=inf)
+        if local_s * _WORTH_SAYING <= step_s:
             notes.append(
-                f"It uses {used} of {size} devices: with more, the time spent on communication and on "
-                "starting kernels is predicted to exceed the compute that they save."
+                f"With --local-batch-norm, which changes the maths, a step would take {explain.duration(local_s)} or "
+                f"less, and not {explain.duration(step_s)}."
             )
-        plan = self._finish(best, notes, baselines)
-        require_fit(plan, searched=True)
-        return replace(plan, runners_up=tuple(alternative(f"runner-up {n}", s) for n, s in enumerate(others[:3], 1)))
+        return notes
 
     def price(self, strategy: Strategy) -> Plan:
-        return self._finish(self._search.priced(strategy), self._overruled(strategy), self._baselines(tuned=False))
+        self._reuse()
+        return self._priced(self._problem.named(strategy), self._overruled(strategy))
 
     def _overruled(self, strategy: Strategy) -> list[str]:
-        overruled = self._search.annotated is not None and strategy.has_degrees
+        overruled = self._problem.annotated is not None and strategy.has_degrees
         return ["The strategy's dp, tp and pp take the place of the model's annotations."] * overruled
 
     def price_again(self, plan: Plan) -> Plan:
-        profile, cluster = self._request.profile, self._request.cluster
+        self._reuse()
+        problem = self._problem
+        profile, cluster = problem.request.profile, problem.request.cluster
         if plan.model.fingerprint != profile.fingerprint:
             raise InputError(
                 f"The plan is for {plan.model.name} ({plan.model.parameters:,} parameters), and {profile.name} "
                 f"({profile.parameters:,}) has other weights. Plan again for this model."
             )
-        now = {"batch size": self._structure.graph.batch_size, "length": profile.seq_len, "cluster": cluster.name}
+        now = {"batch size": problem.batch_size, "length": profile.seq_len, "cluster": cluster.name}
         then = {"batch size": plan.batch_size, "length": plan.seq_len, "cluster": plan.cluster.name}
         notes = [
             f"The plan was made for {what} {then[what]}, and is priced again for {now[what]}."
             for what in now
             if now[what] != then[what] and then[what] and now[what]
         ]
-        simulation = self._search.simulate(bind(replace(plan, cluster=cluster), self._structure))
-        return self._finish(simulation, notes, self._baselines(tuned=False))
+        return self._priced(problem.simulate(bind(replace(plan, cluster=cluster), problem.folding.structure)), notes)
 
-    def _baselines(self, tuned: bool) -> dict[str, Simulation]:
-        """One device, and data parallelism. If `tuned`, they may accumulate and recompute in order to fit."""
-        batch_size = self._structure.graph.batch_size
-        found = {}
-        for name, dp in (("one device", 1), ("data parallel", min(self._request.cluster.size, batch_size))):
-            pins = Strategy(dp=dp, tp=1, pp=1)
-            fitted = self._search.best(pins, count=1, closest=False) if tuned else []
-            found[name] = fitted[0] if fitted else self._search.priced(pins)
-        return found
+    def _reuse(self) -> None:
+        """Take over the tables of the last estimate. A search never does, so that it counts its effort alike."""
+        ours = self._problem
+        for last in _last_priced:
+            alike = (last.batch_size, last.layer_pins, last.request.local_batch_norm)
+            is_same = last.request.profile is ours.request.profile
+            if is_same and alike == (ours.batch_size, ours.layer_pins, ours.request.local_batch_norm):
+                before, cluster = last.request.cluster, ours.request.cluster
+                self._problem = last if (before, before.op_times) == (cluster, cluster.op_times) else last.on(cluster)
+        _last_priced[:] = [self._problem]
 
-    def _finish(self, simulation: Simulation, notes: Sequence[str], baselines: dict[str, Simulation]) -> Plan:
-        gap = max(0.0, 1 - self._search.bound_s / simulation.estimate.step_time_s)
-        search = documents.Search(time.monotonic() - self._started, gap, self._search.candidates.count)
-        listed: tuple[Alternative, ...] = tuple(alternative(name, found) for name, found in baselines.items())
-        return replace(make_plan(self._request, simulation, search, notes), baselines=listed)
+    def _priced(self, simulation: Simulation, notes: Sequence[str]) -> Plan:
+        plan = self._finish(simulation, notes, self._problem.baselines, documents.Search(0, None, 0))
+        self._problem.bench.forget_simulations()
+        return plan
 
-
-def require_fit(plan: Plan, searched: bool) -> None:
-    if plan.estimate.fits:
-        return
-    memories = [stage.estimate.memory for stage in plan.stages if stage.estimate]
-    worst = max(memories, key=lambda held: held.peak_bytes - held.capacity_bytes)
-    shortfall = worst.peak_bytes - worst.capacity_bytes
-    fixed = worst.weight_bytes + worst.gradient_bytes + worst.optimizer_bytes
-    if not searched:
-        way_out = "Let `whale plan` search, or add tp, pp, a micro_batch_size or recompute=full"
-    elif fixed > worst.capacity_bytes:
-        way_out = "Add devices or take larger ones, remove pins from --strategy, or freeze some weights"
-    else:
-        way_out = "Add devices, shorten the inputs, use mixed precision or a smaller batch, or remove pins"
-    subject = f"No plan for {plan.model.name} fits on {plan.cluster.name}. The closest" if searched else "This plan"
-    raise NoFitError(
-        f"{subject}, {plan.strategy}, is {format_size(shortfall)} short: a device of "
-        f"{format_size(worst.capacity_bytes)} needs {format_size(worst.peak_bytes)}, of which weights, gradients and "
-        f"optimizer state take {format_size(fixed)} and activations {format_size(worst.activation_bytes)}. {way_out}.",
-        shortfall,
-    )
+    def _finish(
+        self, simulation: Simulation, notes: Sequence[str], baselines: Mapping[str, Simulation], search: documents.Search
+    ) -> Plan:
+        request = self._problem.request
+        listed = tuple(alternative(name, found, request.cluster) for name, found in baselines.items())
+        plan = make_plan(request, simulation, search, notes)
+        return replace(plan, baselines=listed, search=replace(search, seconds=time.monotonic() - self._started))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from whale.costmodel import confidence
 from whale.costmodel.runtimes import runtime_of
@@ -16,6 +17,8 @@ from whale.ir.plan import Alternative, Event, Plan
 from whale.ir.profile import Profile
 from whale.ir.program import Program
 from whale.ir.units import BATCH
+from whale.planner.explain import bottleneck
+from whale.planner.goal import devices_of, price_per_hour
 
 
 @dataclass(frozen=True)
@@ -30,26 +33,29 @@ def describe(program: Program) -> str:
     assignment = program.assignment
     shapes = {mesh.shape for mesh in assignment.meshes}
     dp, tp = (*assignment.meshes[0].shape, 1)[:2]
+    is_balanced = any(mesh.shares for mesh in assignment.meshes)
     words = [f"dp={dp}", f"tp={tp}", f"pp={len(set(assignment.meshes))}"]
     if len(shapes) > 1 or program.axes > 2:
-        words = ["meshes " + " | ".join("x".join(map(str, mesh.shape)) for mesh in dict.fromkeys(assignment.meshes))]
+        runs = groupby("x".join(map(str, mesh.shape)) for mesh in dict.fromkeys(assignment.meshes))
+        counted = ((shape, len(list(run))) for shape, run in runs)
+        words = ["meshes " + " | ".join(f"{count} of {shape}" if count > 2 else " | ".join([shape] * count) for shape, count in counted)]
     elif tp > 1 and any(split[1] == BATCH for split in assignment.splits.values()):
         split = [program.structure.units[i].name for i, found in assignment.splits.items() if ":" in found[1]]
         named = ", ".join(split) if 0 < len(split) <= 2 else f"{len(split)} layers"
         words = [f"hybrid: dp={dp * tp} with {named} split {tp} ways", *words[2:] * (len(assignment.meshes) > 1)]
     if assignment.micro_batch_rows:
-        per_replica = words[0].startswith("dp=") and program.rows % dp == 0
+        per_replica = words[0].startswith("dp=") and program.rows % dp == 0 and not is_balanced
         words.append(f"micro_batch_size={program.rows // dp}" if per_replica else f" micro-batches of {program.rows}")
     words += ["schedule=gpipe"] * (assignment.schedule == "gpipe")
     words += [f"interleave={assignment.interleave}"] * (assignment.interleave > 1)
     words += [f"{key}={str(on).lower()}" for key, on in vars(assignment.savers).items() if on not in ("none", 0)]
-    return ",".join(words)
+    return ",".join(words + [" uneven shares"] * is_balanced)
 
 
-def alternative(name: str, simulation: Simulation) -> Alternative:
-    return Alternative(
-        name, describe(simulation.program), simulation.program.assignment.devices_used, simulation.estimate
-    )
+def alternative(name: str, simulation: Simulation, cluster: Cluster) -> Alternative:
+    devices = devices_of(simulation)
+    price = price_per_hour(cluster, devices)
+    return Alternative(name, describe(simulation.program), len(devices), simulation.estimate, price)
 
 
 def make_plan(request: Request, simulation: Simulation, search: documents.Search, notes: Sequence[str] = ()) -> Plan:
@@ -81,7 +87,9 @@ def make_plan(request: Request, simulation: Simulation, search: documents.Search
         runtime=runtime_of(request.cluster).name,
         precision=profile.precision,
         attention=profile.attention,
-        stages=tuple(documents.Stage(mesh.devices, mesh.shape, found, estimate) for mesh, found, estimate in stages),
+        stages=tuple(documents.Stage(m.devices, m.shape, found, m.shares, estimate) for m, found, estimate in stages),
+        price_per_hour=price_per_hour(request.cluster, devices_of(simulation)),
+        bottleneck=bottleneck(simulation, request.cluster),
         whole_ops=tuple(op.name for op in whole if op.outputs[0] in graph.from_data),
         notes=(*notes, *_warnings(request, program, count, exact), *confidence.caveats(program, request.cluster)),
         assumptions=(*request.cluster.assumptions, *confidence.assumptions(program, request.cluster)),
@@ -103,7 +111,7 @@ def _has_local_statistics(program: Program) -> bool:
 
 
 def _rounded(event: Event) -> Event:
-    return event._replace(start_s=round(event.start_s, 7), end_s=round(event.end_s, 7))
+    return Event(event.kind, event.micro_batch, round(event.start_s, 7), round(event.end_s, 7))
 
 
 def _warnings(request: Request, program: Program, count: int, exact: bool) -> list[str]:

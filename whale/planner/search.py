@@ -1,190 +1,136 @@
-"""The search, in three rounds: degrees and micro-batches, then memory savers for the best, then the simulator."""
+"""Best-first branch and bound over the tree. The lowest bound that is still open at the end gives the gap."""
 
 from __future__ import annotations
 
+import heapq
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from itertools import count
+from math import inf
+from typing import NamedTuple
 
-from whale.costmodel.simulate import Simulation, simulate
-from whale.errors import InputError
-from whale.inputs.strategy import Strategy
-from whale.ir.cluster import Cluster
-from whale.ir.microbatches import CoupledError
-from whale.ir.program import Assignment
-from whale.ir.storage import Savers
-from whale.ir.structure import Structure
-from whale.planner import space
-from whale.planner.annotated import read_annotations
-from whale.planner.candidates import Candidate, Candidates, Setting
-from whale.planner.space import Degrees
-from whale.planner.stages import Goal
+from whale.costmodel.simulate import Simulation
+from whale.ir.layout import Mesh
+from whale.planner.branch import Branch
+from whale.planner.goal import Goal, devices_of
+from whale.planner.space import Arrangement
+from whale.planner.tree import Tree
 
-FINALISTS = 4
-# What to fall back on, in turn, while nothing fits.
-_RELIEF = (Savers(), Savers(zero=3), Savers(zero=3, offload="optimizer"), Savers(zero=3, offload="all"))
+GOOD_GAP = 0.01
+_EFFORT = 1.2e6  # of `Bench.effort`: beyond this a good gap ends the search
+_EXTRA_EFFORT = 1.5e5  # the same, for other cuts and shardings of settings that are priced already
+_PATIENCE = 10  # without a good gap, it goes on for so many times as long
+_HASTE = 0.97  # in a hurry, each level of depth counts as this much off a bound
+_TIE = 1 - 1e-9
+
+
+class _Node(NamedTuple):
+    value: float  # the bound, in the goal's terms
+    order: int
+    depth: int
+    branch: Branch
+    arrangement: Arrangement
 
 
 class Search:
-    def __init__(self, structure: Structure, cluster: Cluster, progress: Callable[[str], None]) -> None:
-        self.structure, self.cluster, self._progress = structure, cluster, progress
-        self.bound_s = space.lower_bound_s(structure, cluster)
-        self.annotated = read_annotations(structure)
-        self.candidates = Candidates(structure, cluster, self.annotated)
-        self._capacity = max(group.device.memory_bytes for group in cluster.groups)
-        self._simulated: dict[object, Simulation] = {}
-        self.micro_batch_obstacle: CoupledError | None = None
-        try:
-            _ = structure.micro_batched
-        except CoupledError as error:
-            self.micro_batch_obstacle = error
+    def __init__(self, tree: Tree, arrangements: Iterable[Arrangement], goal: Goal, progress: Callable[[str], None]) -> None:
+        self._tree, self._bench, self._goal, self._progress = tree, tree.bench, goal, progress
+        self._order = count()
+        self._open: list[_Node] = []
+        self._extra: list[_Node] = []
+        self._arrangements = list(arrangements)
+        self._rates: dict[int, tuple[float, float]] = {}
+        self.found: dict[object, tuple[float, Simulation]] = {}  # the best that fits, for each arrangement
+        self.value = inf
+        self.best: Simulation | None = None
+        self.ran_out_of_time = False
+        for arrangement in self._arrangements:
+            self._rates[id(arrangement)] = goal.rate(arrangement.devices), goal.longest_s(arrangement.devices)
+            self._push(tree.root(arrangement), arrangement, 0.0, 0)
 
-    def best(
-        self, pins: Strategy, count: int = FINALISTS, deadline: float = float("inf"), closest: bool = True
-    ) -> list[Simulation]:
-        """Return the fastest plans that fit, the best first. If none does, return the `closest` one, or nothing."""
-        everything = sorted(self._degrees(pins), key=lambda degrees: (-degrees.devices, degrees.pp, degrees.tp))
-        # A CPU's host has no other memory to offload to.
-        offloads = all(group.device.kind == "gpu" for group in self.cluster.groups) and closest
-        reliefs = list(dict.fromkeys(pins.savers(relief) for relief in _RELIEF if offloads or relief.offload == "none"))
-        finalists: list[Simulation] = []
-        for relief in reliefs:
-            found = self._first_round(everything, pins, relief, count, deadline)
-            refined = [self._refined(candidate, pins, deadline) for candidate in found[:count]]
-            tried: set[Degrees] = set()
-            for candidate in sorted(refined + found, key=lambda candidate: candidate.step_s)[: 6 * count]:
-                wanted = len(finalists) < count and candidate.setting.degrees not in tried
-                if wanted and (simulation := self.simulate(candidate.assignment)).estimate.fits:
-                    tried.add(candidate.setting.degrees)
-                    finalists.append(simulation)
-            if finalists:
-                return sorted(finalists, key=lambda simulation: simulation.estimate.step_time_s)
-        return [self._smallest(everything, pins, reliefs[-1])] if closest else []
+    @property
+    def bound(self) -> float:
+        return min([self.value, *(queue[0].value for queue in (self._open, self._extra) if queue)])
 
-    def priced(self, strategy: Strategy) -> Simulation:
-        """Price a strategy whose missing keys are off, whether it fits or not."""
-        if not self._is_annotated(strategy):
-            strategy = replace(strategy, dp=strategy.dp or 1, tp=strategy.tp or 1, pp=strategy.pp or 1)
-        degrees = max(self._degrees(strategy), key=lambda found: found.devices)
-        setting = Setting(degrees, self._row_counts(degrees, strategy)[0], strategy.savers(), strategy.interleave or 1)
-        goals: tuple[Goal, ...] = ("fit", "time")
-        found = next(filter(None, (self.candidates.evaluate(setting, strategy, goal) for goal in goals)), None)
-        if found is None:
-            raise InputError(f"The model has too few places to cut it into {degrees.pp} stages. Lower pp.")
-        return self.simulate(found.assignment)
+    @property
+    def gap(self) -> float:
+        return max(0.0, self.value / self.bound - 1) if self.bound > 0 else 0.0
 
-    def simulate(self, assignment: Assignment) -> Simulation:
-        key = (replace(assignment, splits=()), tuple(assignment.splits.values()))  # type: ignore[arg-type]
-        if key not in self._simulated:
-            self._progress("Simulating the best candidates")
-            self._simulated[key] = simulate(self.structure, assignment, self.cluster)
-        return self._simulated[key]
+    @property
+    def ranked(self) -> list[Simulation]:
+        others = (found for _, found in sorted(self.found.values(), key=lambda pair: pair[0]) if found is not self.best)
+        return [self.best, *others] if self.best else []
 
-    def _is_annotated(self, pins: Strategy) -> bool:
-        return self.annotated is not None and not pins.has_degrees
-
-    def _degrees(self, pins: Strategy) -> Iterator[Degrees]:
-        if self.annotated and self._is_annotated(pins):
-            return self.annotated.all_degrees(self.cluster, pins)
-        space.check_pins(self.structure, self.cluster, pins)
-        return space.all_degrees(self.structure, self.cluster, pins)
-
-    def _first_round(
-        self, everything: list[Degrees], pins: Strategy, relief: Savers, count: int, deadline: float
-    ) -> list[Candidate]:
-        found: list[Candidate] = []
-        for degrees in everything:
-            if found and time.monotonic() > deadline:
-                break
-            limit_s = found[count - 1].step_s if len(found) >= count else float("inf")
-            if self._optimistic_s(degrees) < limit_s:
-                self._progress(f"Trying dp={degrees.dp}, tp={degrees.tp}, pp={degrees.pp}")
-                crowded = self.structure.static_bytes / (degrees.tp * degrees.pp) > self._capacity / 4
-                base = replace(relief, zero=1) if crowded and degrees.batch_ways > 1 and not relief.zero else relief
-                ladder = list(dict.fromkeys(map(pins.savers, (base, replace(base, recompute="full")))))
-                best = self._best_rows(degrees, ladder, pins.interleave or 1, pins, limit_s)
-                found = sorted([*found, *filter(None, [best])], key=lambda candidate: candidate.step_s)
-        return found
-
-    def _refined(self, best: Candidate, pins: Strategy, deadline: float) -> Candidate:
-        """Change one saver at a time, and keep a change that gains at least a little."""
-        degrees = best.setting.degrees
-        changes: list[dict[str, object]] = [{"sequence_parallel": True}] * (degrees.tp > 1 and not degrees.hybrid)
-        changes += [{"zero": level} for level in (1, 2, 3) if degrees.batch_ways > 1]
-        changes += [{"recompute": "selective"}, {"recompute": "none"}, {}]
-        for change in changes:
-            savers = pins.savers(replace(best.setting.savers, **change))  # type: ignore[arg-type]
-            may_interleave = degrees.pp > 1 and not (change or pins.interleave or pins.layers or degrees.annotated)
-            interleave = 2 if may_interleave and self.structure.weighted_units >= 2 * degrees.pp else None
-            if (savers != best.setting.savers or interleave) and time.monotonic() < deadline:
-                limit_s = 0.99 * best.step_s
-                found = self._best_rows(degrees, [savers], interleave or best.setting.interleave, pins, limit_s)
-                best = found if found and found.step_s < limit_s else best
-        return best
-
-    def _best_rows(
-        self, degrees: Degrees, ladder: list[Savers], interleave: int, pins: Strategy, limit_s: float
-    ) -> Candidate | None:
-        """Try each size of micro-batch with the first savers of `ladder` that fit."""
-        best: Candidate | None = None
-        for rows in self._row_counts(degrees, pins):
-            for savers in ladder:
-                setting = Setting(degrees, rows, savers, interleave)
-                if self._is_hopeless(setting, min(limit_s, best.step_s) if best else limit_s):
-                    continue
-                if found := self.candidates.evaluate(setting, pins, "fit"):
-                    best = found if best is None or found.step_s < best.step_s else best
-                    if degrees.pp == 1 and savers == ladder[0]:  # without a bubble, smaller ones gain nothing
-                        return best
+    def run(self, deadline: float = inf, effort: float = 1.0) -> Simulation | None:
+        """Search until the best plan is proved, or has a good gap after `effort` times the usual work."""
+        start, extra = self._bench.effort, 0.0
+        budget = effort * _EFFORT * (1 + len(self._bench.structure.graph.ops) / 10_000)
+        while self.bound < self.value * _TIE:
+            before, is_good = self._bench.effort, self.bound * (1 + GOOD_GAP) >= self.value
+            queue = self._open if self._open and self._open[0].value < self.value * _TIE else self._extra
+            self.ran_out_of_time = time.monotonic() > deadline
+            patience = 1 if is_good else _PATIENCE
+            is_spent = before - start > budget * patience or (queue is self._extra and extra > _EXTRA_EFFORT * patience)
+            if self.best is None and (self.ran_out_of_time or before - start > budget):
+                if not self.dive(budget):
                     break
-        return best
+            elif self.ran_out_of_time or (is_spent and self.best):
+                break
+            else:
+                self._expand(heapq.heappop(queue))
+                extra += (self._bench.effort - before) * (queue is self._extra or extra > 0)
+        return self.best
 
-    def _optimistic_s(self, degrees: Degrees) -> float:
-        alike = len({group.device for group in self.cluster.groups}) == 1 and not self.cluster.groups[0].shared_cores
-        return self.bound_s * (self.cluster.size / degrees.devices if alike and not degrees.annotated else 1)
+    def dive(self, effort: float = _EFFORT) -> bool:
+        """Find a plan in an arrangement that has none yet, without proving anything. Return whether there is one."""
+        stop, known = self._bench.effort + effort, len(self.found)
+        waiting = [(node.value * _HASTE**node.depth, node.order, node) for node in self._open]
+        heapq.heapify(waiting)
+        aside = []
+        while waiting and len(self.found) == known and self._bench.effort < stop:
+            self._open, node = [], heapq.heappop(waiting)[2]
+            if _key(node.arrangement.meshes) in self.found:
+                aside.append(node)
+                continue
+            self._expand(node)
+            for child in self._open:
+                heapq.heappush(waiting, (child.value * _HASTE**child.depth, child.order, child))
+        self._open = aside + [node for _, _, node in waiting]
+        heapq.heapify(self._open)
+        return len(self.found) > known
 
-    def _row_counts(self, degrees: Degrees, pins: Strategy) -> list[int]:
-        """Samples in a micro-batch, over all replicas, from the most to the fewest."""
-        batch_size = self.structure.graph.batch_size
-        if pins.micro_batch_size:
-            rows = min(pins.micro_batch_size * degrees.batch_ways, batch_size)
-            if rows < batch_size and self.micro_batch_obstacle:
-                raise self.micro_batch_obstacle
-            return [rows]
-        share = -(-batch_size // degrees.batch_ways)
-        sizes = {1 << shift for shift in range(share.bit_length())} | {-(-share // parts) for parts in (2, 4, 8)}
-        smaller = [size * degrees.batch_ways for size in sorted(sizes, reverse=True) if size < share]
-        return [batch_size] + ([] if self.micro_batch_obstacle else smaller)
+    def _push(self, branch: Branch, arrangement: Arrangement, least: float, depth: int) -> None:
+        rate, longest_s = self._rates[id(arrangement)]
+        if branch.bound_s * _TIE <= longest_s:
+            node = _Node(max(least, branch.bound_s * rate), next(self._order), depth, branch, arrangement)
+            heapq.heappush(self._extra if branch.is_extra else self._open, node)
 
-    def _is_hopeless(self, setting: Setting, limit_s: float) -> bool:
-        """Judge from the model's size, and from a table for the same shards, before building a table."""
-        degrees, rows, savers, interleave = setting
-        if degrees.annotated:
-            return False
-        slots = -(-self.structure.graph.batch_size // rows)
-        stretch = (slots + (degrees.pp - 1) / interleave) / slots
-        capacity = degrees.pp * self._capacity
-        least_static = self.structure.least_static_bytes(savers, degrees.dp) / degrees.tp
-        if least_static > capacity or self._optimistic_s(degrees) * stretch >= limit_s:
-            return True
-        table = self.candidates.table_like(setting) if len(self.cluster.groups) == 1 else None
-        if table is None or degrees.hybrid or self.cluster.groups[0].shared_cores:
-            return False
-        too_slow = stretch * slots * table.pass_s.sum() / degrees.pp >= limit_s
-        return bool(too_slow or least_static + table.kept_bytes.sum() > capacity)
+    def _expand(self, node: _Node) -> None:
+        branch, arrangement = node.branch, node.arrangement
+        rate, longest_s = self._rates[id(arrangement)]
+        argument = min(self.value / rate if rate else inf, longest_s)
+        if node.depth == 0:
+            self._progress(f"Trying dp={arrangement.replicas}, tp={arrangement.width}, pp={arrangement.stages}")
+        if branch.leaf:
+            simulation = self._bench.simulate(branch.leaf)
+            if simulation.estimate.fits:
+                return self.offer(simulation)
+            memories = (stage.memory for stage in simulation.stages)
+            argument = max(held.peak_bytes - held.capacity_bytes for held in memories)
+        for child in branch.expand(argument):
+            self._push(child, arrangement, node.value, node.depth + 1)
+        return None
 
-    def _smallest(self, everything: list[Degrees], pins: Strategy, relief: Savers) -> Simulation:
-        """The plan that needs the least memory: the most model parallelism, with the smallest micro-batches."""
-        widest: dict[tuple[int, int], Degrees] = {}
-        for degrees in everything:
-            widest.setdefault((degrees.tp, degrees.pp), degrees)
-        split_most = sorted(widest.values(), key=lambda degrees: -degrees.tp * degrees.pp * (not degrees.hybrid))
-        settings = (
-            Setting(degrees, self._row_counts(degrees, pins)[-1], savers, pins.interleave or 1)
-            for degrees in dict.fromkeys([*split_most[:8], *everything[:8]])
-            for savers in dict.fromkeys(map(pins.savers, (relief, replace(relief, recompute="full"))))
-        )
-        found = [candidate for setting in settings if (candidate := self.candidates.evaluate(setting, pins, "memory"))]
-        if not found:
-            raise InputError(f"The strategy's pins leave no plan on {self.cluster.name}. Lower a degree.")
-        return self.simulate(min(found, key=lambda candidate: candidate.excess_bytes).assignment)
+    def offer(self, simulation: Simulation) -> None:
+        """Keep a plan if it fits, meets the goal's limits and is the best of its arrangement."""
+        step_s, devices = simulation.estimate.step_time_s, devices_of(simulation)
+        key, value = _key(simulation.program.assignment.meshes), step_s * self._goal.rate(devices)
+        is_allowed = simulation.estimate.fits and step_s <= self._goal.longest_s(devices)
+        if is_allowed and value < self.found.get(key, (inf,))[0] * _TIE:
+            self.found[key] = value, simulation
+            if value < self.value * _TIE:
+                self.value, self.best = value, simulation
+
+
+def _key(meshes: Iterable[Mesh]) -> object:
+    return tuple((mesh.devices, mesh.shape) for mesh in dict.fromkeys(meshes))

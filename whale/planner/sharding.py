@@ -1,175 +1,106 @@
 """Choose what the mesh's inner axis splits in each layer, as an integer program. The outer axis splits the batch.
 
-With x[l, o] = 1 when leader l takes option o, and y[l, o, m, p] = x[l, o] * x[m, p]:
+With x[d, l] = 1 when decision d takes label l, and y[t, c] = 1 when the labels select cell c of table t:
 
-    minimise    sum node[l, o] x[l, o]  +  sum edge[l, o, m, p] y[l, o, m, p]
-    subject to  sum_o x[l, o] = 1
-                sum_p y[l, o, m, p] = x[l, o]   and   sum_o y[l, o, m, p] = x[m, p]
-                sum memory[l, o] x[l, o] <= budget
+    minimise    sum cost[d, l] x[d, l]  +  sum cost[t, c] y[t, c]
+    subject to  sum_l x[d, l] = 1
+                sum of y[t, c] over the cells c in which d has label l  =  x[d, l]     for each d of table t
+                sum memory[d, l] x[d, l] <= budget
 
-A node holds the time of the leader's and its followers' ops and updates; an edge holds that of the bridges between two.
+`choices.py` fills the tables. A sharding that CP-SAT found earlier is used again when it meets the relaxation's bound.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from ortools.sat.python import cp_model
 
-from whale.costmodel import memory
-from whale.costmodel.hardware import Site
-from whale.costmodel.time import instruction_time
-from whale.ir.instructions import bridge
-from whale.ir.program import Assignment, Program
-from whale.ir.storage import Savers
-from whale.ir.units import BATCH, NOTHING
-from whale.planner.folding import Folding
-from whale.planner.tables import variable_cost
+from whale.planner.choices import Choices
+from whale.planner.folding import Labels
 
-Splits = dict[int, tuple[str, ...]]
-_RESOLUTION = 1e7  # integer steps in the total of a cost
+_RESOLUTION = 1e8  # integer steps in the total of a cost
+
+Literals = list[dict[int, Any]]
 
 
-@dataclass
-class ShardingProblem:
-    options: dict[int, list[str]]
-    node_s: dict[int, np.ndarray]
-    static_bytes: dict[int, np.ndarray]
-    saved_bytes: dict[int, np.ndarray]
-    edge_s: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)
+class Solver:
+    def __init__(self, choices: Choices) -> None:
+        self.choices, self.solves = choices, 0
+        self._found: dict[Labels, list[int]] = {}
+        # Of equal choices take the first, so that the optimum is one sharding however it was found.
+        self._ties = np.zeros(choices.cells)
+        for decision, size in enumerate(choices.sizes):
+            self._ties[choices.offsets[decision,] :][:size] = np.arange(size) * (1 + decision % 7)
+
+    def fastest(self, cost_s: np.ndarray, memory: tuple[np.ndarray, float] | None = None) -> Labels | None:
+        """Return the cheapest labels. `memory` holds each cell's bytes, and their budget."""
+        relaxation = self.choices.relaxation
+        own = (table for scope, table in relaxation.tables(cost_s).items() if len(scope) == 1)
+        costs = np.round(cost_s * (_RESOLUTION / (sum(table.min() for table in own) or 1))) + self._ties
+        least = relaxation.least(costs)
+        for labels, cells in self._found.items():
+            if costs[cells].sum() <= least and (memory is None or memory[0][cells].sum() <= memory[1]):
+                return labels
+        self.solves += 1
+        found = _solve(relaxation.tables(costs), memory and (relaxation.tables(memory[0]), memory[1]))
+        if found is not None:
+            self._found[found] = relaxation.cells_of(found)
+        return found
 
 
-def uniform(folding: Folding) -> Splits:
-    return dict.fromkeys(folding.structure.leaders, (BATCH, NOTHING))
+def _solve(
+    tables: dict[tuple[int, ...], np.ndarray], memory: tuple[dict[tuple[int, ...], np.ndarray], float] | None
+) -> Labels | None:
+    from ortools.sat.python import cp_model  # half a second, which plans without a split weight never pay
 
-
-def options_for(folding: Folding, ways: int, hybrid: bool) -> dict[int, list[str]]:
-    """Without `hybrid`, every weight that can be split is; with it, the batch may be instead."""
-    structure, options = folding.structure, {}
-    for leader in sorted({folding.tied[index] for index in structure.leaders}):
-        splits = structure.units[leader].weight_splits.items()
-        names = [name for name, dim in splits if structure.dimensions.parts[structure.dimensions.of(dim)] >= ways]
-        options[leader] = [BATCH, NOTHING, *names] if hybrid else names or [NOTHING]
-    return options
-
-
-def formulate(
-    folding: Folding, site: Site, rows: int, options: dict[int, list[str]], savers: Savers
-) -> ShardingProblem:
-    """Price every option."""
-    programs = []
-    for number in range(max(map(len, options.values()))):
-        chosen = {leader: found[min(number, len(found) - 1)] for leader, found in options.items()}
-        assignment = Assignment((site.mesh,), (0,), _splits(folding, chosen), savers=savers)
-        programs.append(Program(folding.structure, assignment, rows))
-    node_s, static, saved = ({leader: np.zeros(len(found)) for leader, found in options.items()} for _ in range(3))
-    problem = ShardingProblem(options, node_s, static, saved)
-    for number, program in enumerate(programs):
-        _price_nodes(problem, folding, site, program, number)
-    _price_edges(problem, folding, site, programs)
-    return problem
-
-
-def _splits(folding: Folding, chosen: dict[int, str]) -> Splits:
-    return {leader: (BATCH, chosen[folding.tied[leader]]) for leader in folding.structure.leaders}
-
-
-def _price_nodes(problem: ShardingProblem, folding: Folding, site: Site, program: Program, number: int) -> None:
-    structure = folding.structure
-    count = -(-structure.graph.batch_size // program.rows)
-
-    def add(table: dict[int, np.ndarray], op: int, amount: float) -> None:
-        if number < len(costs := table[folding.decider(op)]):
-            costs[number] += amount * folding.copies[structure.unit_of_op[op]]
-
-    computes = tuple(program.compute(index) for index in folding.ops if index not in program.timing.host_ops)
-    for compute in computes:
-        add(problem.node_s, compute.op, sum(instruction_time(program, site, compute)))
-    for buffer, op in memory.residuals(program, computes).kept.items():
-        add(problem.saved_bytes, op, program.shard_bytes(*buffer))
-    for variable in folding.variables:
-        op = structure.units[folding.users[variable][0]].ops.start
-        cost = variable_cost(program, site, variable)
-        add(problem.static_bytes, op, cost.static_bytes)
-        step_s = cost.reduce_s + cost.update_s + cost.exchange_s
-        add(problem.node_s, op, cost.accumulate_s + cost.scatter_s + step_s / count)
-
-
-def _price_edges(problem: ShardingProblem, folding: Folding, site: Site, programs: list[Program]) -> None:
-    graph, host_ops = folding.structure.graph, programs[0].timing.host_ops
-    priced = set()
-    for index in (index for index in folding.ops if index not in host_ops):
-        consumer = folding.decider(index)
-        unit = folding.structure.unit_of_op[index]
-        for position, tensor in enumerate(graph.ops[index].inputs):
-            if graph.is_constant(tensor):
-                continue
-            origin = graph.producer.get(tensor, graph.consumers[tensor][0] if tensor in graph.variable_of else index)
-            producer = folding.decider(origin)
-            sizes = len(problem.options[producer]), len(problem.options[consumer])
-            for before, after in np.ndindex(sizes) if producer != consumer else ((k, k) for k in range(sizes[0])):
-                source, target = programs[before].home(tensor, 0), programs[after].compute(index).homes[position]
-                if source == target or (key := (tensor, consumer, before, after, target)) in priced:
-                    continue
-                priced.add(key)
-                moves = bridge(tensor, source, target)
-                seconds = folding.copies[unit] * sum(sum(instruction_time(programs[0], site, move)) for move in moves)
-                if producer == consumer:
-                    problem.node_s[consumer][after] += seconds
-                else:
-                    problem.edge_s.setdefault((producer, consumer), np.zeros(sizes))[before, after] += seconds
-
-
-def solve(folding: Folding, problem: ShardingProblem, budget_bytes: float | None, saved_copies: float) -> Splits | None:
-    """Return the fastest splits whose weights, with `saved_copies` of their residuals, fit in the budget."""
     model = cp_model.CpModel()
-    chosen = {leader: [model.new_bool_var("") for _ in found] for leader, found in problem.options.items()}
-    for options in chosen.values():
-        model.add_exactly_one(options)
-    terms = [
-        (x, cost) for leader, costs in problem.node_s.items() for x, cost in zip(chosen[leader], costs, strict=True)
-    ]
-    terms += _edge_terms(model, problem, chosen)
-    if budget_bytes is not None:
-        _limit_memory(model, problem, chosen, budget_bytes, saved_copies)
-    scale = _RESOLUTION / (sum(costs.min() for costs in problem.node_s.values()) or 1)
-    model.minimize(cp_model.LinearExpr.weighted_sum([x for x, _ in terms], [round(cost * scale) for _, cost in terms]))
+    chosen: Literals = []
+    terms: list[tuple[Any, float]] = []
+    for scope, costs in tables.items():
+        if len(scope) == 1:
+            chosen.append({int(label): model.new_bool_var("") for label in np.flatnonzero(np.isfinite(costs))})
+            model.add_exactly_one(chosen[-1].values())
+            terms += [(x, costs[label]) for label, x in chosen[-1].items()]
+        else:
+            terms += _table_terms(model, chosen, scope, costs)
+    if memory:
+        _limit_memory(model, chosen, *memory)
+    model.minimize(cp_model.LinearExpr.weighted_sum([x for x, _ in terms], [int(cost) for _, cost in terms]))
     solver = cp_model.CpSolver()
     solver.parameters.num_workers = 1  # the same input gives the same plan
     solver.parameters.linearization_level = 2
+    solver.parameters.cp_model_presolve = False  # the linear relaxation is nearly always integral already
+    solver.parameters.cp_model_probing_level = 0
+    solver.parameters.symmetry_level = 0
+    solver.parameters.add_lp_constraints_lazily = False
     solver.parameters.max_deterministic_time = 5
     if solver.solve(model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
         return None
-    picks = {leader: next(k for k, x in enumerate(options) if solver.value(x)) for leader, options in chosen.items()}
-    return _splits(folding, {leader: problem.options[leader][k] for leader, k in picks.items()})
+    return tuple(next(label for label, x in options.items() if solver.value(x)) for options in chosen)
 
 
-def _edge_terms(
-    model: cp_model.CpModel, problem: ShardingProblem, chosen: dict[int, list[cp_model.IntVar]]
-) -> list[tuple[cp_model.IntVar, float]]:
-    terms = []
-    for (producer, consumer), costs in problem.edge_s.items():
-        margins = defaultdict(list)
-        for (before, after), cost in np.ndenumerate(costs):
-            both = model.new_bool_var("")
-            terms.append((both, cost))
-            margins[producer, before].append(both)
-            margins[consumer, after].append(both)
-        for (leader, option), pairs in margins.items():
-            model.add(sum(pairs) == chosen[leader][option])
+def _table_terms(model: Any, chosen: Literals, scope: tuple[int, ...], costs: np.ndarray) -> list[tuple[Any, float]]:
+    allowed = np.isfinite(costs)
+    if costs[allowed].min() == costs[allowed].max():
+        return []
+    terms, margins = [], defaultdict(list)
+    for cell, cost in zip(np.argwhere(allowed).tolist(), costs[allowed].tolist(), strict=True):
+        selected = model.new_bool_var("")
+        terms.append((selected, cost))
+        for member in zip(scope, cell, strict=True):
+            margins[member].append(selected)
+    for (decision, label), cells in margins.items():
+        model.add_exactly_one([*cells, ~chosen[decision][label]])
     return terms
 
 
-def _limit_memory(
-    model: cp_model.CpModel,
-    problem: ShardingProblem,
-    chosen: dict[int, list[cp_model.IntVar]],
-    budget_bytes: float,
-    saved_copies: float,
-) -> None:
+def _limit_memory(model: Any, chosen: Literals, sizes: dict[tuple[int, ...], np.ndarray], budget_bytes: float) -> None:
     scale = _RESOLUTION / max(budget_bytes, 1)
-    sizes = [problem.static_bytes[leader] + saved_copies * problem.saved_bytes[leader] for leader in chosen]
-    weights = [int(min(size * scale, 2 * _RESOLUTION)) for size in np.concatenate(sizes)]
-    model.add(cp_model.LinearExpr.weighted_sum([x for xs in chosen.values() for x in xs], weights) <= int(_RESOLUTION))
+    held = (
+        x * int(min(sizes[decision,][label] * scale, 2 * _RESOLUTION))
+        for decision, options in enumerate(chosen)
+        for label, x in options.items()
+    )
+    model.add(sum(held) <= int(_RESOLUTION))

@@ -1,35 +1,59 @@
-"""The degrees of parallelism that the search tries, and a bound on what any of them can reach."""
+"""The ways to arrange devices into meshes, and the sizes of micro-batch, that the search tries."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations, product
+from math import isqrt
 from typing import NamedTuple
 
-from whale.costmodel.hardware import Site
 from whale.errors import InputError
 from whale.inputs.strategy import Strategy
 from whale.ir.cluster import Cluster
-from whale.ir.graph import traffic_bytes
 from whale.ir.layout import Mesh
 from whale.ir.structure import Structure
 
-_MOST_STAGES = 64
+MOST_STAGES = 64
+_FEW_DEVICES = 16  # up to here, every degree is tried
+_FEW_KINDS = 3  # up to here, every subset of the kinds of device is tried
 
 
-class Degrees(NamedTuple):
-    dp: int
-    tp: int
-    pp: int
-    hybrid: bool = False  # the inner axis may split the batch in some layers and weights in others
-    annotated: int = 0  # when the model's annotations shape the meshes: the longest outer axis
+class Run(NamedTuple):
+    """Devices that form one or more meshes of one shape."""
+
+    devices: tuple[int, ...]
+    shape: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    runs: tuple[Run, ...]
+
+    @cached_property
+    def meshes(self) -> tuple[Mesh, ...]:
+        return tuple(
+            Mesh(devices[at : at + outer * inner], (outer, inner))
+            for devices, (outer, inner) in self.runs
+            for at in range(0, len(devices), outer * inner)
+        )
+
+    @cached_property
+    def devices(self) -> tuple[int, ...]:
+        return self.runs[0].devices if len(self.runs) == 1 else tuple(d for run in self.runs for d in run.devices)
 
     @property
-    def devices(self) -> int:
-        return self.dp * self.tp * self.pp
+    def stages(self) -> int:
+        return sum(len(devices) // (outer * inner) for devices, (outer, inner) in self.runs)
 
     @property
-    def batch_ways(self) -> int:
-        return self.annotated or (self.dp * self.tp if self.hybrid else self.dp)
+    def replicas(self) -> int:
+        return max(run.shape[0] for run in self.runs)
+
+    @property
+    def width(self) -> int:
+        return max(run.shape[1] for run in self.runs)
 
 
 def check_pins(structure: Structure, cluster: Cluster, pins: Strategy) -> None:
@@ -46,7 +70,7 @@ def check_pins(structure: Structure, cluster: Cluster, pins: Strategy) -> None:
         raise InputError(f"interleave={pins.interleave} needs a pipeline. Give pp=2 or more, or leave it out.")
     if (stages := pp * (pins.interleave or 1)) > cuts:
         raise InputError(f"The strategy needs {stages} stages, but the model can be cut into at most {cuts}. Lower pp.")
-    if tp > widest_split(structure):
+    if tp > 1 and tp > widest_split(structure):
         raise InputError(f"tp={tp} is more than any weight of the model can be split into. Lower tp, or use dp or pp.")
 
 
@@ -55,66 +79,100 @@ def widest_split(structure: Structure) -> int:
     return max((structure.dimensions.parts[structure.dimensions.of(dim)] for dim in dims), default=1)
 
 
-def device_order(cluster: Cluster) -> list[int]:
-    """Devices of one kind stay together, and a plan that needs only some takes the fastest."""
-    groups = sorted(range(len(cluster.groups)), key=lambda index: -cluster.groups[index].device.float16_flops_per_s)
-    return [device for index in groups for device in cluster.devices_of(index)]
+def divisors(*numbers: int) -> set[int]:
+    small = ((divisor, number) for number in numbers for divisor in range(1, isqrt(number) + 1))
+    return {found for divisor, number in small if number % divisor == 0 for found in (divisor, number // divisor)}
 
 
-def meshes_for(order: list[int], degrees: Degrees) -> tuple[Mesh, ...]:
-    size = degrees.dp * degrees.tp
-    return tuple(Mesh(tuple(order[at : at + size]), degrees[:2]) for at in range(0, degrees.devices, size))
+def micro_batch_sizes(share: int) -> list[int]:
+    """A replica's samples in one micro-batch: its share's divisors, and powers of two. The largest comes first."""
+    sizes = divisors(share) | {1 << shift for shift in range(share.bit_length())} | {-(-share // 2)}
+    return sorted(sizes, reverse=True)
 
 
-def _divisors(*numbers: int) -> set[int]:
-    return {divisor for number in numbers for divisor in range(1, number + 1) if number % divisor == 0}
+class Space:
+    """A mesh's inner axis takes neighbours, then its outer axis, then the stages: so heavier traffic stays nearer."""
 
+    def __init__(self, structure: Structure, cluster: Cluster, kinds: Sequence[tuple[int, ...]], pins: Strategy) -> None:
+        """`kinds` lists the devices of each kind, the fastest kind first."""
+        self._cluster, self._kinds, self._pins = cluster, kinds, pins
+        self._batch_size, self._widest = structure.graph.batch_size, widest_split(structure)
+        self._blocks = max((repeat.count for repeat in structure.repeats), default=1)
+        self._most_stages = min(max(structure.weighted_units // (pins.interleave or 1), 1), MOST_STAGES)
+        self._node = max(group.devices for group in cluster.groups)
 
-def all_degrees(structure: Structure, cluster: Cluster, pins: Strategy) -> Iterator[Degrees]:
-    size, batch_size = cluster.size, structure.graph.batch_size
-    node = max(group.devices for group in cluster.groups)
-    weighted = structure.weighted_units // (pins.interleave or 1)
-    blocks = max((repeat.count for repeat in structure.repeats), default=1)
-    widest = widest_split(structure)
-    stage_counts = {pp for pp in {*_divisors(size, blocks), 2, 3, 4} if pp <= min(max(weighted, 1), _MOST_STAGES)}
-    # Sharded layers exchange activations all the time, so their axis spans a few nodes at most.
-    widths = {tp for tp in _divisors(node, size) if tp <= min(widest, 4 * max(node, 4))}
-    fastest = cluster.group_of(device_order(cluster)[0])
-    if (pins.interleave or 1) > 1:
-        stage_counts = stage_counts - {1} or {2}
-    for pp in [pins.pp] if pins.pp else sorted(stage_counts):
-        for tp in [pins.tp] if pins.tp else sorted(widths):
-            most = min(size // (pp * tp), batch_size)
-            halved = {most >> shift for shift in range(most.bit_length())}
-            fills_the_fastest = min(fastest.devices * fastest.count // (pp * tp), most)
-            for dp in [pins.dp] if pins.dp else sorted(halved | {fills_the_fastest}):
-                if 1 <= dp <= most:
-                    yield Degrees(dp, tp, pp)
-    if not (pins.dp or pins.tp or pins.micro_batch_size) and 1 in ({pins.pp} if pins.pp else stage_counts):
-        most = min(size, batch_size)
-        for used in sorted({most >> shift for shift in range(most.bit_length() - 1)}):
-            for tp in sorted({used, node} & _divisors(used) - {1}):
-                yield Degrees(used // tp, tp, 1, hybrid=True)
+    def uniform(self, every_size: bool = False) -> Iterator[Arrangement]:
+        """What `dp`, `tp` and `pp` describe: equal meshes, on the fastest devices."""
+        return self._equal_meshes(self._kinds, every_size)
 
+    def everything(self, every_size: bool = False) -> list[Arrangement]:
+        """With `every_size`, also many numbers of nodes between all and half, and so on down."""
+        count = len(self._kinds)
+        pools = [self._kinds[:stop] for stop in range(count, 0, -1)] + [[kind] for kind in self._kinds[1:]]
+        if count <= _FEW_KINDS:
+            pools = [pool for size in range(count, 0, -1) for pool in combinations(self._kinds, size)]
+        found = [arrangement for pool in pools for arrangement in self._equal_meshes(pool, every_size)]
+        for pool in (pool for pool in pools if len(pool) > 1):
+            found += [*self._stages_by_kind(pool), *self._kinds_in_each_stage(pool)]
+        return list(dict.fromkeys(found))
 
-def least_work_s(structure: Structure, site: Site) -> float:
-    """One device's time for the ops on weights at the roofline, with no launch, traffic between devices or waiting."""
-    graph, total = structure.graph, 0.0
-    for index, op in enumerate(graph.ops):
-        if op.outputs[0] in graph.from_weights:
-            sizes = [graph.tensors[tensor].bytes for tensor in op.operands]
-            flops, dtype = op.flops * (op.rule.family == "product"), graph.tensors[op.outputs[0]].dtype
-            total += site.roofline_s(flops, dtype, traffic_bytes(op, sizes))
-            if op.backward and op.backward.kernels and index not in structure.row_gradient_ops:
-                traffic = sum(passes * size for passes, size in zip(op.backward.passes, sizes, strict=True))
-                total += site.roofline_s(flops * op.backward.flops_ratio, dtype, traffic)
-    return total
+    def _stage_counts(self, size: int) -> list[int]:
+        counts = {*divisors(size, self._blocks), *range(2, size + 1 if size <= _FEW_DEVICES else 5)}
+        counts = {count for count in counts if count <= self._most_stages}
+        if (self._pins.interleave or 1) > 1:
+            counts = counts - {1} or {2}
+        return [self._pins.pp] if self._pins.pp else sorted(counts)
 
+    def _widths(self, size: int, stages: int) -> list[int]:
+        widths = set(range(1, size + 1)) if size <= _FEW_DEVICES else divisors(self._node, size)
+        # Sharded layers exchange activations all the time, so their axis spans a few nodes at most. One wide layer
+        # may still be split over all devices.
+        near = {width for width in widths if width <= 4 * max(self._node, 4) or stages == 1}
+        return [self._pins.tp] if self._pins.tp else sorted(width for width in near if width <= self._widest)
 
-def lower_bound_s(structure: Structure, cluster: Cluster) -> float:
-    """No plan's simulated step is shorter than the least work, spread perfectly over every device."""
-    rate = 0.0
-    for index, group in enumerate(cluster.groups):
-        site = Site(cluster, Mesh((cluster.devices_of(index)[0],), (1,)), group.devices)
-        rate += group.devices * group.count / least_work_s(structure, site)
-    return 1 / rate
+    def _equal_meshes(self, pool: Sequence[tuple[int, ...]], every_size: bool) -> Iterator[Arrangement]:
+        order = tuple(device for kind in pool for device in kind)
+        groups = [self._cluster.group_of(device) for device in order]
+        ends = [at for at in range(1, len(order)) if groups[at] is not groups[at - 1]] + [groups[0].devices]
+        if every_size:
+            nodes = len(order) // self._node
+            ends += [self._node * count for count in range(1, nodes, -(-nodes // 32) or 1)]
+        for pp in self._stage_counts(len(order)):
+            for tp in self._widths(len(order), pp):
+                if most := min(len(order) // (pp * tp), self._batch_size):
+                    for dp in self._replica_counts(most, [end // (pp * tp) for end in ends], len(order)):
+                        yield Arrangement((Run(order[: dp * tp * pp], (dp, tp)),))
+
+    def _replica_counts(self, most: int, filling: list[int], size: int) -> list[int]:
+        counts = {most >> shift for shift in range(most.bit_length())} | set(filling)
+        share = -(-self._batch_size // most)
+        counts |= {-(-self._batch_size // share), max(d for d in divisors(self._batch_size) if d <= most)}
+        counts = set(range(most + 1)) if size <= _FEW_DEVICES else counts
+        return sorted((dp for dp in ({self._pins.dp} if self._pins.dp else counts) if 1 <= dp <= most), reverse=True)
+
+    def _node_widths(self, kind: tuple[int, ...]) -> list[int]:
+        inside = sorted(width for width in divisors(self._cluster.group_of(kind[0]).devices) if width <= self._widest)
+        return [self._pins.tp] if self._pins.tp else inside
+
+    def _stages_by_kind(self, pool: Sequence[tuple[int, ...]]) -> Iterator[Arrangement]:
+        """Each kind has stages of its own, with a width of its own. The most memory comes first, or last."""
+        ordered = sorted(pool, key=lambda kind: -self._cluster.group_of(kind[0]).device.memory_bytes)
+        for dp in [self._pins.dp] if self._pins.dp else sorted(divisors(*map(len, pool)), reverse=True):
+            choices = product(*map(self._node_widths, ordered))
+            for widths in choices if len(pool) <= _FEW_KINDS else (found for found in choices if len(set(found)) == 1):
+                counts = [len(kind) // (dp * tp) for kind, tp in zip(ordered, widths, strict=True)]
+                allowed = sum(counts) == self._pins.pp if self._pins.pp else sum(counts) <= self._most_stages
+                if allowed and min(counts) and dp <= self._batch_size:
+                    parts = zip(ordered, widths, counts, strict=True)
+                    runs = tuple(Run(kind[: count * dp * tp], (dp, tp)) for kind, tp, count in parts)
+                    yield from (Arrangement(runs), Arrangement(runs[::-1]))
+
+    def _kinds_in_each_stage(self, pool: Sequence[tuple[int, ...]]) -> Iterator[Arrangement]:
+        """Each replica of the pipeline has devices of one kind, and takes a share of the batch to match."""
+        for pp in self._stage_counts(min(map(len, pool))):
+            for tp in self._node_widths(pool[0]) if pp > 1 else ():
+                sizes = [len(kind) // (pp * tp) * tp for kind in pool]
+                dp = sum(sizes) // tp
+                if min(sizes) and dp <= self._batch_size and self._pins.dp in (None, dp):
+                    parts = (kind[s * n : (s + 1) * n] for s in range(pp) for kind, n in zip(pool, sizes, strict=True))
+                    yield Arrangement((Run(tuple(device for part in parts for device in part), (dp, tp)),))

@@ -1,138 +1,183 @@
-"""Cut the units into stages by dynamic programming.
+"""Cut the units into stages by dynamic programming, and bound the step time of every other way to cut them.
 
-With load[s, i, j] the time that stage s is busy in a step if it takes the units from cut i to cut j, or infinity when
-they do not fit in its memory:
+A step lasts at least as long as any one stage s needs from its start to its end:
+
+    load[s, i, j] = fill[s, i] + busy[s, i, j] + idle[s, i, j] + drain[s, i, j] + update
+
+if it takes the units from cut i to cut j. `fill` is the first micro-batch's way to the stage, `idle` its wait for the
+later stages, and `drain` the last gradient's way back with its reduction. Each is the least over all ways to cut the
+other stages, from a pass of its own. Then
 
     best[s, j] = min over i of max(best[s - 1, i], load[s, i, j])
 
-Among the cuts with that bottleneck, a second pass takes the most even, by the sum of squares.
+and best[last, end] is the bound. Of the cuts that meet it, the most even is taken, by the sum of squares.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Literal
+from typing import NamedTuple
 
 import numpy as np
 
-from whale.costmodel.hardware import CALL_S, Site, link_between
-from whale.costmodel.simulate import UPDATE_COPIES
-from whale.errors import InputError
-from whale.ir.schedule import ScheduleName, warm_up
-from whale.ir.structure import Structure
-from whale.planner.tables import Table
+from whale.ir.schedule import warm_up
+from whale.planner.cuts import Band, Cuts
+from whale.planner.loads import Pipeline
 
-Goal = Literal["fit", "time", "memory"]  # the fastest that fits, the fastest of all, or the smallest
-_WINDOWS = 96  # in a long graph, the best cut in each of this many windows is a candidate, with each block's start
+Path = tuple[int, ...]  # the number of each stage's first cut, and then the end's
+Windows = tuple[tuple[int, int], ...]  # for each stage, the lowest and highest cut at which it may start
 
 
-@dataclass(frozen=True)
-class Cut:
-    starts: tuple[int, ...]
-    step_s: float  # from the tables; the simulator has the last word
-    excess_bytes: float  # over the capacity, on the worst stage
+class Cutting(NamedTuple):
+    bound_s: float  # for every path within the windows; infinite if none is within the limit
+    path: Path
+    windows: Windows  # narrowed to the paths whose bound is within the limit
 
 
-def candidate_cuts(structure: Structure, stages: int) -> np.ndarray:
-    crossing, count = structure.crossing_bytes, len(structure.units)
-    if stages == 1:
-        return np.array([0, count])
-    windows = np.array_split(np.arange(1, count), max(1, min(count - 1, max(_WINDOWS, 2 * stages))))
-    cuts = {*structure.segments, *(window[np.argmin(crossing[window])] for window in windows if len(window))}
-    return np.array([*sorted(cut for cut in cuts if np.isfinite(crossing[cut])), count])
+def band_within(pipeline: Pipeline, cuts: Cuts, limit_s: float) -> Band:
+    """The ranges beyond this band would keep any stage busy for longer than `limit_s`."""
+    width = cuts.count - pipeline.stages
+    if width > 1 and np.isfinite(limit_s):
+        longest = 1
+        for table in (pipeline.table(seats[0]) for seats in set(pipeline.seats)):
+            pass_s = table.compute_s
+            last_s = pipeline.table(table.seat, last=True).compute_s
+            before = cuts.before((pipeline.count - 1) * pass_s + last_s)
+            longest = max(longest, (np.searchsorted(before, before + limit_s, "right") - 1 - range(cuts.count)).max())
+        width = min(width, -(-int(longest) // 4) * 4)
+    return cuts.band(max(width, 1))
 
 
-def cuts_for_layers(structure: Structure, layers: Sequence[int]) -> np.ndarray:
-    """The cuts that give each stage so many of the model's repeated blocks."""
-    repeat = max(structure.repeats, key=lambda found: found.count * found.length, default=None)
-    if repeat is None or repeat.count != sum(layers):
-        found = f"{repeat.count}, from {structure.units[repeat.start].name}" if repeat else "none"
-        raise InputError(
-            f"layers adds up to {sum(layers)} repeated blocks, but the model has {found}. Make them agree."
-        )
-    cuts = np.array([0, *(repeat.start + repeat.length * np.cumsum(layers[:-1], dtype=int)), len(structure.units)])
-    if np.any(np.diff(cuts) <= 0):
-        raise InputError("layers leaves a stage with nothing to do. Give it at least one block.")
-    return cuts
+def open_ranges(band: Band, stages: int, strict: bool = True) -> np.ndarray:
+    """A stage without weights would save no memory, and one that ignores the stage before is no part of a pipeline."""
+    if not strict:
+        return band.valid
+    enough = len(set(band.cuts.weighted.tolist())) > stages
+    return band.valid & (band.has_weights | (not enough)) & band.is_linked
 
 
-class StageCosts:
-    """Time and memory of every range of units on one kind of stage, as matrices over pairs of cuts."""
+class Cutter:
+    """The stages of one pipeline that is not interleaved, for plans no slower than `limit_s`."""
 
-    def __init__(self, structure: Structure, table: Table, cuts: np.ndarray) -> None:
-        def summed(column: np.ndarray) -> np.ndarray:
-            before = np.concatenate([[0], np.cumsum(column)])[cuts]
-            return before[None, :] - before[:, None]
+    def __init__(self, pipeline: Pipeline, cuts: Cuts, limit_s: float, fit: bool = True) -> None:
+        self._pipeline, self._limit_s = pipeline, limit_s
+        self.band = band = band_within(pipeline, cuts, limit_s)
+        self.loads = pipeline.loads(band)
+        stages = pipeline.stages
+        self.in_flight = [warm_up(pipeline.setting.schedule, s, stages, 1, pipeline.count) for s in range(stages)]
+        self._ranges = open_ranges(band, stages)
+        quick = {load: self._ranges & (load.busy_s + load.times.update_s <= limit_s) for load in set(self.loads)}
+        self.is_memory_bound = False
+        self._bars = []
+        for load, in_flight in zip(self.loads, self.in_flight, strict=True):
+            allowed = quick[load] & (load.excess_bytes(in_flight) <= 0) if fit else quick[load]
+            self.is_memory_bound = self.is_memory_bound or bool((allowed != quick[load]).any())
+            self._bars.append(np.where(allowed, 0, np.inf))
 
-        def most(column: np.ndarray) -> np.ndarray:
-            between = np.concatenate([[0], np.maximum.reduceat(column, cuts[:-1])])
-            return np.maximum.accumulate(np.triu(np.tile(between, (len(cuts), 1)), 1), axis=1)
+    def sparing(self, spare_bytes: float) -> Cutter:
+        """The same, with so much of each device's memory left free."""
+        other, stages = copy.copy(self), zip(self._bars, self.loads, self.in_flight, strict=True)
+        other._bars = [np.where(load.excess_bytes(count) + spare_bytes > 0, np.inf, bar) for bar, load, count in stages]
+        return other
 
-        self.pass_s = summed(table.pass_s) + 2 * CALL_S
-        self.reduce_s, self.update_s = summed(table.reduce_s), summed(table.update_s) + CALL_S
-        self.static_bytes = summed(table.static_bytes)
-        for units, size in table.shared:
-            used = np.searchsorted(units, cuts)  # how many of its units lie before each cut
-            self.static_bytes += size * ((used[None, :] > used[:, None]) & (used[:, None] > 0))
-        self.kept_bytes = summed(table.kept_bytes)
-        by_segment = np.add.reduceat(table.passing_bytes, structure.segments)
-        passing = most(np.repeat(by_segment, np.diff([*structure.segments, len(structure.units)])))
-        self.working_bytes = most(table.working_bytes) + np.minimum(passing, summed(table.passing_bytes))
-        self.updating_bytes = UPDATE_COPIES * most(table.largest_bytes)
+    def cut(self, windows: Windows | None = None, limit_s: float = np.inf) -> Cutting:
+        band, bars, limit_s = self.band, self._bars, min(limit_s, self._limit_s)
+        if windows:
+            inside = ((band.first >= low) & (band.first <= high) for low, high in windows)
+            bars = [np.where(within, bar, np.inf) for bar, within in zip(bars, inside, strict=True)]
+        loads = self._loads(bars)
+        reach = _forwards(band, loads, np.maximum)
+        bound_s = float(reach[-1][-1])
+        if not bound_s < limit_s:
+            return Cutting(np.inf, (), ())
+        squares = [np.where(at <= bound_s, load.busy_s**2, np.inf) for at, load in zip(loads, self.loads, strict=True)]
+        onward, narrowed = _ends(band, False), []
+        for stage in reversed(range(len(loads))):
+            onward = np.maximum(loads[stage], onward[band.last]).min(axis=0)
+            live = np.flatnonzero(np.maximum(reach[stage], onward) < limit_s)
+            narrowed.append((int(live[0]), int(live[-1])))
+        return Cutting(bound_s, cheapest_path(band, squares, np.add), tuple(reversed(narrowed)))
+
+    def leanest(self) -> tuple[float, Path]:
+        """The cuts that leave the fullest device the least over its capacity, and by how many bytes."""
+        pairs = zip(self.loads, self.in_flight, strict=True)
+        excess = [np.where(self._ranges, load.excess_bytes(in_flight), np.inf) for load, in_flight in pairs]
+        least = float(_forwards(self.band, excess, np.maximum, -np.inf)[-1][-1])
+        return least, cheapest_path(self.band, excess, np.maximum) if least < np.inf else ()
+
+    def _loads(self, bars: list[np.ndarray]) -> list[np.ndarray]:
+        band, times = self.band, [load.times for load in self.loads]
+        updates = _forwards(band, [found.update_s + bar for found, bar in zip(times, bars, strict=True)], np.maximum)
+        once_s = self._pipeline.once_s
+        later_s, after = [], _ends(band, False)  # one micro-batch's way through the later stages and back
+        for found, bar in zip(reversed(times), reversed(bars), strict=True):
+            later_s.append(after[band.last])
+            pass_s = np.minimum(found.forward_s + found.backward_s, found.last_forward_s + found.last_backward_s)
+            after = (pass_s + bar + later_s[-1]).min(axis=0)
+        loads, fill_s, drain_s = [], _ends(band, True), _ends(band, True)
+        for stage, (found, bar) in enumerate(zip(times, bars, strict=True)):
+            ending_s = np.maximum(found.reduce_s, drain_s) + bar
+            update_s = np.maximum(found.update_s, updates[-1][-1]) + once_s
+            idle_s = self._idle_s(stage, later_s[-1 - stage])
+            loads.append(fill_s + self.loads[stage].busy_s + idle_s + ending_s + update_s)
+            fill_s = band.by_end(fill_s + found.forward_s + bar).min(axis=0)
+            drain_s = band.by_end(ending_s + found.last_backward_s).min(axis=0)
+        return loads
+
+    def _idle_s(self, stage: int, later_s: np.ndarray) -> np.ndarray:
+        """Under 1F1B a stage waits twice for the later ones, and fills each wait with what it has in flight."""
+        if self._pipeline.setting.schedule == "gpipe":
+            return later_s
+        times, others = self.loads[stage].times, self.in_flight[stage] - 1
+        first_s = np.maximum(later_s - others * np.maximum(times.forward_s, times.last_forward_s), 0)
+        last_s = np.maximum(later_s - others * times.backward_s, 0)
+        return first_s + last_s if self._pipeline.count > others + 1 else np.maximum(first_s, last_s)
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    sites: Sequence[Site]
-    costs: Sequence[StageCosts]  # by site
-    rows: int
-    schedule: ScheduleName
-    interleave: int
+def _ends(band: Band, start: bool, value: float = 0.0) -> np.ndarray:
+    """Infinite at every cut but the model's start, or its end."""
+    found = np.full(band.cuts.count, np.inf)
+    found[0 if start else -1] = value
+    return found
 
 
-def cut_stages(structure: Structure, pipeline: Pipeline, cuts: np.ndarray, goal: Goal) -> Cut | None:
-    """Interleaved stages share their mesh's memory equally."""
-    turns, meshes, batch_size = pipeline.interleave, len(pipeline.sites), structure.graph.batch_size
-    sites, costs, count = [*pipeline.sites] * turns, [*pipeline.costs] * turns, -(-batch_size // pipeline.rows)
-    crossing = np.append(structure.crossing_bytes[:-1], 0)[cuts] * pipeline.rows / batch_size / sites[0].mesh.shape[0]
-    links = [link_between(sites[0].cluster, a.mesh, b.mesh) for a, b in pairwise(sites)]
-    barred = np.tril(np.full((len(cuts), len(cuts)), np.inf))
-    weighted = np.cumsum([0, *(bool(unit.weight_splits) for unit in structure.units)])[cuts]
-    if len(set(weighted)) > len(sites):  # a stage without weights would save no memory
-        barred[weighted[None, :] == weighted[:, None]] = np.inf
-    pass_s, excess, loads = [], [], []
-    for stage, (cost, site) in enumerate(zip(costs, sites, strict=True)):
-        pass_s.append(cost.pass_s + (2 * crossing[:, None] / links[stage - 1].bytes_per_s if stage else 0))
-        in_flight = warm_up(pipeline.schedule, stage % meshes, meshes, turns, count)
-        active = in_flight * (cost.kept_bytes + crossing[None, :]) + cost.working_bytes
-        peak = turns * cost.static_bytes + np.maximum(active, cost.updating_bytes) + site.reserve_bytes
-        excess.append(peak - site.capacity_bytes)
-        load = excess[-1] if goal == "memory" else count * pass_s[-1] + cost.reduce_s + cost.update_s
-        loads.append(barred + (np.where(excess[-1] > 0, np.inf, load) if goal == "fit" else load))
-    bottleneck, path = _best_path(loads, np.maximum)
-    if not np.isfinite(bottleneck):
-        return None
-    if goal != "memory" and len(sites) > 2:
-        _, path = _best_path([np.where(load <= bottleneck, load, np.inf) ** 2 for load in loads], np.add)
-    spans = list(enumerate(pairwise(path)))
-    times, reduces, updates = (
-        np.reshape([matrices[stage][span] for stage, span in spans], (turns, meshes)).sum(axis=0)
-        for matrices in (pass_s, [cost.reduce_s for cost in costs], [cost.update_s for cost in costs])
-    )
-    exposed_s = max(reduces.max() - sites[0].overlaps * times[0] / 2 / turns, 0.1 * reduces.max())
-    step_s = count * times.max() + (times.sum() - times.max()) / turns + exposed_s + updates.max()
-    return Cut(tuple(int(cuts[at]) for at in path[:-1]), step_s, max(excess[stage][span] for stage, span in spans))
+def _forwards(
+    band: Band, loads: Sequence[np.ndarray], combine: Callable[..., np.ndarray], nothing: float = 0.0
+) -> list[np.ndarray]:
+    """For each stage and cut, the least that the stages before can combine to if it starts there."""
+    best = [_ends(band, True, nothing)]
+    for load in loads:
+        best.append(band.by_end(combine(best[-1], load)).min(axis=0))
+    return best
 
 
-def _best_path(loads: list[np.ndarray], combine: Callable[..., np.ndarray]) -> tuple[float, list[int]]:
-    best, choices = loads[0][0], []
-    for load in loads[1:]:
-        totals = combine(best[:, None], load)
-        choices.append(totals.argmin(axis=0))
-        best = totals.min(axis=0)
-    path = [len(best) - 1]
-    for choice in reversed(choices):
-        path.append(int(choice[path[-1]]))
-    return float(best[-1]), [0, *reversed(path)]
+def cheapest_path(band: Band, loads: Sequence[np.ndarray], combine: Callable[..., np.ndarray]) -> Path:
+    """Return no path if every one is infinite."""
+    best, lengths = _ends(band, True, -np.inf if combine is np.maximum else 0.0), []
+    for load in loads:
+        arriving = band.by_end(combine(best, load))
+        lengths.append(arriving.argmin(axis=0) + 1)
+        best = arriving.min(axis=0)
+    if best[-1] == np.inf:
+        return ()
+    path = [band.cuts.count - 1]
+    for length in reversed(lengths):
+        path.append(path[-1] - int(length[path[-1]]))
+    return tuple(reversed(path))
+
+
+def even_path(pipeline: Pipeline, cuts: Cuts) -> Path:
+    """The cuts whose slowest stage computes least, and of those the most even."""
+    seats = pipeline.seats * pipeline.setting.interleave
+    columns = {found: pipeline.table(found[0]).compute_s for found in set(seats)}
+    mean_s = max(float(column @ cuts.folding.copies) for column in columns.values()) / len(seats)
+    for limit_s, strict in ((2 * mean_s * pipeline.count, True), (np.inf, True), (np.inf, False)):
+        band = band_within(pipeline, cuts, limit_s)
+        ranges = open_ranges(band, len(seats), strict)
+        by_seats = {found: np.where(ranges, band.sum(column), np.inf) for found, column in columns.items()}
+        slowest_s = _forwards(band, [by_seats[found] for found in seats], np.maximum)[-1][-1]
+        if slowest_s < np.inf:
+            squares = {found: np.where(load <= slowest_s, load**2, np.inf) for found, load in by_seats.items()}
+            return cheapest_path(band, [squares[found] for found in seats], np.add)
+    return ()

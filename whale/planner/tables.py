@@ -1,75 +1,262 @@
-"""Each unit's cost on one mesh, as arrays that the stage search can add up over any range."""
+"""Each unit's cost on one seat under one sharding, as columns that the stage search adds up over any range.
+
+No entry exceeds what the simulator charges, so every sum of them is a lower bound.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache, cached_property
 
 import numpy as np
 
 from whale.costmodel import memory
-from whale.costmodel.hardware import Site
-from whale.costmodel.time import instruction_time
-from whale.costmodel.upkeep import Upkeep, upkeep
-from whale.ir.gradients import BUCKET_BYTES, bucket_axes
-from whale.ir.instructions import Compute
+from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
 from whale.ir.program import Program
-from whale.planner.folding import Folding
+from whale.ir.storage import Savers
+from whale.planner.cuts import Cuts
+from whale.planner.folding import Labels
+from whale.planner.pricing import Form, Listing, Pricing, resized, time_of, variable_cost
+from whale.planner.seats import Seat
+
+Index = tuple[np.ndarray, np.ndarray]  # positions of units, and of entries in a listing
 
 
-@dataclass(frozen=True)
+def _index(pairs: list[tuple[int, int]]) -> Index:
+    units, entries = np.array(pairs, dtype=int).reshape(-1, 2).T
+    return units, entries
+
+
+def _kept(form: Form) -> Form:
+    return form._replace(savers=replace(form.savers, recompute="none"))
+
+
+class Lowered:
+    """The folded model's instructions under one sharding, whatever is recomputed."""
+
+    def __init__(self, pricing: Pricing, form: Form, labels: Labels) -> None:
+        folding, graph = pricing.folding, pricing.graph
+        self.program = program = pricing.stand_in(form, labels)
+        self.instructions = program.lower(index for index in folding.ops if index not in program.timing.host_ops)
+        self.steps: Listing[Instruction] = pricing.listing()
+        self.charged: dict[Instruction, tuple[int, int]] = {}
+        self.bridges: list[tuple[tuple[int, int], int]] = []  # an op and the position of its input, and the entry
+        reader = 0
+        for step in reversed(self.instructions):
+            payer = reader = step.op if isinstance(step, Compute) else reader
+            entry = pricing.list_instruction(self.steps, step, form, step)
+            if isinstance(step, Move) and step.source.stage != HOST and step.tensor in graph.producer:
+                maker = graph.producer[step.tensor]
+                copies = folding.copies[[folding.position_of_op[maker], folding.position_of_op[reader]]]
+                if step.is_all_reduce and copies[0] == copies[1]:  # partial sums never leave their stage
+                    payer = maker
+                elif step.tensor in graph.ops[reader].inputs:
+                    self.bridges.append(((reader, graph.ops[reader].inputs.index(step.tensor)), entry))
+            self.charged[step] = folding.position_of_op[payer], entry
+        self.all = _index(list(self.charged.values()))
+        self.computes = _index([at for step, at in self.charged.items() if isinstance(step, Compute)])
+
+
+class Retained:
+    """What the backward pass keeps, makes again and replays."""
+
+    def __init__(self, pricing: Pricing, lowered: Lowered, savers: Savers) -> None:
+        folding, graph, structure = pricing.folding, pricing.graph, pricing.structure
+        program = lowered.program.with_recompute(savers.recompute)
+        self.buffers: Listing[tuple[int, Home]] = pricing.listing()
+
+        def index(buffers: dict[memory.Buffer, int]) -> Index:
+            return _index(
+                [(folding.position_of_op[op], pricing.list_buffer(self.buffers, *b)) for b, op in buffers.items()]
+            )
+
+        def twin(buffer: memory.Buffer) -> memory.Buffer:
+            tensor, home = buffer
+            if (op := graph.producer.get(tensor)) is None:
+                return buffer
+            return graph.ops[folding.twin(op)].outputs[graph.ops[op].outputs.index(tensor)], home
+
+        found = memory.residuals(program, lowered.instructions)
+        # The last block's result may be kept by that block already.
+        kept = {b: op for b, op in found.kept.items() if twin(b) == b or twin(b) not in found.kept}
+        if savers.recompute != "full":
+            self.kept, self.passing = index(kept), index(found.remade)
+            self.replayed = _index([lowered.charged[step] for step in found.replayed])
+            return
+        # A segment's input stays with the stage that made it: as a checkpoint, or until its gradient is back.
+        checkpoints = {}
+        for op in folding.ops:
+            for tensor in graph.ops[op].outputs if op not in program.timing.host_ops else ():
+                crosses = structure.segment_of_op(graph.consumers.get(tensor, [op])[-1]) > structure.segment_of_op(op)
+                if crosses and (buffer := memory.buffer_of(program, tensor, program.home(tensor, 0))):
+                    checkpoints.setdefault(buffer, op)
+        self.kept, self.passing = index(checkpoints), index(kept)
+        self.replayed = _index([at for step, at in lowered.charged.items() if memory.is_replayed(program, step)])
+
+
 class Table:
-    shared: list[tuple[list[int], int]]  # weights of several units: those units, and the bytes for a second holder
-    pass_s: np.ndarray  # both passes of one micro-batch
-    reduce_s: np.ndarray  # once a step
-    update_s: np.ndarray
-    static_bytes: np.ndarray  # weights, gradients and optimizer state
-    kept_bytes: np.ndarray  # for each micro-batch in flight
-    passing_bytes: np.ndarray  # made again for the backward pass of the unit's segment
-    working_bytes: np.ndarray
-    largest_bytes: np.ndarray  # the largest shard that the optimizer works on
+    """Columns by position in the folding. Each is priced when it is first asked for."""
+
+    def __init__(self, tables: Tables, seat: Seat, rows: int, labels: Labels, savers: Savers) -> None:
+        self.seat, self.rows, self.labels, self.savers = seat, rows, labels, savers
+        self._tables, self._pricing = tables, tables.pricing
+        self._dearest: dict[Cuts, float] = {}
+        self._form = self._pricing.form(seat, rows, savers)
+
+    @cached_property
+    def program(self) -> Program:
+        return self._pricing.program(self.seat, self.rows, self.labels, self.savers)
+
+    @cached_property
+    def _lowered(self) -> Lowered:
+        return self._tables.lowered(self._form, self.labels)
+
+    @cached_property
+    def _retained(self) -> Retained:
+        return self._tables.retained(self._form, self.labels)
+
+    def _sum(self, index: Index, prices: np.ndarray) -> np.ndarray:
+        return np.bincount(index[0], prices[index[1]], len(self._pricing.folding.copies))
+
+    def _most(self, index: Index, prices: np.ndarray) -> np.ndarray:
+        column = np.zeros(len(self._pricing.folding.copies))
+        np.maximum.at(column, index[0], prices[index[1]])
+        return column
+
+    @cached_property
+    def _times(self) -> np.ndarray:
+        def price(step: Instruction) -> tuple[float, float]:
+            return time_of(self.program, self.seat.site, step)
+
+        return self._pricing.measure("time", self._lowered.steps.entries, self.seat, self.rows, price).reshape(-1, 2).T
+
+    @cached_property
+    def _upkeep(self) -> tuple[Index, np.ndarray]:
+        index, listing = self._tables.variables(_kept(self._form), self.labels)
+
+        def price(variable: int) -> object:
+            return variable_cost(self.program, self.seat.site, variable)
+
+        return index, self._pricing.variable_costs(listing.entries, self.seat, self.rows, self.savers, price).T
+
+    @cached_property
+    def forward_s(self) -> np.ndarray:
+        return self._sum(self._lowered.all, self._times[0])
+
+    @cached_property
+    def backward_s(self) -> np.ndarray:
+        column = self._sum(self._lowered.all, self._times[1]) + self._sum(self._upkeep[0], self._upkeep[1][0])
+        replays = self._form.savers != Savers()
+        return column + self._sum(self._retained.replayed, self._times[0]) if replays else column
+
+    @cached_property
+    def compute_s(self) -> np.ndarray:
+        """The ops alone, in both passes."""
+        return self._sum(self._lowered.computes, self._times.sum(axis=0))
+
+    @cached_property
+    def pass_s(self) -> np.ndarray:
+        return self.forward_s + self.backward_s
+
+    def dearest_bridge_s(self, cuts: Cuts) -> float:
+        if cuts not in self._dearest:
+            self._dearest[cuts] = float(self.bridges_s(cuts).sum(axis=0).max(initial=0))
+        return self._dearest[cuts]
+
+    def bridges_s(self, cuts: Cuts) -> np.ndarray:
+        """For each of `cuts.reads`, both passes of the bridges that a cut would replace with a transfer."""
+        found = np.zeros((2, len(cuts.reads)))
+        for read, entry in self._lowered.bridges:
+            if read in cuts.numbers:
+                found[:, cuts.numbers[read]] += self._times[:, entry]
+        found[1] += found[0] * (self.savers.recompute != "none" or self.savers.sequence_parallel)  # in case they are replayed
+        return found
+
+    @cached_property
+    def reduce_s(self) -> np.ndarray:
+        return self._sum(self._upkeep[0], self._upkeep[1][1])
+
+    @cached_property
+    def update_s(self) -> np.ndarray:
+        return self._sum(self._upkeep[0], self._upkeep[1][2])
+
+    @cached_property
+    def static_bytes(self) -> np.ndarray:
+        """Weights, gradients and optimizer state."""
+        return self._sum(self._upkeep[0], self._upkeep[1][3])
+
+    @cached_property
+    def updated_bytes(self) -> np.ndarray:
+        """The largest shard that the optimizer works on."""
+        return self._most(self._upkeep[0], self._upkeep[1][4])
+
+    @cached_property
+    def reduced_bytes(self) -> np.ndarray:
+        return self._sum(self._upkeep[0], self._upkeep[1][5])
+
+    @cached_property
+    def _buffer_bytes(self) -> np.ndarray:
+        def price(buffer: tuple[int, Home]) -> int:
+            return self.program.shard_bytes(buffer[0], resized(buffer[1], self.rows))
+
+        return self._pricing.measure("bytes", self._retained.buffers.entries, self.seat, self.rows, price)
+
+    @cached_property
+    def kept_bytes(self) -> np.ndarray:
+        """For each micro-batch in flight."""
+        return self._sum(self._retained.kept, self._buffer_bytes)
+
+    @property
+    def kept_batch_bytes(self) -> float:
+        """The model's total of those that grow with the batch."""
+        structure, examples = self._pricing.structure, (example for _, _, example in self._retained.buffers.entries)
+        dims = ([(t, dim) for dim in range(len(structure.graph.tensors[t].shape))] for t, _ in examples)
+        grows = [structure.batch in map(structure.dimensions.of, found) for found in dims]
+        return float(self._sum(self._retained.kept, self._buffer_bytes * grows) @ self._pricing.folding.copies)
+
+    @cached_property
+    def passing_bytes(self) -> np.ndarray:
+        """Made again for the backward pass of the unit's segment."""
+        return self._sum(self._retained.passing, self._buffer_bytes)
+
+    @cached_property
+    def working_bytes(self) -> np.ndarray:
+        def price(step: Instruction) -> int:
+            is_op = isinstance(step, Compute)
+            return memory.working_bytes(self.program, self.program.compute(step[0])) if is_op else 0
+
+        entries, fetches = self._lowered.steps.entries, self.savers.fetches_weights
+        sizes = self._pricing.measure("working", entries, self.seat, self.rows, price, fetches)
+        return self._most(self._lowered.computes, sizes)
 
 
-def variable_cost(program: Program, site: Site, variable: int) -> Upkeep:
-    """A variable's upkeep in a program of one stage, with its share of a bucket."""
-    cost = upkeep([program] * -(-program.graph.batch_size // program.rows), site, 0, variable)
-    size = program.shard_bytes(program.graph.variables[variable].tensor, program.holders(variable)[0].gradient)
-    bucket_bytes = max(BUCKET_BYTES, size)
-    cost.reduce_s += site.all_reduce_s(bucket_bytes, bucket_axes(program, variable, 0)) * size / bucket_bytes
-    return cost
+class Tables:
+    def __init__(self, pricing: Pricing) -> None:
+        self.pricing = pricing
+        self.lowerings = 0
+        self._table = cache(lambda *key: Table(self, *key))
+        self._lowered = cache(self._lower)
+        self.retained = cache(self._retain)
+        self.variables = cache(self._variables)
 
+    def table(self, seat: Seat, rows: int, labels: Labels, savers: Savers) -> Table:
+        return self._table(seat, rows, labels if seat.mesh.shape[1] > 1 else (0,) * len(labels), savers)
 
-def tabulate(folding: Folding, site: Site, program: Program) -> Table:
-    """`program` has every unit in one stage."""
-    structure, full = folding.structure, program.assignment.savers.recompute == "full"
-    columns = np.zeros((8, len(structure.units)))
-    pass_s, reduce_s, update_s, static, kept, passing, working, largest = columns
-    instructions = program.lower(index for index in folding.ops if index not in program.timing.host_ops)
-    residuals = memory.residuals(program, instructions)
-    unit = 0
-    checkpointed = set()
-    for instruction in reversed(instructions):  # a bridge is charged to the op after it
-        if isinstance(instruction, Compute):
-            unit, segment = structure.unit_of_op[instruction.op], structure.segment_of_op(instruction.op)
-            working[unit] = max(working[unit], memory.working_bytes(program, instruction))
-            for tensor in program.graph.ops[instruction.op].inputs if full else ():
-                earlier = structure.segment_of_op(program.graph.producer.get(tensor, instruction.op)) < segment
-                if earlier and (tensor, segment) not in checkpointed:
-                    checkpointed.add((tensor, segment))
-                    kept[unit] += program.shard_bytes(tensor, program.home(tensor, 0))
-        time = instruction_time(program, site, instruction)
-        pass_s[unit] += sum(time) + time.forward_s * (full or instruction in residuals.replayed)
-    for column, buffers in ((passing if full else kept, residuals.kept), (passing, residuals.remade)):
-        for buffer, op in buffers.items():
-            column[structure.unit_of_op[op]] += program.shard_bytes(*buffer)
-    shared = []
-    for variable in folding.variables:
-        unit, *others = folding.users[variable]
-        cost = variable_cost(program, site, variable)
-        static[unit] += cost.static_bytes
-        pass_s[unit] += cost.accumulate_s + cost.scatter_s
-        reduce_s[unit] += cost.reduce_s
-        update_s[unit] += cost.update_s + cost.exchange_s
-        largest[unit] = max(largest[unit], cost.updated_bytes)
-        if others:
-            shared.append(([unit, *others], cost.weight_bytes + cost.gradient_bytes))
-    return Table(shared, *columns[:, folding.stand_in])
+    def lowered(self, form: Form, labels: Labels) -> Lowered:
+        return self._lowered(_kept(form), labels)
+
+    def _lower(self, form: Form, labels: Labels) -> Lowered:
+        self.lowerings += 1
+        return Lowered(self.pricing, form, labels)
+
+    def _retain(self, form: Form, labels: Labels) -> Retained:
+        self.lowerings += 1
+        return Retained(self.pricing, self.lowered(form, labels), form.savers)
+
+    def _variables(self, form: Form, labels: Labels) -> tuple[Index, Listing[int]]:
+        folding, program, listing = self.pricing.folding, self.lowered(form, labels).program, self.pricing.listing()
+        pairs = [
+            (folding.position[folding.users[index][0]], self.pricing.list_variable(listing, program, index, index))
+            for index in folding.variables
+        ]
+        return _index(pairs), listing

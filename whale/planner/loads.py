@@ -1,0 +1,202 @@
+"""A pipeline's stages, each with its time and memory for every range of units that it could take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from whale.costmodel import memory
+from whale.costmodel.simulate import UPDATE_COPIES, exposed_s
+from whale.costmodel.time import instruction_time
+from whale.ir.gradients import BUCKET_BYTES
+from whale.ir.instructions import Move
+from whale.ir.layout import Mesh
+from whale.ir.program import Assignment, Program
+from whale.ir.schedule import ScheduleName
+from whale.ir.storage import Savers
+from whale.planner.bench import Bench
+from whale.planner.cuts import Band, Cuts
+from whale.planner.folding import Labels
+from whale.planner.pricing import VariableCost, variable_cost
+from whale.planner.seats import Seat
+from whale.planner.tables import Table
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A plan, but for its cuts."""
+
+    meshes: tuple[Mesh, ...]
+    rows: int  # samples in a micro-batch, over all replicas
+    labels: Labels
+    savers: Savers
+    schedule: ScheduleName = "1f1b"
+    interleave: int = 1
+    shifts: int = field(default=0, compare=False)  # how often its shares have given way to memory
+
+
+class Times(NamedTuple):
+    forward_s: np.ndarray
+    backward_s: np.ndarray
+    last_forward_s: np.ndarray  # of the last micro-batch, which may be shorter
+    last_backward_s: np.ndarray
+    reduce_s: np.ndarray  # what the backward pass does not hide
+    update_s: np.ndarray
+
+
+class Bytes(NamedTuple):
+    static: np.ndarray
+    kept: np.ndarray
+    passing: np.ndarray
+    working: np.ndarray
+    updating: np.ndarray
+    room: float
+
+    def excess(self, held: np.ndarray) -> np.ndarray:
+        """How far over its capacity a device is, if its micro-batches in flight hold so much."""
+        return self.static + np.maximum(held + self.passing + self.working, self.updating) - self.room
+
+
+class Load:
+    """One kind of stage, over a band of ranges."""
+
+    def __init__(self, pipeline: Pipeline, stage: int, band: Band) -> None:
+        self._pipeline, self._stage, self._band = pipeline, stage, band
+        self._seats = pipeline.seats[stage % len(pipeline.seats)]
+
+    @cached_property
+    def times(self) -> Times:
+        """The devices of a mesh work in step, so each part takes as long as on the slowest."""
+        by_seat = [self._times(seat) for seat in self._seats]
+        return Times(*(reduce(np.maximum, parts) for parts in zip(*by_seat, strict=True)))
+
+    @cached_property
+    def busy_s(self) -> np.ndarray:
+        times = self.times
+        full_s = (self._pipeline.count - 1) * (times.forward_s + times.backward_s)
+        return full_s + times.last_forward_s + times.last_backward_s
+
+    @cached_property
+    def memory(self) -> list[Bytes]:
+        return [self._memory(seat) for seat in self._seats]
+
+    def excess_bytes(self, in_flight: int) -> np.ndarray:
+        return reduce(np.maximum, (held.excess(in_flight * held.kept) for held in self.memory))
+
+    def _times(self, seat: Seat) -> Times:
+        pipeline, band = self._pipeline, self._band
+        table, shared = pipeline.table(seat), self._shared(seat)
+        first = last = self._passes(table, shared.pass_s)
+        if pipeline.last_rows != table.rows:
+            last = self._passes(pipeline.table(seat, last=True), shared.pass_s)
+        reduce_s = band.sum(table.reduce_s) + shared.reduce_s
+        if self._stage:
+            reduce_s = reduce_s + seat.site.call_s
+        else:
+            last_s = reduce_s * BUCKET_BYTES / np.maximum(band.sum(table.reduced_bytes), BUCKET_BYTES)
+            reduce_s = exposed_s(seat.site, reduce_s, last[1], last_s, True)
+        return Times(*first, *last, reduce_s, band.sum(table.update_s) + shared.update_s)
+
+    def _passes(self, table: Table, upkeep_s: float) -> tuple[np.ndarray, np.ndarray]:
+        band, call_s = self._band, table.seat.site.call_s
+        forward_s, backward_s = band.sum(table.forward_s) + call_s, band.sum(table.backward_s) + (call_s + upkeep_s)
+        if self._stage == 0:
+            return forward_s, backward_s
+        sent, saved = self._pipeline.transfers_s(self._stage, table, band.cuts), table.bridges_s(band.cuts)
+        return forward_s + band.crossing(sent[0], -saved[0]), backward_s + band.crossing(sent[1], -saved[1])
+
+    def _memory(self, seat: Seat) -> Bytes:
+        table, band = self._pipeline.table(seat), self._band
+        return Bytes(
+            band.sum(table.static_bytes) + self._shared(seat).static_bytes,
+            band.sum(table.kept_bytes),
+            band.most_by_segment(table.passing_bytes),
+            band.most(table.working_bytes),
+            UPDATE_COPIES * band.most(table.updated_bytes),
+            seat.room_bytes,
+        )
+
+    def _shared(self, seat: Seat) -> VariableCost:
+        """The upkeep of weights that an earlier stage owns."""
+        total = [0.0] * len(VariableCost._fields)
+        for users, variables in self._pipeline.bench.folding.shared.items() if self._stage else ():
+            cost = self._pipeline.second_holder(self._stage, seat, users[-1], variables)
+            if self._band.cuts.weighted[np.searchsorted(self._band.cuts.units, users[0], side="right") - 1]:
+                cost = cost._replace(update_s=0.0)  # the owner may be nearer than the first stage
+            holds = self._band.holds_without_owning(users)
+            total = [before + holds * amount for before, amount in zip(total, cost, strict=True)]
+        return VariableCost(*total)
+
+
+class Pipeline:
+    def __init__(self, bench: Bench, setting: Setting) -> None:
+        self.bench, self.setting = bench, setting
+        used = sum(len(mesh.devices) for mesh in setting.meshes)
+        self.seats = [bench.seating.seats(mesh, used) for mesh in setting.meshes]
+        self.stages = len(setting.meshes) * setting.interleave
+        self.count, spare = divmod(bench.batch_size - 1, setting.rows)
+        self.count, self.last_rows = self.count + 1, spare + 1
+        # A last micro-batch that leaves the fullest devices as much to do costs the same.
+        plain = len({mesh.shape for mesh in setting.meshes}) == 1 and not any(mesh.shares for mesh in setting.meshes)
+        if plain and self.seats[0][0].samples(self.last_rows) == self.seats[0][0].samples(setting.rows):
+            self.last_rows = setting.rows
+
+    @property
+    def once_s(self) -> float:
+        return min(seats[0].once_s for seats in set(self.seats))
+
+    def table(self, seat: Seat, last: bool = False) -> Table:
+        setting = self.setting
+        return self.bench.tables.table(seat, self.last_rows if last else setting.rows, setting.labels, setting.savers)
+
+    def loads(self, band: Band) -> list[Load]:
+        """By stage. Stages that sit alike share one."""
+        found: dict[object, Load] = {}
+        keys = (stage and (self._pair(stage - 1, stage), self._pair(0, stage)) for stage in range(self.stages))
+        return [found.setdefault(key, Load(self, stage, band)) for stage, key in enumerate(keys)]
+
+    def assignment(self, starts: tuple[int, ...]) -> Assignment:
+        setting = self.setting
+        rows = setting.rows if self.count > 1 else None
+        splits = self.bench.folding.splits(setting.labels)
+        return Assignment(setting.meshes * setting.interleave, starts, splits, rows, setting.schedule, setting.savers)
+
+    def _pair(self, source: int, target: int) -> object:
+        meshes = self.setting.meshes
+        source, target = source % len(meshes), target % len(meshes)
+        return self.seats[source], self.seats[target], self.bench.seating.nearness(meshes[source], meshes[target])
+
+    def _two_stages(self, source: int, target: int, unit: int, seat: Seat, rows: int, savers: Savers) -> Program:
+        setting = self.setting
+        meshes = tuple(setting.meshes[stage % len(setting.meshes)] for stage in (source, target))
+        assignment = Assignment(meshes, (0, unit), self.bench.folding.splits(setting.labels), savers=savers)
+        return Program(self.bench.structure, assignment, rows).on(1, seat.rank)
+
+    def transfers_s(self, stage: int, table: Table, cuts: Cuts) -> np.ndarray:
+        """Both passes of each of `cuts.reads`, from the stage before."""
+        structure, savers = self.bench.structure, Savers(sequence_parallel=table.savers.sequence_parallel)
+        key = (self._pair(stage - 1, stage), table.seat, table.rows, self.setting.labels, savers, cuts)
+        if key not in self.bench.transfers:
+            found = self.bench.transfers[key] = np.zeros((3, len(cuts.reads)))
+            for number, (op, position) in enumerate(cuts.reads):
+                program = self._two_stages(stage - 1, stage, structure.unit_of_op[op], table.seat, table.rows, savers)
+                tensor = structure.graph.ops[op].inputs[position]
+                move = Move(tensor, program.home(tensor, 1), program.compute(op).homes[position])
+                found[:2, number] = instruction_time(program, table.seat.site, move)
+                found[2, number] = found[0, number] * memory.is_replayed(program, move)
+            self.bench.pricing.calls += 2 * len(cuts.reads)
+        forward_s, backward_s, again_s = self.bench.transfers[key]
+        return np.stack([forward_s, backward_s + again_s * (table.savers.recompute == "full")])
+
+    def second_holder(self, stage: int, seat: Seat, unit: int, variables: list[int]) -> VariableCost:
+        setting, savers = self.setting, replace(self.setting.savers, recompute="none")
+        key = (self._pair(0, stage), seat, setting.rows, setting.labels, savers, variables[0])
+        if key not in self.bench.holders:
+            program = self._two_stages(0, stage, unit, seat, setting.rows, savers)
+            held = (index for index in variables if 1 in program.holders(index))
+            costs = [VariableCost(0, 0, 0, 0, 0, 0), *(variable_cost(program, seat.site, index, 1) for index in held)]
+            self.bench.holders[key] = VariableCost(*map(sum, zip(*costs, strict=True)))
+        return self.bench.holders[key]

@@ -1,0 +1,201 @@
+"""Ask the cost model once for each distinct instruction, buffer and variable.
+
+A program's form does not depend on the size of its mesh or micro-batch. So it is lowered once, on a stand-in mesh, and
+what it holds is then priced for any seat and size. Equal things with equal shards share one answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from whale.costmodel.fusion import charge_of
+from whale.costmodel.hardware import Site
+from whale.costmodel.time import instruction_time, least_time
+from whale.costmodel.upkeep import upkeep
+from whale.ir.instructions import HOST, Compute, Home, Instruction, bridge
+from whale.ir.layout import REPLICATED, Mesh
+from whale.ir.program import Assignment, Program
+from whale.ir.storage import Savers
+from whale.planner.folding import Folding, Labels
+from whale.planner.seats import Seat
+
+T = TypeVar("T")
+_ANY_ROWS = (1 << 40) + 15  # marks the batch in a stand-in program's placements
+# What a price depends on, besides the device and the inner axis.
+_NOTHING_ELSE, _SAMPLES, _MESH = range(3)
+
+
+class Form(NamedTuple):
+    """All that decides which instructions a sharding lowers to."""
+
+    sliced: bool
+    outer: bool
+    inner: bool
+    savers: Savers
+
+
+class VariableCost(NamedTuple):
+    pass_s: float  # in each micro-batch
+    reduce_s: float
+    update_s: float
+    static_bytes: float
+    updated_bytes: float
+    reduced_bytes: float
+
+
+class Listing(Generic[T]):
+    """Distinct things to price, each with one example."""
+
+    def __init__(self, kinds: dict[object, int]) -> None:
+        self._kinds = kinds
+        self._positions: dict[int, int] = {}
+        self.entries: list[tuple[int, int, T]] = []  # the kind, what its price depends on, and the example
+
+    def add(self, description: object, homes: Sequence[Home], example: T, whole_mesh: bool = False) -> int:
+        kind = self._kinds.setdefault(description, len(self._kinds))
+        if kind not in self._positions:
+            outer = [home.layout[0].kind == "sharded" for home in homes]
+            reach = _SAMPLES if any(outer) else _NOTHING_ELSE
+            if whole_mesh or any(home.row_dim is not None and not by for home, by in zip(homes, outer, strict=True)):
+                reach = _MESH
+            self._positions[kind] = len(self.entries)
+            self.entries.append((kind, 2 * reach + any(home.layout[1] != REPLICATED for home in homes), example))
+        return self._positions[kind]
+
+
+class Pricing:
+    def __init__(self, folding: Folding) -> None:
+        self.folding, self.structure, self.graph = folding, folding.structure, folding.structure.graph
+        self.calls = 0
+        self._kinds: dict[object, int] = {}
+        self._known: dict[str, dict[tuple[int, int], Any]] = {}
+        self._least: dict[int, np.ndarray] = {}
+        self._op_kind = {index: self._intern(self._describe(index)) for index in folding.ops}
+        self._tensor_kind = cache(lambda t: self._intern((self.graph.tensors[t], t in self.graph.differentiated)))
+        self._keys = cache(self._keys_for)
+
+    def _intern(self, description: object) -> int:
+        return self._kinds.setdefault(description, len(self._kinds))
+
+    def _describe(self, index: int) -> object:
+        graph, op = self.graph, self.graph.ops[index]
+        operands = tuple((graph.tensors[t], t in graph.variable_of, t in graph.differentiated) for t in op.operands)
+        by_rows = index in self.structure.row_gradient_ops
+        fused = repr(charge_of(self.structure, index))  # which its neighbours decide
+        return op.type, op.rule, op.flops, op.backward, operands, by_rows, fused
+
+    def least_s(self, seat: Seat) -> np.ndarray:
+        """By op, the least that all devices of this kind together can spend on each pass in a step."""
+        if seat.engine not in self._least:
+            graph, found = self.graph, {}
+            least = self._least[seat.engine] = np.zeros((len(graph.ops), 2))
+            for index in (index for index in self.folding.ops if graph.ops[index].outputs[0] in graph.from_weights):
+                if self._op_kind[index] not in found:
+                    found[self._op_kind[index]] = least_time(self.structure, seat.site, index)
+                least[index] = found[self._op_kind[index]]
+        return self._least[seat.engine]
+
+    def listing(self) -> Listing[Any]:
+        return Listing(self._kinds)
+
+    def form(self, seat: Seat, rows: int, savers: Savers) -> Form:
+        outer, inner = (size > 1 for size in seat.mesh.shape)
+        offload = "all" if savers.offload == "all" else "none"
+        reduced = Savers(savers.recompute, 3 if savers.zero == 3 else 0, offload, savers.sequence_parallel and inner)
+        return Form(rows < self.graph.batch_size, outer, inner, reduced)
+
+    def stand_in(self, form: Form, labels: Labels) -> Program:
+        shape = (1 + form.outer, 1 + form.inner)
+        mesh = Mesh(tuple(range(shape[0] * shape[1])), shape)
+        assignment = Assignment((mesh,), (0,), self.folding.splits(labels), savers=form.savers)
+        return Program(self.structure, assignment, _ANY_ROWS if form.sliced else self.graph.batch_size)
+
+    def program(self, seat: Seat, rows: int, labels: Labels, savers: Savers) -> Program:
+        assignment = Assignment((seat.mesh,), (0,), self.folding.splits(labels), savers=savers)
+        return Program(self.structure, assignment, rows).on(0, seat.rank)
+
+    def list_instruction(self, listing: Listing[T], step: Instruction, form: Form, example: T) -> int:
+        if isinstance(step, Compute):
+            rows = tuple(home.row_dim for home in step.homes)
+            return listing.add((self._op_kind[step.op], step.splits, rows), step.homes, example)
+        tensor, source, target = step
+        is_weight = tensor in self.graph.variable_of
+        far = source.stage == HOST or source.layout[0] != target.layout[0] or is_weight
+        description = (self._tensor_kind(tensor), source, target, is_weight and form.savers)
+        return listing.add(description, (source, target), example, far)
+
+    def list_buffer(self, listing: Listing[tuple[int, Home]], tensor: int, home: Home) -> int:
+        maker = self._op_kind.get(self.graph.producer.get(tensor, -1))
+        return listing.add((self._tensor_kind(tensor), home, maker), (home,), (tensor, home))
+
+    def list_variable(self, listing: Listing[T], program: Program, index: int, example: T) -> int:
+        variable, home = self.graph.variables[index], next(iter(program.holders(index).values())).weight
+        lookups = [program.compute(lookup) for lookup in self.structure.sparse_lookups.get(index, ())]
+        description = (self._tensor_kind(variable.tensor), variable.update, home, *lookups)
+        return listing.add(description, (), example, whole_mesh=bool(lookups))
+
+    def _keys_for(self, seat: Seat, rows: int, extra: object) -> list[int]:
+        reaches = [(), (seat.samples(rows), rows < self.graph.batch_size), (seat, rows)]
+        return [self._intern((seat.engine, extra, reach, inner)) for reach in reaches for inner in (None, seat.inner)]
+
+    def measure(
+        self,
+        what: str,
+        entries: Sequence[tuple[int, int, T]],
+        seat: Seat,
+        rows: int,
+        price: Callable[[T], object],
+        extra: object = None,
+    ) -> np.ndarray:
+        """Price the entries of a listing. `extra` is whatever else their prices depend on."""
+        keys, known, found = self._keys(seat, rows, extra), self._known.setdefault(what, {}), []
+        for kind, reach, example in entries:
+            key = (kind, keys[reach])
+            if key not in known:
+                self.calls += 1
+                known[key] = price(example)
+            found.append(known[key])
+        return np.array(found, dtype=float)
+
+    def variable_costs(
+        self, entries: Sequence[tuple[int, int, T]], seat: Seat, rows: int, savers: Savers, price: Callable[[T], object]
+    ) -> np.ndarray:
+        """As `measure`, with a row of `VariableCost` for each entry."""
+        extra = (seat, savers.zero, savers.offload, rows < self.graph.batch_size)
+        return self.measure("upkeep", entries, seat, rows, price, extra).reshape(-1, len(VariableCost._fields))
+
+
+def resized(home: Home, rows: int) -> Home:
+    """Turn a home in a stand-in program into that for a micro-batch of `rows`."""
+    return home._replace(layout=tuple(at._replace(parts=rows) if at.parts == _ANY_ROWS else at for at in home.layout))
+
+
+def time_of(program: Program, site: Site, step: Instruction) -> tuple[float, float]:
+    """Price a stand-in program's instruction in a real one."""
+    if isinstance(step, Compute):
+        return instruction_time(program, site, program.compute(step.op))
+    tensor, source, target = step
+    is_fetched = tensor in program.graph.variable_of and program.assignment.savers.fetches_weights
+    source = program.home(tensor, 0) if is_fetched else resized(source, program.rows)
+    times = [instruction_time(program, site, move) for move in bridge(tensor, source, resized(target, program.rows))]
+    return sum(time.forward_s for time in times), sum(time.backward_s for time in times)
+
+
+def variable_cost(program: Program, site: Site, variable: int, stage: int = 0) -> VariableCost:
+    """A variable's upkeep. A shorter last micro-batch is left out."""
+    count = program.graph.batch_size // program.rows
+    is_sparse = variable in program.structure.sparse_lookups
+    cost = upkeep([program] * (count if is_sparse else 1 + program.is_sliced), site, stage, variable)
+    size = program.shard_bytes(program.graph.variables[variable].tensor, program.holders(variable)[stage].gradient)
+    return VariableCost(
+        cost.accumulate_s + cost.scatter_s,
+        cost.reduce_s + cost.bucket_s,
+        cost.update_s + cost.exchange_s,
+        cost.static_bytes,
+        cost.updated_bytes,
+        size * bool(program.graph.variables[variable].update),
+    )

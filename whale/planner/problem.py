@@ -1,0 +1,95 @@
+"""A model, its batch and a cluster, with the searches that can be run on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import inf
+
+from whale.costmodel.simulate import Simulation, simulate
+from whale.inputs.strategy import LayerPin, Strategy
+from whale.ir.cluster import Cluster
+from whale.ir.plan import Aim
+from whale.ir.program import Assignment
+from whale.ir.structure import Structure
+from whale.planner import pinned
+from whale.planner.annotated import Annotated, read_annotations, with_layer_pins
+from whale.planner.bench import Bench
+from whale.planner.folding import Folding
+from whale.planner.goal import Goal
+from whale.planner.report import Request
+from whale.planner.search import Search
+from whale.planner.space import Arrangement
+from whale.planner.tree import Tree
+
+_SIDE_EFFORT = 0.25  # of a full search's, for a baseline or a hint
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    request: Request
+    batch_size: int
+    layer_pins: tuple[LayerPin, ...] = ()
+    progress: Callable[[str], None] = field(default=lambda _: None, repr=False)
+
+    @cached_property
+    def folding(self) -> Folding:
+        graph = with_layer_pins(self.request.profile.at(self.batch_size), self.layer_pins)
+        return Folding(Structure(graph.with_local_statistics() if self.request.local_batch_norm else graph))
+
+    @cached_property
+    def bench(self) -> Bench:
+        return Bench(self.folding, self.request.cluster)
+
+    @cached_property
+    def annotated(self) -> Annotated | None:
+        return read_annotations(self.folding.structure)
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(op.trait == "statistic" for op in self.folding.structure.graph.ops)
+
+    def on(self, cluster: Cluster) -> Problem:
+        """The same model on another cluster. The analysis of its graph is kept."""
+        other = replace(self, request=replace(self.request, cluster=cluster))
+        vars(other)["folding"] = self.folding
+        return other
+
+    def with_local_batch_norm(self) -> Problem:
+        return replace(self, request=replace(self.request, local_batch_norm=True))
+
+    def tree(self, pins: Strategy, uniform: bool = False) -> Tree:
+        return Tree(self.bench, pins, None if uniform else self.annotated, uniform)
+
+    def search(self, tree: Tree, aim: Aim | None = None, keep: Callable[[Arrangement], bool] | None = None) -> Search:
+        goal = Goal(self.request.cluster, aim or Aim())
+        return Search(tree, filter(keep, tree.arrangements(goal.weighs_cost)), goal, self.progress)
+
+    def quickly(self, tree: Tree, deadline: float = inf, keep: Callable[[Arrangement], bool] | None = None) -> Simulation | None:
+        return self.search(tree, None, keep).run(deadline, _SIDE_EFFORT)
+
+    def simulate(self, assignment: Assignment) -> Simulation:
+        return simulate(self.folding.structure, assignment, self.request.cluster)
+
+    def leanest(self, pins: Strategy) -> Simulation:
+        return pinned.leanest(self.tree(pins))
+
+    def named(self, strategy: Strategy) -> Simulation:
+        """Price a strategy whose missing keys are off."""
+        if self.annotated is None or strategy.has_degrees:
+            strategy = replace(strategy, dp=strategy.dp or 1, tp=strategy.tp or 1, pp=strategy.pp or 1)
+        return pinned.named(Tree(self.bench, strategy, self.annotated, uniform=True))
+
+    @cached_property
+    def baselines(self) -> dict[str, Simulation]:
+        """One device, and even data parallelism. They may accumulate, recompute and use ZeRO, but not offload."""
+        found = {}
+        for name, dp in (("one device", 1), ("data parallel", min(self.request.cluster.size, self.batch_size))):
+            pins = Strategy(dp=dp, tp=1, pp=1, offload="none")
+            found[name] = self.quickly(self.tree(pins, uniform=True)) or self.named(pins)
+        return found
+
+    def uniform_hybrid(self, deadline: float) -> Simulation | None:
+        """The best plan with tp or pp that a strategy can name."""
+        return self.quickly(self.tree(Strategy(), uniform=True), deadline, lambda found: found.width * found.stages > 1)
