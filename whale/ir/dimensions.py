@@ -60,4 +60,7 @@ class Dimensions:
 
     def factor(self, op: int, name: Dim | None) -> int | None:
         """Return the op's first factor in a class."""
-        return next((factor for factor, found in self.classes[op].items() if found == name), None)
+        for factor, found in self.classes[op].items():
+            if found == name:
+                return factor
+        return None

@@ -174,7 +174,7 @@ class Graph:
         stored = {self.tensors[variable.tensor].dtype for variable in self.variables}
         return dtype if dtype in ("float16", "bfloat16") and dtype not in stored else None
 
-    @property
+    @cached_property
     def batch_size(self) -> int:
         return self.tensors[self.inputs[0]].shape[0]
 

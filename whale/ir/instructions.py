@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from whale.ir.graph import Op
@@ -50,19 +51,32 @@ class Move(NamedTuple):
 Instruction = Compute | Move
 
 
+@cache
 def on_host(axes: int) -> Home:
     return Home(HOST, (REPLICATED,) * axes)
 
 
 def place(op: Op, stage: int, splits: Sequence[Split | None], row_factor: int | None = None) -> tuple[Home, ...]:
     """Return the home of each operand of an op that runs under `splits`."""
+    return _place(op.rule.dims, op.rule.sums, len(op.inputs), stage, tuple(splits), row_factor)
+
+
+@lru_cache(maxsize=1 << 14)
+def _place(
+    dims: tuple[tuple[int, ...], ...],
+    sums: tuple[int, ...],
+    inputs: int,
+    stage: int,
+    splits: tuple[Split | None, ...],
+    row_factor: int | None,
+) -> tuple[Home, ...]:
     homes = []
-    for position, factors in enumerate(op.rule.dims):
+    for position, factors in enumerate(dims):
         layout = []
         for split in splits:
             if split and split.factor in factors:
                 layout.append(Placement("sharded", factors.index(split.factor), split.parts))
-            elif split and split.factor in op.rule.sums and position >= len(op.inputs):
+            elif split and split.factor in sums and position >= inputs:
                 layout.append(PARTIAL)
             else:
                 layout.append(REPLICATED)

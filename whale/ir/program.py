@@ -13,7 +13,7 @@ from whale.errors import InputError
 from whale.ir.dimensions import Dim
 from whale.ir.graph import Shape, elements
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move, Split, bridge, on_host, place
-from whale.ir.layout import REPLICATED, Layout, Mesh, Placement, shard, summed
+from whale.ir.layout import PARTIAL, REPLICATED, Layout, Mesh, Placement, shard, summed
 from whale.ir.schedule import Schedule, ScheduleName, make_schedule
 from whale.ir.storage import Recompute, Savers, Storage, store
 from whale.ir.structure import Structure
@@ -123,6 +123,8 @@ class Program:
 
     def _choice(self, unit: int) -> tuple[Dim | str | None, ...]:
         """What a unit splits on each axis: the batch, one of its own classes of dims, or nothing."""
+        if unit in self._choices:
+            return self._choices[unit]
         units, chain = self.structure.units, []
         at: int | None = unit
         while at is not None and at not in self._choices:
@@ -206,7 +208,8 @@ class Program:
         if tensor not in self.graph.producer:
             return on_host(self.axes)
         index = self.graph.producer[tensor]
-        home = self.compute(index).homes[self.graph.ops[index].operands.index(tensor)]
+        op = self.graph.ops[index]
+        home = self.compute(index).homes[len(op.inputs) + op.outputs.index(tensor)]
         return home if home.stage == stage else home._replace(layout=summed(home.layout))
 
     def lower(self, ops: Iterable[int]) -> Segment:
@@ -222,7 +225,7 @@ class Program:
                     instructions.append(move)
             instructions.append(compute)
             for tensor, home in zip(op.outputs, compute.homes[len(op.inputs) :], strict=True):
-                if summed(home.layout) != home.layout and self._leaves(tensor, stage):
+                if PARTIAL in home.layout and self._leaves(tensor, stage):
                     moved.add((tensor, self.home(tensor, HOST)))
                     instructions += bridge(tensor, home, self.home(tensor, HOST))
         return tuple(instructions)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
@@ -94,13 +94,21 @@ def warm_up(name: ScheduleName, mesh: int, meshes: int, interleave: int, micro_b
     return interleave * micro_batches if name == "gpipe" else min(interleave * micro_batches, ahead)
 
 
+@lru_cache(maxsize=256)
+def turn_order(micro_batches: int, meshes: int, turns: int) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    """The order of any mesh's forward passes, and of its backward ones: which of its stages, and which micro-batch."""
+    rounds = _rounds(micro_batches, meshes)
+    forward = [(turn, number) for found in rounds for turn in range(turns) for number in found]
+    return forward, [(turns - 1 - turn, number) for turn, number in forward]
+
+
 def make_schedule(name: ScheduleName, sources: Sequence[Sequence[int]], meshes: int, micro_batches: int) -> Schedule:
     lists = []
     for mesh in range(meshes):
         stages = range(mesh, len(sources), meshes)
-        rounds = _rounds(micro_batches, meshes)
-        forward = [Action("forward", stage, number) for found in rounds for stage in stages for number in found]
-        backward = [Action("backward", stage, number) for found in rounds for stage in stages[::-1] for number in found]
+        there, back = turn_order(micro_batches, meshes, len(stages))
+        forward = [Action("forward", stages[turn], number) for turn, number in there]
+        backward = [Action("backward", stages[turn], number) for turn, number in back]
         ahead = warm_up(name, mesh, meshes, len(stages), micro_batches)
         actions = forward[:ahead]
         for position, action in enumerate(backward):

@@ -9,7 +9,7 @@ import numpy as np
 
 from whale.ir.layout import Mesh, apportion
 from whale.planner.loads import Bytes, Pipeline
-from whale.planner.seats import Seat, Seating
+from whale.planner.seats import Seating
 
 _FASTEST = 100  # the weight of the fastest position on an axis
 _INNER_PARTS = 256  # how finely shard sizes give way to memory
@@ -28,18 +28,12 @@ def _with_shares(mesh: Mesh, *weights: tuple[int, ...]) -> Mesh:
     return replace(mesh, shares=shares if any(shares) else ())
 
 
-def _part(seat: Seat, rows: int) -> float:
-    """A seat's part of its mesh's work."""
-    inner = seat.mesh.shares[1] if seat.mesh.shares else ()
-    return seat.samples(rows) / rows * (inner[seat.place[1]] / sum(inner) if inner else 1 / seat.mesh.shape[1])
-
-
 def measured_speeds(pipeline: Pipeline, speeds: np.ndarray) -> np.ndarray:
     """Each group's speed at the shards that it now has. Small shards run at less than a device's full speed."""
     cluster, found = pipeline.bench.cluster, {}
     for seat in (seat for seats in dict.fromkeys(pipeline.seats) if len(seats) > 1 for seat in seats):
-        if part := _part(seat, pipeline.setting.rows):
-            pass_s = float(pipeline.table(seat).compute_s @ pipeline.bench.folding.copies)
+        if part := seat.samples(pipeline.setting.rows) * seat.inner_share:
+            pass_s = float(pipeline.table(seat).rough_s[0] @ pipeline.bench.folding.copies)
             found.setdefault(cluster.group_of(seat.mesh.devices[seat.rank]).device, part / pass_s)
     known = [(found[group.device], speed) for group, speed in zip(cluster.groups, speeds, strict=True) if group.device in found]
     scale = known[0][0] / known[0][1] if known else 1.0

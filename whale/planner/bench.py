@@ -15,17 +15,22 @@ from whale.ir.program import Assignment
 from whale.ir.storage import Recompute, Savers
 from whale.planner.choices import Choices
 from whale.planner.cuts import Cuts
-from whale.planner.folding import Folding
+from whale.planner.folding import Folding, Labels
 from whale.planner.pricing import Pricing, VariableCost
+from whale.planner.ranges import Band, Spans
 from whale.planner.seats import Seat, Seating
 from whale.planner.sharding import Solver
 from whale.planner.tables import Tables
+
+
+_FEW_OPS = 64
 
 
 class Bench:
     def __init__(self, folding: Folding, cluster: Cluster) -> None:
         self.folding, self.structure, self.cluster = folding, folding.structure, cluster
         self.batch_size = self.structure.graph.batch_size
+        self.is_small = len(folding.ops) <= _FEW_OPS
         self.seating = Seating(cluster)
         self.pricing = Pricing(folding)
         self.tables = Tables(self.pricing)
@@ -36,12 +41,15 @@ class Bench:
             self.micro_batch_obstacle, self._host_ops = error, self.structure.whole_batch.host_ops
         self.transfers: dict[object, np.ndarray] = {}
         self.holders: dict[object, VariableCost] = {}
-        self.paths: dict[object, tuple[int, ...]] = {}
+        self.even: dict[object, Spans | None] = {}
+        self.shardings: dict[object, list[Labels]] = {}
+        self.floors: dict[object, tuple[float, float]] = {}
         self._solvers: dict[object, Solver] = {}
         self._simulated: dict[object, Simulation] = {}
         self._least: dict[int, np.ndarray] = {}
         self._effort = 0.0
         self.cuts = cache(lambda *units: Cuts(folding, np.array(units), self._host_ops))
+        self.band, self.spans = cache(Band), cache(Spans)
         self.sample_bytes = cache(self._sample_bytes)
 
     def alone(self, group: int, devices_used: int) -> Seat:
@@ -77,7 +85,10 @@ class Bench:
         return self.tables.table(self.alone(0, 1), rows, labels, Savers(recompute)).kept_batch_bytes / rows
 
     def solver(self, seat: Seat, rows: int, sequence_parallel: bool) -> Solver:
+        """A large graph has one form for all meshes and sizes, since its tables only guide the solver."""
         form = self.pricing.form(seat, rows, Savers(sequence_parallel=sequence_parallel))
+        if not self.is_small:
+            form = form._replace(sliced=self.batch_size > 1 and not self.micro_batch_obstacle, outer=True)
         if form not in self._solvers:
             self._solvers[form] = Solver(Choices(self.pricing, form))
         return self._solvers[form]

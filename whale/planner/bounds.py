@@ -1,21 +1,32 @@
-"""Bounds that need no cuts: they hold for every way to cut a model into the stages of an arrangement."""
+"""Bounds that cost far less than the stage DP, and hold for every way to cut a model into an arrangement's stages."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
+from enum import IntEnum
+from functools import lru_cache
 
 import numpy as np
 
-from whale.ir.schedule import warm_up
+from whale.ir.schedule import ScheduleName, warm_up
 from whale.planner.bench import Bench
 from whale.planner.cuts import Cuts
 from whale.planner.loads import Pipeline
+from whale.planner.ranges import Spans
+from whale.planner.seats import Seat
 from whale.planner.space import Arrangement
 
+_STRETCHES = 1.004 ** (np.arange(24) ** 1.7)  # step times that a sweep tries, as multiples of the least: 1 to 2.3
 
-def spread(columns: Sequence[np.ndarray], amounts: Sequence[float], copies: np.ndarray) -> float:
-    """The least load on the fullest of several kinds of holder, of which there are `amounts`, if units could be divided.
+
+class Detail(IntEnum):
+    ROUGH = 0  # products and bridges at their prices, and other ops at their best
+    UPKEEP = 1  # with the work on weights
+    EXACT = 2
+
+
+def spread(columns: Sequence[np.ndarray] | np.ndarray, amounts: Sequence[float] | np.ndarray, copies: np.ndarray) -> float:
+    """The least load on the fullest of some kinds of holder, of which there are `amounts`, if units could be divided.
 
     `columns` has each unit's load on each kind. With several kinds this is a feasible point of the linear program's
     dual, which weighs each kind by the inverse of its total.
@@ -23,62 +34,168 @@ def spread(columns: Sequence[np.ndarray], amounts: Sequence[float], copies: np.n
     if len(columns) == 1:
         return float(columns[0] @ copies / amounts[0])
     loads = np.array(columns)
-    totals = np.maximum(loads @ copies, 1e-300)
+    totals = np.maximum(loads @ copies, 1e-30)
     return float((loads / totals[:, None]).min(axis=0) @ copies / (amounts / totals).sum())
 
 
-def bubble_factor(stages: int, rows: int, batch_size: int) -> float:
+def bubble_factor(stages: int, count: int) -> float:
     """How much longer than its even share a pipeline takes at least. Each stage waits for all those before it."""
-    last = ((batch_size - 1) % rows + 1) / batch_size
-    return stages * last / (1 - (1 - last) ** stages)
+    return stages / count / (1 - (1 - 1 / count) ** stages)
+
+
+def in_runs(cuts: Cuts, columns: Sequence[np.ndarray], stages: Sequence[int], count: int, extra_s: float) -> float:
+    """The least time for `count` micro-batches, if runs of equal stages take consecutive parts of the model.
+
+    A column has one micro-batch's time for each unit on a run's meshes, and each stage adds `extra_s` to its own.
+    """
+    if len(columns) == 1:
+        return float(columns[0] @ cuts.counts[-1] / stages[0] + extra_s) * count * bubble_factor(stages[0], count)
+    before = np.array(columns) @ cuts.counts.T
+    waits = cuts.counts @ np.min(columns, axis=0) + min(extra_s, 0) * sum(stages)
+    best = None
+    for number, (totals, size) in enumerate(zip(before, stages, strict=True)):
+        first, last = slice(None) if number else slice(1), slice(-1, None) if number == len(stages) - 1 else slice(None)
+        loads = ((totals[last] - totals[first, None]) / size + extra_s) * (count * bubble_factor(size, count))
+        best = loads[0] if best is None else np.maximum(loads + waits[:, None], best[:, None]).min(axis=0)
+    return float(best[-1])  # type: ignore[index]
+
+
+@lru_cache(maxsize=4096)
+def flights(schedule: ScheduleName, stages: int, count: int) -> np.ndarray:
+    """How many micro-batches each stage has in flight at most."""
+    return np.array([warm_up(schedule, stage, stages, 1, count) for stage in range(stages)])
 
 
 class Floor:
     """The ops at their best, with nothing else to pay for."""
 
     def __init__(self, bench: Bench, arrangement: Arrangement) -> None:
-        used, copies = len(arrangement.devices), bench.folding.copies
-        counts = np.bincount(bench.seating.group[list(arrangement.devices)])
-        seats = [bench.alone(int(group), used) for group in np.flatnonzero(counts)]
-        passes, counts = [bench.least_s(seat) for seat in seats], counts[counts > 0].tolist()
+        self._bench, self._arrangement = bench, arrangement
+        self._groups = bench.seating.group[list(arrangement.devices)]
+        counts, copies = np.bincount(self._groups), bench.folding.copies
+        self._seats = {int(group): bench.alone(int(group), len(self._groups)) for group in np.flatnonzero(counts)}
+        seats, counts = list(self._seats.values()), counts[counts > 0]
         self.is_mixed = len({seat.engine for seat in seats}) > 1
         self.is_plain = not self.is_mixed and len({run.shape for run in arrangement.runs}) == 1  # all stages are alike
         self.call_s, self.once_s = min(seat.site.call_s for seat in seats), min(seat.once_s for seat in seats)
-        self.room_bytes = sum(seat.room_bytes * count for seat, count in zip(seats, counts, strict=True))
+        passes = [bench.least_s(seat) for seat in seats]
         self.step_s = spread([found.sum(axis=0) for found in passes], counts, copies)
         # Every runtime that recomputes does so in the repeated blocks.
         self.recomputed_s = spread([found.sum(axis=0) + found[0] * (copies > 1) for found in passes], counts, copies)
-        largest = max(outer * inner for _, (outer, inner) in arrangement.runs) * arrangement.stages
-        self.quickest_s = float(np.min([found.sum(axis=0) for found in passes], axis=0) @ copies / largest)
+
+    def rooms(self) -> np.ndarray:
+        """The bytes that each mesh has for tensors."""
+        by_group = np.array([self._seats[g].room_bytes if g in self._seats else 0 for g in range(max(self._seats) + 1)])
+        sizes = [len(mesh.devices) for mesh in self._arrangement.meshes]
+        return np.add.reduceat(by_group[self._groups], np.cumsum([0, *sizes[:-1]]))
+
+    def runs(self) -> tuple[list[np.ndarray], list[int]]:
+        """For each run of meshes, a column for the whole batch at the speed of its fastest devices, and its length."""
+        columns, stages, start = [], [], 0
+        for devices, (outer, inner) in self._arrangement.runs:
+            groups, start = np.unique(self._groups[start : start + len(devices)]), start + len(devices)
+            fastest = np.min([self._bench.least_s(self._seats[group]).sum(axis=0) for group in groups.tolist()], axis=0)
+            columns.append(fastest / (outer * inner))
+            stages.append(len(devices) // (outer * inner))
+        return columns, stages
 
 
-def even_s(pipeline: Pipeline, cuts: Cuts) -> tuple[float, float]:
-    """A mesh's time for its passes and for its update, if each had its exact share of the tables."""
-    copies, passes, computes, updates, saved_s = pipeline.bench.folding.copies, [], [], [], 0.0
-    kinds = Counter(pipeline.seats)
-    for seats in kinds:
-        tables = [(pipeline.table(seat), pipeline.table(seat, last=True)) for seat in seats]
-        busy = [(pipeline.count - 1) * a.pass_s + b.pass_s for a, b in tables]
-        slowest = int(np.argmax([column @ copies for column in busy]))
-        table = tables[slowest][0]
-        passes.append(busy[slowest])
-        computes.append((pipeline.count - 1) * table.compute_s + tables[slowest][1].compute_s)
-        updates.append(table.update_s)
-        saved_s = max(saved_s, table.dearest_bridge_s(cuts))
-    counts, turns = list(kinds.values()), pipeline.setting.interleave
-    passes_s = spread(passes, counts, copies)
-    if saved_s:  # a cut replaces bridges with transfers, but never shortens an op
-        stages = pipeline.count * turns
-        passes_s = max(passes_s - stages * saved_s * cuts.most_crossing, spread(computes, counts, copies))
-    pass_s = passes_s + pipeline.count * turns * min(2 * seats[0].site.call_s for seats in kinds)
-    return pass_s, spread(updates, counts, copies) + pipeline.once_s
+class Totals:
+    """Each kind of stage's time for each unit in one whole micro-batch, and in all of them."""
+
+    def __init__(self, pipeline: Pipeline, detail: Detail) -> None:
+        self._pipeline, self._copies = pipeline, pipeline.bench.folding.copies
+        self._whole = pipeline.count - (pipeline.last_rows != pipeline.setting.rows)  # micro-batches
+        self._tables, self._ops, self._one, self._all = {}, {}, {}, {}
+        for seats in pipeline.kinds:
+            by_seat = {seat: self._columns(seat, detail) for seat in seats}
+            slowest = max(seats, key=lambda seat: by_seat[seat][2] @ self._copies) if len(seats) > 1 else seats[0]
+            self._tables[seats] = pipeline.table(slowest)
+            self._ops[seats], self._one[seats], self._all[seats] = by_seat[slowest]
+        self._amounts, self._update_s = list(pipeline.kinds.values()), 0.0
+        if detail > Detail.ROUGH:
+            self._update_s = spread([table.update_s for table in self._tables.values()], self._amounts, self._copies)
+
+    def _columns(self, seat: Seat, detail: Detail) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ops alone and everything, for one micro-batch; and everything, for all."""
+        pipeline = self._pipeline
+        table, bench = pipeline.table(seat), pipeline.bench
+        ops, one = table.exact_s if detail == Detail.EXACT else table.rough_s
+        upkeep = table.accumulate_s if detail > Detail.ROUGH else 0.0
+        total = self._whole * one + pipeline.count * upkeep
+        if self._whole < pipeline.count and detail == Detail.EXACT:
+            total += pipeline.table(seat, last=True).exact_s[1]
+        elif self._whole < pipeline.count and not (seat.mesh.shares and seat.mesh.shares[1]):
+            total += bench.least_s(seat).sum(axis=0) * (seat.samples(pipeline.last_rows) / bench.batch_size * seat.inner_share)
+        return ops, one + upkeep, total
+
+    def _saved_s(self, cuts: Cuts) -> float:
+        """A cut replaces bridges with transfers, but never shortens an op."""
+        return max(table.most_saved_s(cuts) for table in self._tables.values()) if cuts.count > 2 else 0.0
+
+    def _after_s(self, cuts: Cuts, stages: int) -> float:
+        return max(self._update_s, self._update_s and self._pipeline.ends_exchange_s(cuts, stages)) + self._pipeline.once_s
+
+    def balanced_s(self, cuts: Cuts) -> float:
+        """The step time if each stage had its exact share."""
+        pipeline, saved_s = self._pipeline, self._saved_s(cuts)
+        runs, sizes = pipeline.runs
+        calls_s = 2 * pipeline.call_s
+        busy_s = in_runs(cuts, [_least([self._one[s] for s in run]) for run in runs], sizes, self._whole, calls_s - saved_s)
+        if saved_s * pipeline.count > 0.1 * busy_s:
+            busy_s = max(busy_s, in_runs(cuts, [self._ops[run[0]] for run in runs], sizes, self._whole, calls_s))
+        if self._whole < pipeline.count:
+            total_s = spread(list(self._all.values()), self._amounts, self._copies)
+            busy_s = max(busy_s, total_s + pipeline.count * (calls_s - saved_s))
+        return busy_s + self._after_s(cuts, len(pipeline.seats))
+
+    def along_s(self, spans: Spans) -> float:
+        """The busiest mesh's time under these cuts, with its wait for the first stages of the meshes before it."""
+        pipeline, meshes, extra_s = self._pipeline, len(self._pipeline.seats), 2 * self._pipeline.call_s
+        ops_s, one_s, all_s = (spans.sum(_least(list(kind.values()))) for kind in (self._ops, self._one, self._all))
+        saved_s = np.minimum(self._saved_s(spans.cuts), one_s - ops_s)
+        one_s, all_s = one_s + (extra_s - saved_s), all_s + (extra_s - saved_s) * pipeline.count
+        by_mesh = self._whole * one_s.reshape(-1, meshes).sum(axis=0)
+        by_mesh[1:] += one_s[: meshes - 1].cumsum() * spans.is_chain
+        busy_s = max(by_mesh.max(), all_s.reshape(-1, meshes).sum(axis=0).max())
+        return float(busy_s) + self._after_s(spans.cuts, len(one_s))
+
+    def swept_s(self, cuts: Cuts, least_s: float, fit: bool) -> float:
+        """Raise a bound by what whole pieces rule out, and with `fit` by what memory does.
+
+        For each of some step times, every stage in turn takes as much as that time and its memory allow. A time is too
+        short if the last stage does not reach the model's end.
+        """
+        pipeline, extra_s = self._pipeline, 2 * self._pipeline.call_s - self._saved_s(cuts)
+        steps_s, in_flight = least_s * _STRETCHES, flights(pipeline.setting.schedule, len(pipeline.seats), pipeline.count)
+        allowed = (steps_s - self._after_s(cuts, len(in_flight))) / self._whole - extra_s
+        waits = cuts.counts @ _least(list(self._one.values())) / self._whole
+        kinds = {}
+        for seats, table in self._tables.items():
+            times, static, kept = np.array([self._one[seats], table.static_bytes, table.kept_bytes]) @ cuts.counts.T
+            kinds[seats] = times, times - waits, static, kept, table.seat.room_bytes
+        reach = np.zeros(len(steps_s), dtype=int)
+        for stage, (seats, count) in enumerate(zip(pipeline.seats, in_flight.tolist(), strict=True)):
+            (times, starts, static, kept, room), slack = kinds[seats], stage * min(extra_s, 0) / self._whole
+            stops = times.searchsorted(starts[reach] + (allowed - slack), "right")
+            if fit:
+                held = static + count * kept
+                stops = np.minimum(stops, held.searchsorted(held[reach] + room, "right"))
+            reach = np.maximum(stops - 1, reach)
+        too_short = int((reach < cuts.count - 1).sum())
+        return float(steps_s[max(too_short - 1, 0)])
+
+
+def _least(columns: list[np.ndarray]) -> np.ndarray:
+    return columns[0] if len(columns) == 1 else np.min(columns, axis=0)
 
 
 def fullness(pipeline: Pipeline, activations: bool) -> float:
-    """Above 1, no cuts leave every stage within its memory."""
-    setting, meshes, columns = pipeline.setting, len(pipeline.seats), []
-    for mesh, seats in enumerate(pipeline.seats):
-        table = pipeline.table(seats[0])
-        in_flight = warm_up(setting.schedule, mesh, meshes, 1, pipeline.count) if setting.interleave == 1 else 1
-        columns.append(table.static_bytes + in_flight * table.kept_bytes if activations else table.static_bytes)
-    return spread(columns, [max(seats[0].room_bytes, 1) for seats in pipeline.seats], pipeline.bench.folding.copies)
+    """Above 1, no cuts leave every stage within its memory, unless they are interleaved."""
+    rooms = np.array([max(seats[0].room_bytes, 1) for seats in pipeline.seats])
+    tables = {seats: pipeline.table(seats[0]) for seats in pipeline.kinds}
+    columns = np.array([tables[seats].static_bytes for seats in pipeline.seats])
+    if activations:
+        in_flight = flights(pipeline.setting.schedule, len(rooms), pipeline.count)
+        columns += in_flight[:, None] * np.array([tables[seats].kept_bytes for seats in pipeline.seats])
+    return spread(columns, rooms, pipeline.bench.folding.copies)

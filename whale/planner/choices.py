@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
 from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,25 @@ from whale.ir.instructions import HOST, Instruction, Move, bridge
 from whale.ir.program import Program
 from whale.ir.storage import Savers
 from whale.planner.folding import Labels
-from whale.planner.pricing import Form, Listing, Pricing, VariableCost, time_of, variable_cost
+from whale.planner.pricing import Form, Listing, Pricing, Rough, VariableCost, time_of, variable_cost
 from whale.planner.relaxation import Relaxation, Scope
 from whale.planner.seats import Seat
 
 Allowed = tuple[tuple[int, ...], ...]  # for each decision, the labels that it may take
 _MOST_READERS = 3  # in one table; more are priced in groups, each with a part of a bridge's cost
+
+
+Part = tuple[np.ndarray, Listing[Any]]  # some positions in a listing, and their entries
+
+
+class _Open(NamedTuple):
+    """What some allowed labels can reach."""
+
+    barred: np.ndarray
+    rough: Rough[tuple[int, Instruction]]
+    steps: Part
+    bridges: Part
+    variables: Part
 
 
 class Choices:
@@ -40,7 +54,7 @@ class Choices:
         for decision in range(len(self.sizes)):
             self._offset((decision,))
         self._ops = [index for index in folding.ops if index not in self._programs[0].timing.host_ops]
-        self._split_axes: list[tuple[int, bool, bool]] = []  # for each term of an op: the op, and what splits it
+        self._split_axes: list[tuple[int, bool]] = []  # for each term of an op: the op, and whether the inner axis splits it
         computes, bridges = list(self._op_terms()), list(self._bridge_terms())
         self._step_terms, self._variable_terms = _columns(computes + bridges), _columns(list(self._weight_terms()))
         self._op_splits = np.array(self._split_axes).T
@@ -65,7 +79,7 @@ class Choices:
             for label in range(self.sizes[decision]):
                 step = self._programs[label].compute(index)
                 entry = self._pricing.list_instruction(self._steps, step, self._form, (label, step))
-                self._split_axes.append((index, bool(step.splits[0]), bool(step.splits[1])))
+                self._split_axes.append((index, bool(step.splits[1])))
                 yield self.offsets[decision,] + label, entry, copies
 
     def _weight_terms(self) -> Iterator[tuple[int, int, float]]:
@@ -113,53 +127,57 @@ class Choices:
                             found[move][1][tuple(fixed.get(member, slice(None)) for member in scope)] = True
         return found
 
-    def _open_cells(self, allowed: Allowed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The cells that the allowed labels can reach, and the entries of both listings that they pay for."""
+    def _open_cells(self, allowed: Allowed) -> _Open:
         reached = np.zeros(self.cells, dtype=bool)
         for scope, table in self.relaxation.tables(reached).items():
             table[np.ix_(*(allowed[decision] for decision in scope))] = True
         steps, variables = (np.unique(at[reached[cell]]) for cell, at, _ in (self._step_terms, self._variable_terms))
-        return reached, steps, variables
+        bridges = steps[self._is_bridge[steps]]
+        rough = Rough(self._pricing, self._steps, steps.tolist(), lambda example: example[1])
+        parts = [(steps, self._steps), (bridges, self._steps), (variables, self._variables)]
+        return _Open(np.where(reached, 0, np.inf), rough, *((at, listing.part(at)) for at, listing in parts))
 
     def _real(self, seat: Seat, rows: int) -> Callable[[int], Program]:
         return cache(lambda label: self._pricing.program(seat, rows, self._labels[label], self._form.savers))
 
+    def _timer(self, seat: Seat, rows: int) -> Callable[[tuple[int, Instruction]], object]:
+        programs = self._real(seat, rows)
+        return lambda example: time_of(programs(example[0]), seat.site, example[1])
+
     def barred(self, allowed: Allowed) -> np.ndarray:
         """Infinite in the cells that the labels cannot reach, and zero in the others."""
-        return np.where(self._open(allowed)[0], 0, np.inf)
+        return self._open(allowed).barred
 
-    def _prices(self, seat: Seat, rows: int, needed: np.ndarray) -> np.ndarray:
-        programs, entries = self._real(seat, rows), [self._steps.entries[at] for at in needed]
-        times = self._pricing.measure("time", entries, seat, rows, lambda e: time_of(programs(e[0]), seat.site, e[1]))
+    def _prices(self, seat: Seat, rows: int, part: Part) -> np.ndarray:
         prices = np.zeros(len(self._steps.entries))
-        prices[needed] = times.reshape(-1, 2).sum(axis=1)
+        times = self._pricing.measure("time", part[1], seat, rows, self._timer(seat, rows))
+        prices[part[0]] = times.reshape(-1, 2).sum(axis=1)
         return prices
 
-    def pass_s(self, seat: Seat, rows: int, allowed: Allowed) -> tuple[np.ndarray, float]:
+    def pass_s(self, seat: Seat, rows: int, allowed: Allowed, exact: bool) -> tuple[np.ndarray, float]:
         """Each cell's time in one micro-batch, which is infinite unless it is allowed; and the dearest bridge."""
-        reached, needed, _ = self._open(allowed)
-        prices, (cell, entry, copies) = self._prices(seat, rows, needed), self._step_terms
+        found, (cell, entry, copies) = self._open(allowed), self._step_terms
+        if exact:
+            prices = self._prices(seat, rows, found.steps)
+        else:
+            prices = found.rough.times(seat, rows, self._timer(seat, rows)).sum(axis=0)
         cells = np.bincount(cell, prices[entry] * copies, self.cells)
-        return np.where(reached, cells, np.inf), float(prices[self._is_bridge].max(initial=0))
+        return cells + found.barred, float(prices[self._is_bridge].max(initial=0))
 
     def least_s(self, seat: Seat, allowed: Allowed) -> tuple[np.ndarray, float]:
-        """The same for a whole step, in any micro-batches: ops at their best, and each bridge in one piece."""
-        reached, needed, _ = self._open(allowed)
-        rows, (cell, entry, copies) = self._pricing.graph.batch_size, self._step_terms
-        prices = self._prices(seat, rows, needed[self._is_bridge[needed]])
-        ops, outer, inner = self._op_splits
-        shares = (seat.samples(rows) / rows) ** outer / seat.mesh.shape[1] ** inner
+        """The same for the whole batch on one replica, in any micro-batches: ops at their best, and bridges whole."""
+        found, (cell, entry, copies) = self._open(allowed), self._step_terms
+        prices, (ops, is_split) = self._prices(seat, self._pricing.graph.batch_size, found.bridges), self._op_splits
         amounts = prices[entry]
-        amounts[: len(ops)] = self._pricing.least_s(seat)[ops].sum(axis=1) * shares
-        return np.where(reached, np.bincount(cell, amounts * copies, self.cells), np.inf), float(prices.max())
+        amounts[: len(ops)] = self._pricing.least_s(seat)[ops].sum(axis=1) / seat.mesh.shape[1] ** is_split
+        return np.bincount(cell, amounts * copies, self.cells) + found.barred, float(prices.max())
 
     def upkeep(self, seat: Seat, rows: int, allowed: Allowed) -> dict[str, np.ndarray]:
         """Each field of `VariableCost`, by cell."""
-        needed = self._open(allowed)[2]
-        programs, entries = self._real(seat, rows), [self._variables.entries[at] for at in needed]
+        (needed, listing), programs = self._open(allowed).variables, self._real(seat, rows)
         prices = np.zeros((len(self._variables.entries), len(VariableCost._fields)))
         prices[needed] = self._pricing.variable_costs(
-            entries, seat, rows, Savers(), lambda e: variable_cost(programs(e[0]), seat.site, e[1])
+            listing, seat, rows, Savers(), lambda e: variable_cost(programs(e[0]), seat.site, e[1])
         )
         cell, entry, copies = self._variable_terms
         columns = (np.bincount(cell, column[entry] * copies, self.cells) for column in prices.T)

@@ -1,9 +1,8 @@
-"""Where stages may meet, what crosses there, and sums over every range between two such cuts."""
+"""Where stages may meet, and what crosses there."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, cached_property
 
 import numpy as np
 
@@ -44,18 +43,30 @@ class Cuts:
         self.folding, self.units, self.count = folding, units, len(units)
         structure = folding.structure
         self._piece_of_unit = np.repeat(np.arange(self.count - 1), np.diff(units))
-        self._counts = np.zeros((self.count, len(folding.copies)))
-        np.add.at(self._counts, (self._piece_of_unit + 1, folding.position), 1)
-        self._counts = self._counts.cumsum(axis=0)
+        # For each cut, how many units before it each of the folding's stands for.
+        self.counts = np.zeros((self.count, len(folding.copies)))
+        np.add.at(self.counts, (self._piece_of_unit + 1, folding.position), 1)
+        self.counts = self.counts.cumsum(axis=0)
         self.weighted = np.cumsum([0, *(bool(unit.weight_splits) for unit in structure.units)])[units]
+        self._weighted_pieces = int(np.count_nonzero(np.diff(self.weighted)))
         # For each cut, the first piece that reads a result of the piece before the cut.
         self.first_reader = np.full(self.count, self.count)
         self.first_reader[0] = 0
         self.reads: list[tuple[int, int]] = []  # an op and the position of an input that may cross a cut
         self.numbers: dict[tuple[int, int], int] = {}  # their places in that list, by the op that stands in
         self.most_crossing = 0
-        self._crossings = self._find_crossings(host_ops)
-        self.band = cache(lambda width: Band(self, width))
+        self.crossings = self._find_crossings(host_ops)
+
+    def is_in_first_stage(self, unit: int) -> bool:
+        """Whether it is there under any cuts, given that every stage has weights."""
+        return not self.weighted[self._piece_of_unit[unit]]
+
+    def is_in_last_stage(self, unit: int, stages: int) -> bool:
+        piece = self._piece_of_unit[unit]
+        return piece == self.count - 2 or (self.weighted[piece + 1] == self.weighted[-1] and self.has_weights_for(stages))
+
+    def has_weights_for(self, stages: int) -> bool:
+        return self._weighted_pieces >= stages
 
     def _find_crossings(self, host_ops: frozenset[int]) -> np.ndarray:
         """Rows of: the cut, the reader's piece, its place in `reads`, and whether it is the first after the cut."""
@@ -78,72 +89,3 @@ class Cuts:
         distinct = np.unique(crossings[0] * len(self.reads) + crossings[2]) // max(len(self.reads), 1)
         self.most_crossing = int(np.bincount(distinct).max(initial=0))
         return crossings
-
-    def before(self, column: np.ndarray) -> np.ndarray:
-        """The sum of a table's column up to each cut."""
-        return self._counts @ column
-
-    def most_by_piece(self, column: np.ndarray) -> np.ndarray:
-        return np.maximum.reduceat(column[self.folding.position], self.units[:-1])
-
-
-class Band:
-    """Every range of up to `width` pieces. An array over it is indexed by the length less one, then the first cut."""
-
-    def __init__(self, cuts: Cuts, width: int) -> None:
-        self.cuts, self.width = cuts, width
-        self.first, lengths = np.arange(cuts.count), np.arange(1, width + 1)[:, None]
-        self.valid = self.first + lengths < cuts.count
-        self.last = np.minimum(self.first + lengths, cuts.count - 1)
-        self._arriving = np.where(self.first >= lengths, (lengths - 1) * cuts.count + self.first - lengths, -1)
-
-    @cached_property
-    def is_linked(self) -> np.ndarray:
-        """Whether a range reads from the piece before it, and so must wait for the previous stage."""
-        return self.last > self.cuts.first_reader
-
-    @cached_property
-    def has_weights(self) -> np.ndarray:
-        return self.cuts.weighted[self.last] > self.cuts.weighted
-
-    def by_end(self, values: np.ndarray) -> np.ndarray:
-        """Index by a range's last cut instead. The very last cell is no range, and must be infinite."""
-        return values.ravel()[self._arriving]
-
-    def sum(self, column: np.ndarray) -> np.ndarray:
-        before = self.cuts.before(column)
-        return before[self.last] - before
-
-    def most(self, column: np.ndarray) -> np.ndarray:
-        return np.maximum.accumulate(self.cuts.most_by_piece(column)[self.last - 1])
-
-    def most_by_segment(self, column: np.ndarray) -> np.ndarray:
-        """The largest sum over what a range holds of one segment."""
-        units, folding = self.cuts.units, self.cuts.folding
-        if not column.any():
-            return np.zeros(self.last.shape)
-        before = np.concatenate([[0], np.cumsum(column[folding.position])])
-        segments = np.array([*folding.structure.segments, units[-1]])
-        edges = np.union1d(units, segments)
-        inside = np.maximum.reduceat(np.diff(before[edges]), np.searchsorted(edges, units[:-1]))[self.last - 1]
-        start = units[self.last - 1]  # of the last piece, whose segment may have begun in an earlier one
-        number = np.searchsorted(segments, start, side="right")
-        run = before[np.minimum(segments[number], units[self.last])] - before[np.maximum(segments[number - 1], units)]
-        return np.maximum.accumulate(np.maximum(inside, run))
-
-    def crossing(self, first: np.ndarray, every: np.ndarray) -> np.ndarray:
-        """Sum amounts by `Cuts.reads`: `every` for each read across a range's start, and `first` for each tensor."""
-        cut, piece, read, is_first = self._crossings
-        amounts = every[read] + first[read] * is_first
-        cells = np.bincount((piece - cut) * self.cuts.count + cut, amounts, self.last.size)
-        return cells.reshape(self.last.shape).cumsum(axis=0)
-
-    @cached_property
-    def _crossings(self) -> np.ndarray:
-        found = self.cuts._crossings
-        return found[:, found[1] - found[0] < self.width]
-
-    def holds_without_owning(self, users: Sequence[int]) -> np.ndarray:
-        """Whether a range has a user of a weight, but not its first."""
-        seen = np.searchsorted(users, self.cuts.units)
-        return (seen[self.last] > seen) & (seen > 0)

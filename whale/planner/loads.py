@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from whale.costmodel import memory
+from whale.costmodel.hardware import Site
 from whale.costmodel.simulate import UPDATE_COPIES, exposed_s
 from whale.costmodel.time import instruction_time
 from whale.ir.gradients import BUCKET_BYTES
@@ -18,9 +19,10 @@ from whale.ir.program import Assignment, Program
 from whale.ir.schedule import ScheduleName
 from whale.ir.storage import Savers
 from whale.planner.bench import Bench
-from whale.planner.cuts import Band, Cuts
+from whale.planner.cuts import Cuts
 from whale.planner.folding import Labels
 from whale.planner.pricing import VariableCost, variable_cost
+from whale.planner.ranges import Ranges
 from whale.planner.seats import Seat
 from whale.planner.tables import Table
 
@@ -35,6 +37,7 @@ class Setting:
     savers: Savers
     schedule: ScheduleName = "1f1b"
     interleave: int = 1
+    turns: tuple[int, ...] = field(default=(1,), compare=False)  # the interleavings that are still to be tried
     shifts: int = field(default=0, compare=False)  # how often its shares have given way to memory
 
 
@@ -63,7 +66,7 @@ class Bytes(NamedTuple):
 class Load:
     """One kind of stage, over a band of ranges."""
 
-    def __init__(self, pipeline: Pipeline, stage: int, band: Band) -> None:
+    def __init__(self, pipeline: Pipeline, stage: int, band: Ranges) -> None:
         self._pipeline, self._stage, self._band = pipeline, stage, band
         self._seats = pipeline.seats[stage % len(pipeline.seats)]
 
@@ -90,14 +93,14 @@ class Load:
         pipeline, band = self._pipeline, self._band
         table, shared = pipeline.table(seat), self._shared(seat)
         first = last = self._passes(table, shared.pass_s)
-        if pipeline.last_rows != table.rows:
-            last = self._passes(pipeline.table(seat, last=True), shared.pass_s)
+        if (final := pipeline.table(seat, last=True)) is not table:
+            last = self._passes(final, shared.pass_s)
         reduce_s = band.sum(table.reduce_s) + shared.reduce_s
         if self._stage:
             reduce_s = reduce_s + seat.site.call_s
         else:
             last_s = reduce_s * BUCKET_BYTES / np.maximum(band.sum(table.reduced_bytes), BUCKET_BYTES)
-            reduce_s = exposed_s(seat.site, reduce_s, last[1], last_s, True)
+            reduce_s = exposed_s(seat.site, reduce_s, last[1] - band.sum(final.backward_bridges_s), last_s, True)
         return Times(*first, *last, reduce_s, band.sum(table.update_s) + shared.update_s)
 
     def _passes(self, table: Table, upkeep_s: float) -> tuple[np.ndarray, np.ndarray]:
@@ -124,7 +127,7 @@ class Load:
         total = [0.0] * len(VariableCost._fields)
         for users, variables in self._pipeline.bench.folding.shared.items() if self._stage else ():
             cost = self._pipeline.second_holder(self._stage, seat, users[-1], variables)
-            if self._band.cuts.weighted[np.searchsorted(self._band.cuts.units, users[0], side="right") - 1]:
+            if not self._band.cuts.is_in_first_stage(users[0]):
                 cost = cost._replace(update_s=0.0)  # the owner may be nearer than the first stage
             holds = self._band.holds_without_owning(users)
             total = [before + holds * amount for before, amount in zip(total, cost, strict=True)]
@@ -134,29 +137,36 @@ class Load:
 class Pipeline:
     def __init__(self, bench: Bench, setting: Setting) -> None:
         self.bench, self.setting = bench, setting
-        used = sum(len(mesh.devices) for mesh in setting.meshes)
-        self.seats = [bench.seating.seats(mesh, used) for mesh in setting.meshes]
+        self._seated = seated = bench.seating.of(setting.meshes)
+        self.seats, self.kinds, self.runs = seated.seats, seated.kinds, seated.runs
+        self.call_s, self.once_s = seated.call_s, seated.once_s
+        self._tables: dict[tuple[Seat, int], Table] = {}
         self.stages = len(setting.meshes) * setting.interleave
         self.count, spare = divmod(bench.batch_size - 1, setting.rows)
         self.count, self.last_rows = self.count + 1, spare + 1
         # A last micro-batch that leaves the fullest devices as much to do costs the same.
-        plain = len({mesh.shape for mesh in setting.meshes}) == 1 and not any(mesh.shares for mesh in setting.meshes)
-        if plain and self.seats[0][0].samples(self.last_rows) == self.seats[0][0].samples(setting.rows):
+        seats = (seat for found in self.kinds for seat in found)
+        if all(seat.samples(self.last_rows) == seat.samples(setting.rows) for seat in seats):
             self.last_rows = setting.rows
 
-    @property
-    def once_s(self) -> float:
-        return min(seats[0].once_s for seats in set(self.seats))
-
     def table(self, seat: Seat, last: bool = False) -> Table:
-        setting = self.setting
-        return self.bench.tables.table(seat, self.last_rows if last else setting.rows, setting.labels, setting.savers)
+        setting, rows = self.setting, self.last_rows if last else self.setting.rows
+        if (seat, rows) not in self._tables:
+            self._tables[seat, rows] = self.bench.tables.table(seat, rows, setting.labels, setting.savers)
+        return self._tables[seat, rows]
 
-    def loads(self, band: Band) -> list[Load]:
+    def loads(self, band: Ranges) -> list[Load]:
         """By stage. Stages that sit alike share one."""
         found: dict[object, Load] = {}
-        keys = (stage and (self._pair(stage - 1, stage), self._pair(0, stage)) for stage in range(self.stages))
-        return [found.setdefault(key, Load(self, stage, band)) for stage, key in enumerate(keys)]
+        for stage in range(min(self.stages, 2 * len(self.seats))):
+            if (key := self._links(stage)) not in found:
+                found[key] = Load(self, stage, band)
+        return [found[self._links(stage)] for stage in range(self.stages)]
+
+    def _links(self, stage: int) -> object:
+        """How a stage sits towards the one before, and towards the first, which may own some of its weights."""
+        mesh = stage % len(self.seats)
+        return stage and (self._seated.pairs[0][mesh], self._seated.pairs[1][mesh] if self.bench.folding.shared else None)
 
     def assignment(self, starts: tuple[int, ...]) -> Assignment:
         setting = self.setting
@@ -164,10 +174,10 @@ class Pipeline:
         splits = self.bench.folding.splits(setting.labels)
         return Assignment(setting.meshes * setting.interleave, starts, splits, rows, setting.schedule, setting.savers)
 
-    def _pair(self, source: int, target: int) -> object:
+    def _site(self, stage: int, seat: Seat) -> Site:
+        """A seat may belong to another mesh of the same form, which would be nearer to other stages or farther."""
         meshes = self.setting.meshes
-        source, target = source % len(meshes), target % len(meshes)
-        return self.seats[source], self.seats[target], self.bench.seating.nearness(meshes[source], meshes[target])
+        return Site(self.bench.cluster, meshes[stage % len(meshes)], sum(len(m.devices) for m in meshes), seat.rank)
 
     def _two_stages(self, source: int, target: int, unit: int, seat: Seat, rows: int, savers: Savers) -> Program:
         setting = self.setting
@@ -178,25 +188,35 @@ class Pipeline:
     def transfers_s(self, stage: int, table: Table, cuts: Cuts) -> np.ndarray:
         """Both passes of each of `cuts.reads`, from the stage before."""
         structure, savers = self.bench.structure, Savers(sequence_parallel=table.savers.sequence_parallel)
-        key = (self._pair(stage - 1, stage), table.seat, table.rows, self.setting.labels, savers, cuts)
+        key = (self._seated.pairs[0][stage % len(self.seats)], table.seat, table.rows, self.setting.labels, savers, cuts)
         if key not in self.bench.transfers:
             found = self.bench.transfers[key] = np.zeros((3, len(cuts.reads)))
+            site = self._site(stage, table.seat)
             for number, (op, position) in enumerate(cuts.reads):
                 program = self._two_stages(stage - 1, stage, structure.unit_of_op[op], table.seat, table.rows, savers)
                 tensor = structure.graph.ops[op].inputs[position]
                 move = Move(tensor, program.home(tensor, 1), program.compute(op).homes[position])
-                found[:2, number] = instruction_time(program, table.seat.site, move)
+                found[:2, number] = instruction_time(program, site, move)
                 found[2, number] = found[0, number] * memory.is_replayed(program, move)
             self.bench.pricing.calls += 2 * len(cuts.reads)
         forward_s, backward_s, again_s = self.bench.transfers[key]
         return np.stack([forward_s, backward_s + again_s * (table.savers.recompute == "full")])
 
+    def ends_exchange_s(self, cuts: Cuts, stages: int) -> float:
+        """What the last stage must exchange with the first, for the weights that the model's two ends share."""
+        seconds, seat = 0.0, self.seats[-1][0]
+        for users, variables in self.bench.folding.shared.items() if stages > 1 else ():
+            if cuts.is_in_first_stage(users[0]) and cuts.is_in_last_stage(users[-1], stages):
+                seconds += self.second_holder(stages - 1, seat, users[-1], variables).update_s
+        return seconds
+
     def second_holder(self, stage: int, seat: Seat, unit: int, variables: list[int]) -> VariableCost:
-        setting, savers = self.setting, replace(self.setting.savers, recompute="none")
-        key = (self._pair(0, stage), seat, setting.rows, setting.labels, savers, variables[0])
+        setting, savers = self.setting, Savers(zero=self.setting.savers.zero, offload=self.setting.savers.offload)
+        key = (self._seated.pairs[1][stage % len(self.seats)], seat, self.count > 1, setting.labels, savers, variables[0])
         if key not in self.bench.holders:
             program = self._two_stages(0, stage, unit, seat, setting.rows, savers)
             held = (index for index in variables if 1 in program.holders(index))
-            costs = [VariableCost(0, 0, 0, 0, 0, 0), *(variable_cost(program, seat.site, index, 1) for index in held)]
+            held = (index for index in held if index not in self.bench.structure.sparse_lookups)
+            costs = [VariableCost(0, 0, 0, 0, 0, 0), *(variable_cost(program, self._site(stage, seat), index, 1) for index in held)]
             self.bench.holders[key] = VariableCost(*map(sum, zip(*costs, strict=True)))
         return self.bench.holders[key]

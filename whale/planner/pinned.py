@@ -9,10 +9,13 @@ from typing import get_args
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError
 from whale.ir.storage import Recompute, Savers
+from whale.planner.bounds import Detail, Totals
 from whale.planner.loads import Pipeline, Setting
+from whale.planner.ranges import Spans
+from whale.planner.replay import Replay
 from whale.planner.settings import SLACKS
 from whale.planner.space import Arrangement
-from whale.planner.stages import Cutter, Path
+from whale.planner.stages import Cutter
 from whale.planner.tree import Tree
 
 _LEANEST = 6  # arrangements of each sort that are tried for the least memory
@@ -25,27 +28,25 @@ def named(tree: Tree) -> Simulation:
     labels = tree.families(arrangement)[0].fastest(rows)[0]
     setting = Setting(arrangement.meshes, rows, labels, pins.savers(), pins.schedule or "1f1b", pins.interleave or 1)
     pipeline = Pipeline(tree.bench, setting)
-    path = _fastest_path(tree, pipeline)
-    if not path:
+    spans = _fastest_cuts(tree, pipeline)
+    if spans is None:
         raise InputError(f"The model has too few places to cut it into {pipeline.stages} stages. Lower pp.")
-    return _simulated(tree, pipeline, path)
+    return tree.bench.simulate(pipeline.assignment(spans.starts))
 
 
-def _simulated(tree: Tree, pipeline: Pipeline, path: Path) -> Simulation:
-    starts = tree.settings.cuts(pipeline.stages).units[list(path[:-1])]
-    return tree.bench.simulate(pipeline.assignment(tuple(starts.tolist())))
+def _is_open(tree: Tree, pipeline: Pipeline) -> bool:
+    return pipeline.setting.interleave == 1 and tree.settings.cuts(pipeline.stages).count - 1 > pipeline.stages
 
 
-def _fastest_path(tree: Tree, pipeline: Pipeline) -> Path:
-    cuts = tree.settings.cuts(pipeline.stages)
-    if pipeline.setting.interleave > 1 or cuts.count - 1 == pipeline.stages:
-        return tree.settings.path_by_rule(pipeline)
-    balanced_s = tree.settings.balanced_s(pipeline)
-    for fit in (True, False):
-        for slack in SLACKS:
-            if path := Cutter(pipeline, cuts, balanced_s * slack, fit).cut().path:
-                return path
-    return tree.settings.path_by_rule(pipeline)
+def _fastest_cuts(tree: Tree, pipeline: Pipeline) -> Spans | None:
+    if _is_open(tree, pipeline):
+        cuts, (balanced_s,) = tree.settings.cuts(pipeline.stages), tree.settings.least_s(pipeline, Detail.EXACT)
+        for fit in (True, False):
+            least_s = Totals(pipeline, Detail.EXACT).swept_s(cuts, balanced_s, fit)
+            for slack in SLACKS:
+                if path := Cutter(pipeline, cuts, least_s * slack, fit).cut().path:
+                    return Spans(cuts, path)
+    return tree.settings.spans_by_rule(pipeline)
 
 
 def leanest(tree: Tree) -> Simulation:
@@ -56,14 +57,14 @@ def leanest(tree: Tree) -> Simulation:
     fitted = sorted((found for options in tried for found in options), key=lambda found: found[0])
     if not fitted:
         raise InputError(f"The strategy's pins leave no plan on {tree.bench.cluster.name}. Lower a degree.")
-    return min((_simulated(tree, pipeline, path) for _, pipeline, path in fitted[:2]), key=shortfall_bytes)
+    return min((tree.bench.simulate(pipeline.assignment(spans.starts)) for _, pipeline, spans in fitted[:2]), key=shortfall_bytes)
 
 
 def shortfall_bytes(simulation: Simulation) -> int:
     return max(stage.memory.peak_bytes - stage.memory.capacity_bytes for stage in simulation.stages)
 
 
-def _lean(tree: Tree, arrangement: Arrangement) -> list[tuple[float, Pipeline, Path]]:
+def _lean(tree: Tree, arrangement: Arrangement) -> list[tuple[float, Pipeline, Spans]]:
     pins, rows, found = tree.pins, tree.row_counts(arrangement)[-1], []
     family = max(tree.families(arrangement), key=lambda f: (not f.is_hybrid, f.sequence_parallel), default=None)
     for labels in family.fastest(rows)[-1:] if family else ():
@@ -76,10 +77,9 @@ def _lean(tree: Tree, arrangement: Arrangement) -> list[tuple[float, Pipeline, P
         for savers in dict.fromkeys(pins.savers(replace(strongest, recompute=level)) for level in get_args(Recompute)):
             pipeline = Pipeline(tree.bench, replace(setting, savers=savers))
             cuts = tree.settings.cuts(pipeline.stages)
-            if setting.interleave > 1 or cuts.count - 1 == pipeline.stages:
-                path = tree.settings.path_by_rule(pipeline)
-                excess = tree.settings.replay(pipeline, path).excess_bytes() if path else inf
-            else:
-                excess, path = Cutter(pipeline, cuts, inf, fit=False).leanest()
-            found += [(excess, pipeline, path)] * bool(path)
+            excess, path = Cutter(pipeline, cuts, inf, fit=False).leanest() if _is_open(tree, pipeline) else (inf, ())
+            if path:
+                found.append((excess, pipeline, Spans(cuts, path)))
+            elif spans := tree.settings.spans_by_rule(pipeline):
+                found.append((Replay(pipeline, spans).excess_bytes(), pipeline, spans))
     return found

@@ -16,7 +16,7 @@ from whale.ir.plan import Aim, Plan
 from whale.planner import economy, explain
 from whale.planner.problem import Problem
 from whale.planner.remedies import find_remedies, require_fit
-from whale.planner.report import Request, alternative, make_plan
+from whale.planner.report import Request, alternative, is_uniform_hybrid, make_plan
 from whale.planner.search import Search
 
 __all__ = ["Planner", "require_fit"]
@@ -44,7 +44,8 @@ class Planner:
         is_free = pins == Strategy() and problem.annotated is None
         problem.progress("Pricing the baselines")
         baselines = dict(problem.baselines)
-        if hybrid := problem.uniform_hybrid(deadline):
+        is_known = is_free and aim == Aim(frontier=aim.frontier) and is_uniform_hybrid(search.ranked[0])
+        if hybrid := search.best if is_known else problem.uniform_hybrid(deadline):
             baselines["uniform hybrid"] = hybrid
         # A baseline is a plan too, so the answer is never worse than one.
         for baseline in baselines.values() if is_free else ():

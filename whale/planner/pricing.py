@@ -6,8 +6,8 @@ what it holds is then priced for any seat and size. Equal things with equal shar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,7 +26,7 @@ from whale.planner.seats import Seat
 T = TypeVar("T")
 _ANY_ROWS = (1 << 40) + 15  # marks the batch in a stand-in program's placements
 # What a price depends on, besides the device and the inner axis.
-_NOTHING_ELSE, _SAMPLES, _MESH = range(3)
+_NOTHING_ELSE, _SAMPLES, _ROWS, _MESH = range(4)
 
 
 class Form(NamedTuple):
@@ -54,17 +54,56 @@ class Listing(Generic[T]):
         self._kinds = kinds
         self._positions: dict[int, int] = {}
         self.entries: list[tuple[int, int, T]] = []  # the kind, what its price depends on, and the example
+        self.priced: dict[object, np.ndarray] = {}
 
     def add(self, description: object, homes: Sequence[Home], example: T, whole_mesh: bool = False) -> int:
         kind = self._kinds.setdefault(description, len(self._kinds))
         if kind not in self._positions:
             outer = [home.layout[0].kind == "sharded" for home in homes]
-            reach = _SAMPLES if any(outer) else _NOTHING_ELSE
-            if whole_mesh or any(home.row_dim is not None and not by for home, by in zip(homes, outer, strict=True)):
-                reach = _MESH
+            sliced = [home.row_dim is not None for home in homes]
+            reach = _ROWS if any(a and not b for a, b in zip(sliced, outer, strict=True)) else _SAMPLES * any(outer)
+            inner = any(home.layout[1] != REPLICATED for home in homes)
             self._positions[kind] = len(self.entries)
-            self.entries.append((kind, 2 * reach + any(home.layout[1] != REPLICATED for home in homes), example))
+            self.entries.append((kind, 2 * (_MESH if whole_mesh else reach) + inner, example))
         return self._positions[kind]
+
+    def part(self, positions: Iterable[int]) -> Listing[T]:
+        found = Listing[T](self._kinds)
+        found.entries = [self.entries[position] for position in positions]
+        return found
+
+    @cached_property
+    def reaches(self) -> list[int]:
+        return sorted({reach for _, reach, _ in self.entries})
+
+
+class Rough(Generic[T]):
+    """Lower bounds on some of a listing's instructions, for a fraction of the work of pricing them.
+
+    Products and bridges are priced. The many ops that only pass over memory get their share of their least time.
+    """
+
+    def __init__(
+        self, pricing: Pricing, listing: Listing[T], positions: Iterable[int], step_of: Callable[[T], Instruction]
+    ) -> None:
+        self._pricing, self._count, self._priced, cheap = pricing, len(listing.entries), [], []
+        for position in positions:
+            step = step_of(listing.entries[position][2])
+            if isinstance(step, Compute) and pricing.graph.ops[step.op].rule.family != "product":
+                is_sliced = any(home.row_dim is not None for home in step.homes)
+                cheap.append((position, step.op, bool(step.splits[0]), is_sliced, bool(step.splits[1])))
+            else:
+                self._priced.append(position)
+        self._cheap, self._listing = np.array(cheap, dtype=int).reshape(-1, 5).T, listing.part(self._priced)
+
+    def times(self, seat: Seat, rows: int, price: Callable[[T], object]) -> np.ndarray:
+        positions, ops, outer, sliced, inner = self._cheap
+        samples = np.where(outer, seat.samples(rows), np.where(sliced, rows, self._pricing.graph.batch_size))
+        shares = samples / self._pricing.graph.batch_size * np.where(inner, seat.inner_share, 1)
+        found = np.zeros((self._count, 2))
+        found[positions] = self._pricing.least_s(seat)[ops] * shares[:, None]
+        found[self._priced] = self._pricing.measure("time", self._listing, seat, rows, price).reshape(-1, 2)
+        return found.T
 
 
 class Pricing:
@@ -85,7 +124,7 @@ class Pricing:
         graph, op = self.graph, self.graph.ops[index]
         operands = tuple((graph.tensors[t], t in graph.variable_of, t in graph.differentiated) for t in op.operands)
         by_rows = index in self.structure.row_gradient_ops
-        fused = repr(charge_of(self.structure, index))  # which its neighbours decide
+        fused = tuple(tuple(v) if isinstance(v, list) else v for v in vars(charge_of(self.structure, index)).values())
         return op.type, op.rule, op.flops, op.backward, operands, by_rows, fused
 
     def least_s(self, seat: Seat) -> np.ndarray:
@@ -124,7 +163,7 @@ class Pricing:
             return listing.add((self._op_kind[step.op], step.splits, rows), step.homes, example)
         tensor, source, target = step
         is_weight = tensor in self.graph.variable_of
-        far = source.stage == HOST or source.layout[0] != target.layout[0] or is_weight
+        far = source.stage != HOST and (source.layout[0] != target.layout[0] or is_weight)
         description = (self._tensor_kind(tensor), source, target, is_weight and form.savers)
         return listing.add(description, (source, target), example, far)
 
@@ -139,39 +178,38 @@ class Pricing:
         return listing.add(description, (), example, whole_mesh=bool(lookups))
 
     def _keys_for(self, seat: Seat, rows: int, extra: object) -> list[int]:
-        reaches = [(), (seat.samples(rows), rows < self.graph.batch_size), (seat, rows)]
+        samples = (seat.samples(rows), rows < self.graph.batch_size)
+        reaches = [(), samples, (samples, rows), (seat, rows)]
         return [self._intern((seat.engine, extra, reach, inner)) for reach in reaches for inner in (None, seat.inner)]
 
     def measure(
-        self,
-        what: str,
-        entries: Sequence[tuple[int, int, T]],
-        seat: Seat,
-        rows: int,
-        price: Callable[[T], object],
-        extra: object = None,
+        self, what: str, listing: Listing[T], seat: Seat, rows: int, price: Callable[[T], object], extra: object = None
     ) -> np.ndarray:
         """Price the entries of a listing. `extra` is whatever else their prices depend on."""
-        keys, known, found = self._keys(seat, rows, extra), self._known.setdefault(what, {}), []
-        for kind, reach, example in entries:
-            key = (kind, keys[reach])
-            if key not in known:
-                self.calls += 1
-                known[key] = price(example)
-            found.append(known[key])
-        return np.array(found, dtype=float)
+        keys = self._keys(seat, rows, extra)
+        if (whole := (what, *(keys[reach] for reach in listing.reaches))) not in listing.priced:
+            known, found = self._known.setdefault(what, {}), []
+            for kind, reach, example in listing.entries:
+                key = (kind, keys[reach])
+                if key not in known:
+                    self.calls += 1
+                    known[key] = price(example)
+                found.append(known[key])
+            listing.priced[whole] = np.array(found, dtype=float)
+        return listing.priced[whole]
 
     def variable_costs(
-        self, entries: Sequence[tuple[int, int, T]], seat: Seat, rows: int, savers: Savers, price: Callable[[T], object]
+        self, listing: Listing[T], seat: Seat, rows: int, savers: Savers, price: Callable[[T], object]
     ) -> np.ndarray:
         """As `measure`, with a row of `VariableCost` for each entry."""
         extra = (seat, savers.zero, savers.offload, rows < self.graph.batch_size)
-        return self.measure("upkeep", entries, seat, rows, price, extra).reshape(-1, len(VariableCost._fields))
+        return self.measure("upkeep", listing, seat, rows, price, extra).reshape(-1, len(VariableCost._fields))
 
 
-def resized(home: Home, rows: int) -> Home:
-    """Turn a home in a stand-in program into that for a micro-batch of `rows`."""
-    return home._replace(layout=tuple(at._replace(parts=rows) if at.parts == _ANY_ROWS else at for at in home.layout))
+def resized(home: Home, program: Program) -> Home:
+    """Turn a home in a stand-in program into that in a real one."""
+    layout = tuple(at._replace(parts=program.rows) if at.parts == _ANY_ROWS else at for at in home.layout)
+    return home._replace(layout=layout if program.meshes[0].shape[0] > 1 else (REPLICATED, layout[1]))
 
 
 def time_of(program: Program, site: Site, step: Instruction) -> tuple[float, float]:
@@ -180,8 +218,8 @@ def time_of(program: Program, site: Site, step: Instruction) -> tuple[float, flo
         return instruction_time(program, site, program.compute(step.op))
     tensor, source, target = step
     is_fetched = tensor in program.graph.variable_of and program.assignment.savers.fetches_weights
-    source = program.home(tensor, 0) if is_fetched else resized(source, program.rows)
-    times = [instruction_time(program, site, move) for move in bridge(tensor, source, resized(target, program.rows))]
+    source = program.home(tensor, 0) if is_fetched else resized(source, program)
+    times = [instruction_time(program, site, move) for move in bridge(tensor, source, resized(target, program))]
     return sum(time.forward_s for time in times), sum(time.backward_s for time in times)
 
 

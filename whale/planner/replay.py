@@ -2,43 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
 
 import numpy as np
 
-from whale.ir.schedule import Schedule, ScheduleName, make_schedule
-from whale.planner.cuts import Band
-from whale.planner.loads import Bytes, Load, Pipeline
-from whale.planner.stages import Path
+from whale.ir.schedule import ScheduleName, make_schedule, turn_order, warm_up
+from whale.planner.loads import Bytes, Pipeline
+from whale.planner.ranges import Spans
 
-_MOST_ACTIONS = 20_000  # with more, the bubble is too small to be worth following
+_MOST_ACTIONS = 4_000  # with more, the bubble is too small to be worth following
 _KINDS = {"forward": 0, "backward": 1, "reduce": 4}  # positions in `Times`; the last micro-batch's passes are 2 and 3
 
 
 class Replay:
-    def __init__(self, pipeline: Pipeline, band: Band, loads: Sequence[Load], path: Path) -> None:
-        self._pipeline, self._meshes = pipeline, len(pipeline.seats)
-        self.starts = tuple(int(band.cuts.units[cut]) for cut in path[:-1])
-        self._cells = [(load, (stop - at - 1, at)) for load, (at, stop) in zip(loads, pairwise(path), strict=True)]
-        self._linked = tuple(bool(band.is_linked[cell]) for _, cell in self._cells)
-        self._times = [[float(part[cell]) for part in load.times] for load, cell in self._cells]
-        updates = (sum(times[5] for times in self._times[mesh :: self._meshes]) for mesh in range(self._meshes))
-        self._update_s = max(updates) + pipeline.once_s
+    def __init__(self, pipeline: Pipeline, spans: Spans) -> None:
+        self._pipeline, self._meshes, self.starts = pipeline, len(pipeline.seats), spans.starts
+        self._loads, self._linked = pipeline.loads(spans), tuple(spans.is_linked.tolist())
+        by_load = {load: np.array(load.times).T.tolist() for load in dict.fromkeys(self._loads)}
+        self._times = [by_load[load][stage] for stage, load in enumerate(self._loads)]
+        self._totals = np.reshape(self._times, (-1, self._meshes, 6)).sum(axis=0)  # by mesh
+        self._update_s = self._totals[:, 5].max() + pipeline.once_s
         self.actions = 2 * pipeline.count * pipeline.stages
 
     def busiest_s(self) -> float:
         """A quick bound: each mesh's own work, after the way to it and before the way back."""
         longest_s = fill_s = drain_s = 0.0
-        for mesh in range(self._meshes):
-            own = self._times[mesh :: self._meshes]
+        for mesh, (forward_s, backward_s, *last_s, reduce_s, _) in enumerate(self._totals.tolist()):
             if not self._linked[mesh]:
                 fill_s = drain_s = 0.0
-            busy_s = sum((self._pipeline.count - 1) * (t[0] + t[1]) + t[2] + t[3] for t in own)
-            longest_s = max(longest_s, fill_s + busy_s + max(drain_s, sum(times[4] for times in own)))
-            fill_s, drain_s = fill_s + own[0][0], max(drain_s, own[0][4]) + own[0][3]
-        return longest_s + self._update_s
+            busy_s = (self._pipeline.count - 1) * (forward_s + backward_s) + sum(last_s)
+            longest_s = max(longest_s, fill_s + busy_s + max(drain_s, reduce_s))
+            first = self._times[mesh]
+            fill_s, drain_s = fill_s + first[0], max(drain_s, first[4]) + first[3]
+        return float(longest_s + self._update_s)
 
     def step_s(self) -> float:
         if self.actions > _MOST_ACTIONS:
@@ -50,40 +46,36 @@ class Replay:
             free_s[mesh] = end_s = (ready_s if ready_s > own_s else own_s) + seconds[work]
             ends.append(end_s)
         free_s[0] += self._times[0][4]
-        return max(free_s) + self._update_s
+        return float(max(free_s) + self._update_s)
 
     def excess_bytes(self) -> float:
         """How far the fullest device is over its capacity."""
         name, _, meshes, count = self._key
+        held = {load: np.array([found[:-1] for found in load.memory]) for load in dict.fromkeys(self._loads)}
         worst = -np.inf
-        for mesh in range(meshes):
-            own = self._cells[mesh::meshes]
-            for seat, first in enumerate(own[0][0].memory):
-                parts = np.array([[part[cell] for part in load.memory[seat][:-1]] for load, cell in own])
-                held = (_in_flight(name, len(self._cells), meshes, min(count, 4 * meshes), mesh) @ parts[:, 1]).max()
-                held = count * parts[:, 1].sum() if name == "gpipe" else held
-                worst = max(worst, Bytes(parts[:, 0].sum(), *parts[:, 1:].max(axis=0), first.room).excess(held))
+        for mesh, seats in enumerate(self._pipeline.seats):
+            own = np.array([held[self._loads[stage]][:, :, stage] for stage in range(mesh, len(self._loads), meshes)])
+            in_flight = _in_flight(name, len(own), meshes, count, mesh)
+            static, (_, passing, working, updating) = own[:, :, 0].sum(axis=0), own[:, :, 1:].max(axis=0).T
+            room = np.array([seat.room_bytes for seat in seats])
+            kept = (in_flight @ own[:, :, 1]).max(axis=0)
+            worst = max(worst, Bytes(static, kept, passing, working, updating, room).excess(kept).max())
         return float(worst)
 
     def first_memory(self) -> list[Bytes]:
         """By seat, the first stage's."""
-        load, cell = self._cells[0]
-        return [Bytes(*(part[cell] for part in held[:-1]), held.room) for held in load.memory]
+        return [Bytes(*(part[0] for part in held[:-1]), held.room) for held in self._loads[0].memory]
 
     @property
     def _key(self) -> tuple[ScheduleName, tuple[bool, ...], int, int]:
         return self._pipeline.setting.schedule, self._linked, self._meshes, self._pipeline.count
 
 
-@lru_cache(maxsize=16)
-def _chain(name: ScheduleName, linked: tuple[bool, ...], meshes: int, count: int) -> Schedule:
-    return make_schedule(name, [[stage - 1] * (stage > 0 and on) for stage, on in enumerate(linked)], meshes, count)
-
-
 @lru_cache(maxsize=32)
 def _order(name: ScheduleName, linked: tuple[bool, ...], meshes: int, count: int) -> list[tuple[int, int, int]]:
     """Each action in an order that can run: its mesh, its place among the times, and which other it waits for."""
-    schedule, found = _chain(name, linked, meshes, count), []
+    schedule = make_schedule(name, [[stage - 1] * (stage > 0 and on) for stage, on in enumerate(linked)], meshes, count)
+    found = []
     place: dict[tuple[str, int, int], int] = {}
     for action in schedule.walk():
         kind, stage, number = action
@@ -96,9 +88,10 @@ def _order(name: ScheduleName, linked: tuple[bool, ...], meshes: int, count: int
 
 
 @lru_cache(maxsize=4096)
-def _in_flight(name: ScheduleName, stages: int, meshes: int, count: int, mesh: int) -> np.ndarray:
-    """Each distinct count of the micro-batches that a mesh's stages hold at once."""
-    actions = _chain(name, (True,) * stages, meshes, count).actions[mesh]
-    signs = {"forward": 1, "backward": -1, "reduce": 0}
-    held = [accumulate(signs[a.kind] * (a.stage == stage) for a in actions) for stage in range(mesh, stages, meshes)]
-    return np.array(list(set(zip(*held, strict=True))))
+def _in_flight(name: ScheduleName, turns: int, meshes: int, count: int, mesh: int) -> np.ndarray:
+    """How many micro-batches each of a mesh's stages holds, before each of the first rounds' backward passes."""
+    forward, backward = turn_order(count, meshes, turns)
+    ahead = warm_up(name, mesh, meshes, turns, count)
+    passes = np.arange(min(len(forward) - ahead + 1, 2 * turns * meshes))
+    started, ended = (np.cumsum(np.eye(turns)[[turn for turn, _ in order[:stop]]], axis=0) for order, stop in ((forward, ahead + len(passes)), (backward, len(passes))))
+    return started[ahead - 1 + passes] - np.vstack([np.zeros(turns), ended])[passes]

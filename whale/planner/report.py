@@ -52,6 +52,14 @@ def describe(program: Program) -> str:
     return ",".join(words + [" uneven shares"] * is_balanced)
 
 
+def is_uniform_hybrid(simulation: Simulation) -> bool:
+    """Whether a plan has tp or pp, and a strategy can name it."""
+    assignment = simulation.program.assignment
+    (dp, tp), *others = {(*mesh.shape,) for mesh in assignment.meshes}
+    is_plain = not others and not any(mesh.shares for mesh in assignment.meshes)
+    return is_plain and assignment.devices_used > dp and (tp == 1 or all(split[1] != BATCH for split in assignment.splits.values()))
+
+
 def alternative(name: str, simulation: Simulation, cluster: Cluster) -> Alternative:
     devices = devices_of(simulation)
     price = price_per_hour(cluster, devices)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from whale.costmodel.simulate import Simulation
 from whale.ir.layout import Mesh
-from whale.planner.branch import Branch
+from whale.planner.branch import Branch, Level
 from whale.planner.goal import Goal, devices_of
 from whale.planner.space import Arrangement
 from whale.planner.tree import Tree
@@ -20,14 +20,13 @@ GOOD_GAP = 0.01
 _EFFORT = 1.2e6  # of `Bench.effort`: beyond this a good gap ends the search
 _EXTRA_EFFORT = 1.5e5  # the same, for other cuts and shardings of settings that are priced already
 _PATIENCE = 10  # without a good gap, it goes on for so many times as long
-_HASTE = 0.97  # in a hurry, each level of depth counts as this much off a bound
+_HASTE = 0.97  # in a hurry, each level that a bound has come down counts as this much off it
 _TIE = 1 - 1e-9
 
 
 class _Node(NamedTuple):
     value: float  # the bound, in the goal's terms
     order: int
-    depth: int
     branch: Branch
     arrangement: Arrangement
 
@@ -46,7 +45,7 @@ class Search:
         self.ran_out_of_time = False
         for arrangement in self._arrangements:
             self._rates[id(arrangement)] = goal.rate(arrangement.devices), goal.longest_s(arrangement.devices)
-            self._push(tree.root(arrangement), arrangement, 0.0, 0)
+            self._push(tree.root(arrangement), arrangement, 0.0)
 
     @property
     def bound(self) -> float:
@@ -84,7 +83,7 @@ class Search:
     def dive(self, effort: float = _EFFORT) -> bool:
         """Find a plan in an arrangement that has none yet, without proving anything. Return whether there is one."""
         stop, known = self._bench.effort + effort, len(self.found)
-        waiting = [(node.value * _HASTE**node.depth, node.order, node) for node in self._open]
+        waiting = [(node.value * _HASTE**node.branch.level, node.order, node) for node in self._open]
         heapq.heapify(waiting)
         aside = []
         while waiting and len(self.found) == known and self._bench.effort < stop:
@@ -94,22 +93,22 @@ class Search:
                 continue
             self._expand(node)
             for child in self._open:
-                heapq.heappush(waiting, (child.value * _HASTE**child.depth, child.order, child))
+                heapq.heappush(waiting, (child.value * _HASTE**child.branch.level, child.order, child))
         self._open = aside + [node for _, _, node in waiting]
         heapq.heapify(self._open)
         return len(self.found) > known
 
-    def _push(self, branch: Branch, arrangement: Arrangement, least: float, depth: int) -> None:
+    def _push(self, branch: Branch, arrangement: Arrangement, least: float) -> None:
         rate, longest_s = self._rates[id(arrangement)]
         if branch.bound_s * _TIE <= longest_s:
-            node = _Node(max(least, branch.bound_s * rate), next(self._order), depth, branch, arrangement)
+            node = _Node(max(least, branch.bound_s * rate), next(self._order), branch, arrangement)
             heapq.heappush(self._extra if branch.is_extra else self._open, node)
 
     def _expand(self, node: _Node) -> None:
         branch, arrangement = node.branch, node.arrangement
         rate, longest_s = self._rates[id(arrangement)]
         argument = min(self.value / rate if rate else inf, longest_s)
-        if node.depth == 0:
+        if branch.level == Level.ARRANGEMENT:
             self._progress(f"Trying dp={arrangement.replicas}, tp={arrangement.width}, pp={arrangement.stages}")
         if branch.leaf:
             simulation = self._bench.simulate(branch.leaf)
@@ -118,7 +117,7 @@ class Search:
             memories = (stage.memory for stage in simulation.stages)
             argument = max(held.peak_bytes - held.capacity_bytes for held in memories)
         for child in branch.expand(argument):
-            self._push(child, arrangement, node.value, node.depth + 1)
+            self._push(child, arrangement, node.value)
         return None
 
     def offer(self, simulation: Simulation) -> None:

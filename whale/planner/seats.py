@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 
 from whale.costmodel.hardware import Site
-from whale.ir.cluster import Cluster
+from whale.ir.cluster import Cluster, Device
 from whale.ir.layout import REPLICATED, Mesh, Placement, shard
 from whale.ir.members import members
 
@@ -32,6 +34,11 @@ class Seat:
         return self.mesh.shape[1], shares, self.place[1], *probes
 
     @property
+    def inner_share(self) -> float:
+        weights = self.mesh.shares[1] if self.mesh.shares else ()
+        return weights[self.place[1]] / sum(weights) if weights else 1 / self.mesh.shape[1]
+
+    @property
     def once_s(self) -> float:
         """What a step costs besides its passes and its variables."""
         return self.site.call_s + self.site.runtime.step_s * self.site.on_gpu
@@ -42,8 +49,37 @@ class Seat:
 
     def samples(self, rows: int) -> int:
         """Its replica's share of a micro-batch."""
+        if not self.mesh.shares:
+            return -(-(rows - self.place[0]) // self.mesh.shape[0])
         layout = (Placement("sharded", 0, rows), REPLICATED)
         return shard((rows,), layout, self.mesh.shape, self.place, self.mesh.shares)[0]
+
+
+class Seated:
+    """The meshes of a pipeline."""
+
+    def __init__(self, seating: Seating, meshes: tuple[Mesh, ...]) -> None:
+        self._seating, self._meshes = seating, meshes
+        used = sum(len(mesh.devices) for mesh in meshes)
+        self.seats = [seating.seats(mesh, used) for mesh in meshes]
+        self.kinds = Counter(self.seats)
+        every = [seat for kind in self.kinds for seat in kind]
+        alike = groupby(self.seats, lambda kind: [(seat.engine, seat.mesh.shape, seat.mesh.shares) for seat in kind])
+        runs = [list(run) for _, run in alike]
+        # Neighbours that compute alike form a run, which differ at most in their links.
+        self.runs = [list(dict.fromkeys(run)) for run in runs], [len(run) for run in runs]
+        self.call_s, self.once_s = min(seat.site.call_s for seat in every), min(seat.once_s for seat in every)
+
+    @cached_property
+    def pairs(self) -> tuple[list[object], list[object]]:
+        """For each mesh, keys that are equal where the link from the mesh before is, and that from the first."""
+        count = len(self.seats)
+        return [self._pair(at - 1, at) for at in range(count)], [self._pair(0, at) for at in range(count)]
+
+    def _pair(self, source: int, target: int) -> object:
+        ours, theirs = (self._seating.node[list(self._meshes[at].devices)] for at in (source, target))
+        same = ours[: len(theirs)] == theirs[: len(ours)]
+        return self.seats[source], self.seats[target], bool(same.any()) and same.tobytes()
 
 
 class Seating:
@@ -55,6 +91,7 @@ class Seating:
         self.group = np.repeat(np.arange(len(cluster.groups)), [g.devices * g.count for g in cluster.groups])
         self._by_mesh: dict[object, tuple[Seat, ...]] = {}
         self._by_form: dict[object, tuple[Seat, ...]] = {}
+        self._by_pipeline: dict[tuple[Mesh, ...], Seated] = {}
         self._engines: dict[object, int] = {}
 
     def seats(self, mesh: Mesh, devices_used: int) -> tuple[Seat, ...]:
@@ -71,16 +108,16 @@ class Seating:
             self._by_mesh[mesh, crowd] = self._by_form[form]
         return self._by_mesh[mesh, crowd]
 
+    def of(self, meshes: tuple[Mesh, ...]) -> Seated:
+        if meshes not in self._by_pipeline:
+            self._by_pipeline[meshes] = Seated(self, meshes)
+        return self._by_pipeline[meshes]
+
+    def mix(self, mesh: Mesh) -> frozenset[Device]:
+        return frozenset(self.cluster.groups[group].device for group in np.unique(self.group[list(mesh.devices)]))
+
     def _seat(self, mesh: Mesh, rank: int, devices_used: int, crowd: int) -> Seat:
         group = self.cluster.group_of(mesh.devices[rank])
         engine = (group.device, group.shared_cores and (group.shared_cores, min(crowd, group.devices)))
         site = Site(self.cluster, mesh, devices_used, rank)
         return Seat(mesh, rank, site, self._engines.setdefault(engine, len(self._engines)))
-
-    def nearness(self, first: Mesh, second: Mesh) -> bytes:
-        """Equal for pairs of meshes whose counterparts share nodes in the same way."""
-        count = min(len(first.devices), len(second.devices))
-        if self.node[first.devices[-1]] < self.node[second.devices[0]] and len(self.cluster.groups) == 1:
-            return b""
-        same = self.node[list(first.devices[:count])] == self.node[list(second.devices[:count])]
-        return bytes(same.tobytes()) if same.any() else b""

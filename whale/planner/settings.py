@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
@@ -15,16 +15,20 @@ from whale.ir.storage import Offload, Recompute, Zero
 from whale.planner import balance, bounds
 from whale.planner.annotated import Annotated
 from whale.planner.bench import Bench
-from whale.planner.branch import Branch
+from whale.planner.bounds import Detail
+from whale.planner.branch import Branch, Level
 from whale.planner.cuts import Cuts, candidate_cuts, cuts_for_layers
 from whale.planner.folding import BATCH_LABEL
 from whale.planner.loads import Pipeline, Setting
+from whale.planner.ranges import Path, Spans
 from whale.planner.replay import Replay
-from whale.planner.stages import Cutter, Cutting, Path, even_path
+from whale.planner.stages import Cutter, Cutting, even_path
 
 # The stage DP first looks only at cuts that stay within these multiples of a perfect balance.
 SLACKS = (1.15, 1.6, np.inf)
-_LADDERS = {"zero": get_args(Zero), "offload": get_args(Offload), "recompute": get_args(Recompute)}
+_LADDERS = {
+    name: dict(pairwise(get_args(levels))) for name, levels in (("zero", Zero), ("offload", Offload), ("recompute", Recompute))
+}
 _MOST_SHIFTS = 4  # of shares, towards devices with room
 
 
@@ -35,6 +39,7 @@ class Settings:
         self.are_chained = self._fixed is None  # each stage is known to wait for the one before
         self.count = 0
         self._seen: set[Setting] = set()
+        self._by_rule: dict[tuple[int, int], Spans | None] = {}
         self.cuts = cache(self._cuts)
 
     def _cuts(self, stages: int) -> Cuts:
@@ -43,90 +48,112 @@ class Settings:
             return self._bench.cuts(*self._fixed.tolist())
         return self._bench.cuts(*(candidate_cuts(structure, stages).tolist() if stages > 1 else (0, len(structure.units))))
 
-    def most_crossing(self, stages: int) -> int:
-        return self.cuts(stages).most_crossing * (self._pins.interleave or 1)
-
     @staticmethod
     def has_replicas(setting: Setting) -> bool:
         return any(mesh.shape[0] > 1 or (mesh.shape[1] > 1 and BATCH_LABEL in setting.labels) for mesh in setting.meshes)
 
-    def branches(self, settings: Sequence[Setting]) -> Iterator[Branch]:
-        for setting in settings:
-            if setting not in self._seen:
-                self._seen.add(setting)
-                self.count += 1
-                yield self._bounded(Pipeline(self._bench, setting))
+    def branch(self, setting: Setting, detail: Detail = Detail.ROUGH) -> Iterator[Branch]:
+        """The first of a chain of ever closer looks at a setting and its schedules, unless it was seen before."""
+        if setting not in self._seen:
+            self._seen.add(setting)
+            self.count += 1
+            yield self._bounded(Pipeline(self._bench, setting), detail)
 
-    def _bounded(self, pipeline: Pipeline) -> Branch:
+    def _bounded(self, pipeline: Pipeline, detail: Detail) -> Branch:
         self._bench.spend(150)
-        if pipeline.stages == 1 or self._fixed is not None:
-            return self._along(pipeline, self.path_by_rule(pipeline))
-        bound_s = self.balanced_s(pipeline)
-        return Branch(bound_s, partial(self._within_memory, pipeline, bound_s))
+        bound_s = min(self.least_s(pipeline, detail))
+        if detail == Detail.ROUGH:
+            return Branch(bound_s, partial(self._both_zeros, pipeline), Level.ROUGH)
+        return Branch(bound_s, partial(self._schedules, pipeline), Level.UPKEEP)
 
-    def balanced_s(self, pipeline: Pipeline) -> float:
+    def least_s(self, pipeline: Pipeline, detail: Detail) -> list[float]:
+        """A bound for each interleaving that the setting lists."""
+        totals, meshes = bounds.Totals(pipeline, detail), len(pipeline.seats)
+        found = []
+        for turns in pipeline.setting.turns:
+            if turns == 1 and self.are_chained:
+                found.append(totals.balanced_s(self.cuts(meshes)))
+            else:
+                spans = self.spans_by_rule(pipeline, turns)
+                found.append(totals.along_s(spans) if spans else np.inf)
+        return found
+
+    def _both_zeros(self, pipeline: Pipeline, _: float) -> Iterator[Branch]:
+        """ZeRO-1 may be faster as well as leaner, so it is always tried."""
         setting = pipeline.setting
-        pass_s, update_s = bounds.even_s(pipeline, self.cuts(pipeline.stages))
-        is_alike = len({(seats[0].engine, seats[0].mesh.shape, seats[0].mesh.shares) for seats in set(pipeline.seats)}) == 1
-        if setting.interleave == 1 and pipeline.last_rows == setting.rows and is_alike:
-            pass_s *= bounds.bubble_factor(pipeline.stages, 1, pipeline.count)
-        return pass_s + update_s
+        yield self._bounded(pipeline, Detail.UPKEEP)
+        if self._pins.zero is None and self.has_replicas(setting):
+            yield from self.branch(replace(setting, savers=replace(setting.savers, zero=1)), Detail.UPKEEP)
 
-    def _within_memory(self, pipeline: Pipeline, bound_s: float, _: float) -> Iterator[Branch]:
-        self._bench.spend(20 * len(pipeline.seats))
-        if bounds.fullness(pipeline, activations=False) > 1:
-            yield from self._relieved(pipeline.setting, activations=False)
-        elif bounds.fullness(pipeline, activations=True) > 1:
-            yield from self._relieved(pipeline.setting)
-        elif pipeline.setting.interleave == 1:
-            yield from self._cut(pipeline, bound_s, 0)
-        elif path := self.path_by_rule(pipeline):
-            yield self._along(pipeline, path)
+    def _schedules(self, pipeline: Pipeline, _: float) -> Iterator[Branch]:
+        setting, is_mixed = pipeline.setting, any(len(seats) > 1 for seats in pipeline.kinds)
+        self._bench.spend(100 + 3 * pipeline.stages)
+        for activations in (False, True) if not is_mixed or pipeline.stages > 1 else ():
+            if bounds.fullness(pipeline, activations) > 1:
+                yield from self._relieved(setting, activations)
+                return
+        for turns, bound_s in zip(setting.turns, self.least_s(pipeline, Detail.EXACT), strict=True):
+            variants = [replace(setting, interleave=turns)] * (bound_s < np.inf)
+            if turns == setting.turns[0] and len(pipeline.seats) > 1 and pipeline.count > 1 and not self._pins.schedule:
+                variants += [replace(variant, schedule="gpipe") for variant in variants]
+            yield from (Branch(bound_s, partial(self._stages, variant, bound_s), Level.EXACT) for variant in variants)
+
+    def _stages(self, setting: Setting, balanced_s: float, _: float) -> Iterator[Branch]:
+        pipeline = Pipeline(self._bench, setting)
+        if setting.schedule == "gpipe" and not self._pins.schedule and bounds.fullness(pipeline, activations=True) > 1:
+            return
+        if setting.interleave == 1 and pipeline.stages > 1 and self.are_chained:
+            yield from self._swept(pipeline, balanced_s)
+        elif spans := self.spans_by_rule(pipeline):
+            yield self._along(pipeline, spans)
 
     def _relieved(self, setting: Setting, activations: bool = True) -> Iterator[Branch]:
         """Each saver that is not pinned, one level up. Recomputation is of no use while the weights do not fit."""
+        if setting.schedule != (self._pins.schedule or "1f1b"):
+            return
         useful = {"zero": self.has_replicas(setting), "offload": self.offloads, "recompute": activations}
-        for name, levels in _LADDERS.items():
-            stronger = dict(pairwise(levels)).get(getattr(setting.savers, name))
-            if stronger and useful[name] and getattr(self._pins, name) is None:
-                yield from self.branches([replace(setting, savers=replace(setting.savers, **{name: stronger}))])
+        for name, stronger in _LADDERS.items():
+            if (level := stronger.get(getattr(setting.savers, name))) and useful[name] and getattr(self._pins, name) is None:
+                savers = replace(setting.savers, **{name: level})
+                yield from self.branch(replace(setting, savers=savers, interleave=1), Detail.UPKEEP)
 
-    def path_by_rule(self, pipeline: Pipeline) -> Path:
-        """The cuts that are given, or else the most even, which interleaved stages take."""
-        setting, cuts = pipeline.setting, self.cuts(pipeline.stages)
-        if cuts.count - 1 == pipeline.stages:
-            return tuple(range(cuts.count))
-        seats = tuple((seats[0].engine, seats[0].inner, seats[0].samples(setting.rows)) for seats in pipeline.seats)
-        key = (seats, setting.labels, setting.savers.sequence_parallel, pipeline.count > 1, pipeline.stages, cuts)
-        if key not in self._bench.paths:
-            self._bench.paths[key] = even_path(pipeline, cuts)
-            self._bench.spend(60 * pipeline.stages)
-        return self._bench.paths[key]
+    def spans_by_rule(self, pipeline: Pipeline, turns: int | None = None) -> Spans | None:
+        """The cuts that are given, or else the most even by the ops' least times, which interleaved stages take."""
+        if (key := (id(pipeline.seats), turns or pipeline.setting.interleave)) not in self._by_rule:
+            self._by_rule[key] = self._even(pipeline, key[1])
+        return self._by_rule[key]
 
-    def replay(self, pipeline: Pipeline, path: Path) -> Replay:
-        cuts = self.cuts(pipeline.stages)
-        band = cuts.band(min(-(-max(b - a for a, b in pairwise(path)) // 4) * 4, cuts.count - 1))
-        self._bench.spend(400 + 15 * pipeline.stages)
-        return Replay(pipeline, band, pipeline.loads(band), path)
+    def _even(self, pipeline: Pipeline, turns: int) -> Spans | None:
+        bench = self._bench
+        cuts = self.cuts(len(pipeline.seats) * turns)
+        if cuts.count - 1 == len(pipeline.seats) * turns:
+            return bench.spans(cuts, tuple(range(cuts.count)))
+        sizes = [len(seats[0].mesh.devices) for seats in pipeline.seats]
+        slowest = [min(seats, key=lambda seat: -bench.least_s(seat).sum()) for seats in pipeline.seats]
+        kinds = tuple((seat.engine, size / sizes[0]) for seat, size in zip(slowest, sizes, strict=True)) * turns
+        if kinds not in bench.even:
+            columns = {kind: bench.least_s(seat).sum(axis=0) / kind[1] for kind, seat in zip(kinds, slowest, strict=False)}
+            path = even_path(cuts, [columns[kind] for kind in kinds])
+            bench.even[kinds] = bench.spans(cuts, path) if path else None
+        return bench.even[kinds]
 
-    def _along(self, pipeline: Pipeline, path: Path) -> Branch:
-        replay = self.replay(pipeline, path)
-        return Branch(replay.busiest_s(), partial(self._fitted, pipeline, replay))
+    def _along(self, pipeline: Pipeline, spans: Spans) -> Branch:
+        self._bench.spend(400 + 3 * pipeline.stages)
+        replay = Replay(pipeline, spans)
+        return Branch(replay.busiest_s(), partial(self._fitted, pipeline, replay), Level.CUTS)
 
     def _fitted(self, pipeline: Pipeline, replay: Replay, _: float) -> Iterator[Branch]:
-        def relieved(excess_bytes: float, activations: bool = True) -> Iterator[Branch]:
-            yield from self._relieved(pipeline.setting, activations)
+        def relieved(excess_bytes: float) -> Iterator[Branch]:
+            yield from self._relieved(pipeline.setting)
             yield from self._shifted(pipeline, replay, excess_bytes)
 
         self._bench.spend(300 + 30 * pipeline.stages)
-        if len(pipeline.seats[0]) == 1 and bounds.fullness(pipeline, activations=False) > 1:
-            return self._relieved(pipeline.setting, activations=False)
         if (excess_bytes := replay.excess_bytes()) > 0:
             return relieved(excess_bytes)
-        return iter([Branch(self._step_s(replay), relieved, pipeline.assignment(replay.starts))])
+        return iter([Branch(self._step_s(replay), relieved, Level.LEAF, pipeline.assignment(replay.starts))])
 
     def _step_s(self, replay: Replay) -> float:
-        self._bench.spend(replay.actions)
+        self._bench.spend(min(replay.actions, 4000) * 2)
         return replay.step_s()
 
     def _shifted(self, pipeline: Pipeline, replay: Replay, excess_bytes: float) -> Iterator[Branch]:
@@ -134,7 +161,15 @@ class Settings:
         if self._balances and pipeline.stages == 1 and len(pipeline.seats[0]) > 1 and setting.shifts < _MOST_SHIFTS:
             unseen_bytes = excess_bytes - replay.excess_bytes()
             if mesh := balance.within_memory(pipeline, replay.first_memory(), unseen_bytes):
-                yield from self.branches([replace(setting, meshes=(mesh,), shifts=setting.shifts + 1)])
+                yield from self.branch(replace(setting, meshes=(mesh,), shifts=setting.shifts + 1), Detail.UPKEEP)
+
+    def _swept(self, pipeline: Pipeline, balanced_s: float) -> Iterator[Branch]:
+        self._bench.spend(300 + 30 * pipeline.stages)
+        totals, cuts = bounds.Totals(pipeline, Detail.EXACT), self.cuts(pipeline.stages)
+        bound_s = totals.swept_s(cuts, balanced_s, fit=True)
+        if bound_s > balanced_s and (free_s := totals.swept_s(cuts, balanced_s, fit=False)) < bound_s:
+            yield Branch(free_s, lambda _: self._relieved(pipeline.setting), Level.UPKEEP)
+        yield Branch(bound_s, partial(self._cut, pipeline, bound_s, 0), Level.EXACT)
 
     def _cut(self, pipeline: Pipeline, balanced_s: float, attempt: int, _: float = 0.0) -> Iterator[Branch]:
         limit_s = balanced_s * SLACKS[attempt]
@@ -145,28 +180,28 @@ class Settings:
         if found.path:
             yield from self._around(pipeline, cutter, found)
         if limit_s < np.inf:
-            yield Branch(limit_s, partial(self._cut, pipeline, balanced_s, attempt + 1), is_extra=bool(found.path))
+            yield Branch(limit_s, partial(self._cut, pipeline, balanced_s, attempt + 1), Level.EXACT, is_extra=bool(found.path))
 
     def _run(self, cutter: Cutter, *arguments: object) -> Cutting:
         self._bench.spend(500 + len(cutter.loads) * (150 + cutter.band.last.size / 15))
         return cutter.cut(*arguments)  # type: ignore[arg-type]
 
     def _around(self, pipeline: Pipeline, cutter: Cutter, found: Cutting) -> Iterator[Branch]:
-        yield Branch(found.bound_s, partial(self._leaf, pipeline, cutter, found.path, 0.0))
+        yield Branch(found.bound_s, partial(self._leaf, pipeline, cutter, found.path, 0.0), Level.CUTS)
         if any(low < high for low, high in found.windows):
-            yield Branch(found.bound_s, partial(self._halved, pipeline, cutter, found), is_extra=True)
+            yield Branch(found.bound_s, partial(self._halved, pipeline, cutter, found), Level.CUTS, is_extra=True)
 
     def _leaf(self, pipeline: Pipeline, cutter: Cutter, path: Path, spare_bytes: float, _: float) -> Iterator[Branch]:
-        replay = Replay(pipeline, cutter.band, cutter.loads, path)
+        replay = Replay(pipeline, Spans(cutter.band.cuts, path))
 
         def relieved(excess_bytes: float) -> Iterator[Branch]:
             """The tables miss a little memory, so cut again with that much to spare."""
             yield from self._relieved(pipeline.setting)
             more_bytes = excess_bytes - replay.excess_bytes()
             if more_bytes > spare_bytes and (again := self._run(cutter.sparing(more_bytes))).path:
-                yield Branch(again.bound_s, partial(self._leaf, pipeline, cutter, again.path, more_bytes))
+                yield Branch(again.bound_s, partial(self._leaf, pipeline, cutter, again.path, more_bytes), Level.CUTS)
 
-        yield Branch(self._step_s(replay), relieved, pipeline.assignment(replay.starts))
+        yield Branch(self._step_s(replay), relieved, Level.LEAF, pipeline.assignment(replay.starts))
 
     def _halved(self, pipeline: Pipeline, cutter: Cutter, found: Cutting, limit_s: float) -> Iterator[Branch]:
         """Branch on the middle one of the stages whose start is still open."""

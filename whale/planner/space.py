@@ -124,7 +124,7 @@ class Space:
         return [self._pins.pp] if self._pins.pp else sorted(counts)
 
     def _widths(self, size: int, stages: int) -> list[int]:
-        widths = set(range(1, size + 1)) if size <= _FEW_DEVICES else divisors(self._node, size)
+        widths = set(range(1, size + 1)) if size <= _FEW_DEVICES // 2 else divisors(self._node, size)
         # Sharded layers exchange activations all the time, so their axis spans a few nodes at most. One wide layer
         # may still be split over all devices.
         near = {width for width in widths if width <= 4 * max(self._node, 4) or stages == 1}

@@ -22,10 +22,10 @@ from typing import NamedTuple
 import numpy as np
 
 from whale.ir.schedule import warm_up
-from whale.planner.cuts import Band, Cuts
+from whale.planner.cuts import Cuts
 from whale.planner.loads import Pipeline
+from whale.planner.ranges import Band, Path
 
-Path = tuple[int, ...]  # the number of each stage's first cut, and then the end's
 Windows = tuple[tuple[int, int], ...]  # for each stage, the lowest and highest cut at which it may start
 
 
@@ -43,17 +43,17 @@ def band_within(pipeline: Pipeline, cuts: Cuts, limit_s: float) -> Band:
         for table in (pipeline.table(seats[0]) for seats in set(pipeline.seats)):
             pass_s = table.compute_s
             last_s = pipeline.table(table.seat, last=True).compute_s
-            before = cuts.before((pipeline.count - 1) * pass_s + last_s)
+            before = cuts.counts @ ((pipeline.count - 1) * pass_s + last_s)
             longest = max(longest, (np.searchsorted(before, before + limit_s, "right") - 1 - range(cuts.count)).max())
         width = min(width, -(-int(longest) // 4) * 4)
-    return cuts.band(max(width, 1))
+    return pipeline.bench.band(cuts, max(width, 1))
 
 
 def open_ranges(band: Band, stages: int, strict: bool = True) -> np.ndarray:
     """A stage without weights would save no memory, and one that ignores the stage before is no part of a pipeline."""
     if not strict:
         return band.valid
-    enough = len(set(band.cuts.weighted.tolist())) > stages
+    enough = band.cuts.has_weights_for(stages)
     return band.valid & (band.has_weights | (not enough)) & band.is_linked
 
 
@@ -167,17 +167,15 @@ def cheapest_path(band: Band, loads: Sequence[np.ndarray], combine: Callable[...
     return tuple(reversed(path))
 
 
-def even_path(pipeline: Pipeline, cuts: Cuts) -> Path:
-    """The cuts whose slowest stage computes least, and of those the most even."""
-    seats = pipeline.seats * pipeline.setting.interleave
-    columns = {found: pipeline.table(found[0]).compute_s for found in set(seats)}
-    mean_s = max(float(column @ cuts.folding.copies) for column in columns.values()) / len(seats)
-    for limit_s, strict in ((2 * mean_s * pipeline.count, True), (np.inf, True), (np.inf, False)):
-        band = band_within(pipeline, cuts, limit_s)
-        ranges = open_ranges(band, len(seats), strict)
-        by_seats = {found: np.where(ranges, band.sum(column), np.inf) for found, column in columns.items()}
-        slowest_s = _forwards(band, [by_seats[found] for found in seats], np.maximum)[-1][-1]
+def even_path(cuts: Cuts, columns: Sequence[np.ndarray]) -> Path:
+    """Given each stage's time for each unit: the cuts whose slowest stage is fastest, and of those the most even."""
+    stages, distinct = len(columns), {id(column): column for column in columns}
+    for width, strict in ((3 * cuts.count // stages, True), (cuts.count, True), (cuts.count, False)):
+        band = Band(cuts, max(1, min(width, cuts.count - stages)))
+        ranges = open_ranges(band, stages, strict)
+        loads = {key: np.where(ranges, band.sum(column), np.inf) for key, column in distinct.items()}
+        slowest_s = _forwards(band, [loads[id(column)] for column in columns], np.maximum)[-1][-1]
         if slowest_s < np.inf:
-            squares = {found: np.where(load <= slowest_s, load**2, np.inf) for found, load in by_seats.items()}
-            return cheapest_path(band, [squares[found] for found in seats], np.add)
+            squares = {key: np.where(load <= slowest_s, load**2, np.inf) for key, load in loads.items()}
+            return cheapest_path(band, [squares[id(column)] for column in columns], np.add)
     return ()

@@ -16,7 +16,7 @@ from whale.ir.program import Program
 from whale.ir.storage import Savers
 from whale.planner.cuts import Cuts
 from whale.planner.folding import Labels
-from whale.planner.pricing import Form, Listing, Pricing, resized, time_of, variable_cost
+from whale.planner.pricing import Form, Listing, Pricing, Rough, resized, time_of, variable_cost
 from whale.planner.seats import Seat
 
 Index = tuple[np.ndarray, np.ndarray]  # positions of units, and of entries in a listing
@@ -55,6 +55,11 @@ class Lowered:
             self.charged[step] = folding.position_of_op[payer], entry
         self.all = _index(list(self.charged.values()))
         self.computes = _index([at for step, at in self.charged.items() if isinstance(step, Compute)])
+        self.rough = Rough(pricing, self.steps, range(len(self.steps.entries)), lambda step: step)
+        self.replaced = cache(self._replaced)
+
+    def _replaced(self, cuts: Cuts) -> Index:
+        return _index([(cuts.numbers[read], entry) for read, entry in self.bridges if read in cuts.numbers])
 
 
 class Retained:
@@ -100,7 +105,7 @@ class Table:
     def __init__(self, tables: Tables, seat: Seat, rows: int, labels: Labels, savers: Savers) -> None:
         self.seat, self.rows, self.labels, self.savers = seat, rows, labels, savers
         self._tables, self._pricing = tables, tables.pricing
-        self._dearest: dict[Cuts, float] = {}
+        self._most_saved: dict[Cuts, float] = {}
         self._form = self._pricing.form(seat, rows, savers)
 
     @cached_property
@@ -123,12 +128,17 @@ class Table:
         np.maximum.at(column, index[0], prices[index[1]])
         return column
 
+    def _time(self, step: Instruction) -> tuple[float, float]:
+        return time_of(self.program, self.seat.site, step)
+
     @cached_property
     def _times(self) -> np.ndarray:
-        def price(step: Instruction) -> tuple[float, float]:
-            return time_of(self.program, self.seat.site, step)
+        return self._pricing.measure("time", self._lowered.steps, self.seat, self.rows, self._time).reshape(-1, 2).T
 
-        return self._pricing.measure("time", self._lowered.steps.entries, self.seat, self.rows, price).reshape(-1, 2).T
+    @cached_property
+    def _rough_times(self) -> np.ndarray:
+        is_uneven = self.seat.mesh.shares and self.seat.mesh.shares[1]  # a shard may then be less than its share
+        return self._times if is_uneven else self._lowered.rough.times(self.seat, self.rows, self._time)
 
     @cached_property
     def _upkeep(self) -> tuple[Index, np.ndarray]:
@@ -137,7 +147,7 @@ class Table:
         def price(variable: int) -> object:
             return variable_cost(self.program, self.seat.site, variable)
 
-        return index, self._pricing.variable_costs(listing.entries, self.seat, self.rows, self.savers, price).T
+        return index, self._pricing.variable_costs(listing, self.seat, self.rows, self.savers, price).T
 
     @cached_property
     def forward_s(self) -> np.ndarray:
@@ -145,9 +155,20 @@ class Table:
 
     @cached_property
     def backward_s(self) -> np.ndarray:
-        column = self._sum(self._lowered.all, self._times[1]) + self._sum(self._upkeep[0], self._upkeep[1][0])
-        replays = self._form.savers != Savers()
-        return column + self._sum(self._retained.replayed, self._times[0]) if replays else column
+        return self._sum(self._lowered.all, self._times[1]) + self._replayed_s(self._times) + self.accumulate_s
+
+    @cached_property
+    def backward_bridges_s(self) -> np.ndarray:
+        """Of the backward pass, what is surely no compute."""
+        return self._sum(self._lowered.all, self._times[1]) - self._sum(self._lowered.computes, self._times[1])
+
+    def _replayed_s(self, times: np.ndarray) -> np.ndarray | float:
+        return self._sum(self._retained.replayed, times[0]) if self._form.savers != Savers() else 0.0
+
+    @cached_property
+    def accumulate_s(self) -> np.ndarray:
+        """The part of a backward pass that is spent on the weights' gradients."""
+        return self._sum(self._upkeep[0], self._upkeep[1][0])
 
     @cached_property
     def compute_s(self) -> np.ndarray:
@@ -155,20 +176,29 @@ class Table:
         return self._sum(self._lowered.computes, self._times.sum(axis=0))
 
     @cached_property
-    def pass_s(self) -> np.ndarray:
-        return self.forward_s + self.backward_s
+    def exact_s(self) -> tuple[np.ndarray, np.ndarray]:
+        """Both passes of the ops alone, and of all instructions with their replays."""
+        return self.compute_s, self._sum(self._lowered.all, self._times.sum(axis=0)) + self._replayed_s(self._times)
 
-    def dearest_bridge_s(self, cuts: Cuts) -> float:
-        if cuts not in self._dearest:
-            self._dearest[cuts] = float(self.bridges_s(cuts).sum(axis=0).max(initial=0))
-        return self._dearest[cuts]
+    @cached_property
+    def rough_s(self) -> tuple[np.ndarray, np.ndarray]:
+        """A quick bound on the same."""
+        both = self._rough_times.sum(axis=0)
+        everything = self._sum(self._lowered.all, both) + self._replayed_s(self._rough_times)
+        return self._sum(self._lowered.computes, both), everything
 
-    def bridges_s(self, cuts: Cuts) -> np.ndarray:
+    def most_saved_s(self, cuts: Cuts) -> float:
+        """A bound on the time of the bridges that one cut replaces, in one micro-batch."""
+        if cuts not in self._most_saved:
+            dearest = np.sort(self.bridges_s(cuts, rough=True).sum(axis=0))[::-1]
+            self._most_saved[cuts] = float(dearest[: cuts.most_crossing].sum())
+        return self._most_saved[cuts]
+
+    def bridges_s(self, cuts: Cuts, rough: bool = False) -> np.ndarray:
         """For each of `cuts.reads`, both passes of the bridges that a cut would replace with a transfer."""
-        found = np.zeros((2, len(cuts.reads)))
-        for read, entry in self._lowered.bridges:
-            if read in cuts.numbers:
-                found[:, cuts.numbers[read]] += self._times[:, entry]
+        reads, entries = self._lowered.replaced(cuts)
+        times = (self._rough_times if rough else self._times)[:, entries]
+        found = np.array([np.bincount(reads, seconds, len(cuts.reads)) for seconds in times], dtype=float)
         found[1] += found[0] * (self.savers.recompute != "none" or self.savers.sequence_parallel)  # in case they are replayed
         return found
 
@@ -197,9 +227,9 @@ class Table:
     @cached_property
     def _buffer_bytes(self) -> np.ndarray:
         def price(buffer: tuple[int, Home]) -> int:
-            return self.program.shard_bytes(buffer[0], resized(buffer[1], self.rows))
+            return self.program.shard_bytes(buffer[0], resized(buffer[1], self.program))
 
-        return self._pricing.measure("bytes", self._retained.buffers.entries, self.seat, self.rows, price)
+        return self._pricing.measure("bytes", self._retained.buffers, self.seat, self.rows, price)
 
     @cached_property
     def kept_bytes(self) -> np.ndarray:
@@ -225,8 +255,8 @@ class Table:
             is_op = isinstance(step, Compute)
             return memory.working_bytes(self.program, self.program.compute(step[0])) if is_op else 0
 
-        entries, fetches = self._lowered.steps.entries, self.savers.fetches_weights
-        sizes = self._pricing.measure("working", entries, self.seat, self.rows, price, fetches)
+        listing, fetches = self._lowered.steps, self.savers.fetches_weights
+        sizes = self._pricing.measure("working", listing, self.seat, self.rows, price, fetches)
         return self._most(self._lowered.computes, sizes)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple, get_args
 
 from whale.inputs.strategy import Strategy
@@ -16,8 +16,8 @@ from whale.ir.storage import Recompute, Savers
 from whale.planner import balance, shardings, space
 from whale.planner.annotated import Annotated
 from whale.planner.bench import Bench
-from whale.planner.bounds import Floor, bubble_factor
-from whale.planner.branch import Branch
+from whale.planner.bounds import Floor, flights, in_runs
+from whale.planner.branch import Branch, Level
 from whale.planner.folding import Labels
 from whale.planner.loads import Pipeline, Setting
 from whale.planner.settings import Settings
@@ -34,7 +34,6 @@ class _Line(NamedTuple):
     arrangement: Arrangement
     floor: Floor
     family: Shardings
-    solved: tuple[Labels, ...] = ()
     rows: int = 0
     recompute: Recompute = "none"  # the least that could fit
 
@@ -50,6 +49,8 @@ class Tree:
             space.check_pins(bench.structure, bench.cluster, pins)
         # A CPU's host has no other memory to offload to.
         offloads = all(group.device.kind == "gpu" for group in bench.cluster.groups)
+        self._every_weight = cache(partial(shardings.every_weight, bench.folding))
+        self._any_split = cache(partial(shardings.any_split, bench.folding))
         self.settings = Settings(bench, pins, self.annotated, offloads, balances=not uniform)
 
     def arrangements(self, every_size: bool = False) -> list[Arrangement]:
@@ -62,7 +63,7 @@ class Tree:
     def root(self, arrangement: Arrangement) -> Branch:
         floor = Floor(self.bench, arrangement)
         self.bench.spend(100)
-        return Branch(floor.step_s + 2 * floor.call_s + floor.once_s, partial(self._families, arrangement, floor))
+        return Branch(floor.step_s + 2 * floor.call_s + floor.once_s, partial(self._families, arrangement, floor), Level.ARRANGEMENT)
 
     def families(self, arrangement: Arrangement) -> list[Shardings]:
         bench, pins, width = self.bench, self.pins, arrangement.width
@@ -71,12 +72,19 @@ class Tree:
         else:
             node = max(group.devices for group in bench.cluster.groups)
             is_open = not (self._uniform or pins.dp or pins.tp or pins.micro_batch_size)
-            allowed = [shardings.every_weight(bench.folding, width)] * bool(pins.tp or width <= 4 * max(node, 4))
-            allowed += [shardings.any_split(bench.folding, width)] * (is_open and width > 1 and arrangement.stages == 1)
+            allowed = [self._every_weight(width)] * bool(pins.tp or width <= 4 * max(node, 4))
+            if is_open and width > 1 and arrangement.stages == 1 and (bench.is_small or self._is_full(arrangement)):
+                allowed.append(self._any_split(width))
         found = [Shardings(bench, arrangement, labels, bool(pins.sequence_parallel)) for labels in allowed]
         if pins.sequence_parallel is None and 1 < width <= self._sequence_parts and found and not found[0].is_hybrid:
             found.append(Shardings(bench, arrangement, allowed[0], True))
         return found
+
+    def _is_full(self, arrangement: Arrangement) -> bool:
+        """Whether it has whole nodes, or all the replicas that the batch allows."""
+        node, last = self.bench.seating.node, arrangement.devices[-1]
+        rest = node[last + 1 : last + arrangement.width + 1]
+        return arrangement.replicas == self.bench.batch_size or (rest == node[last]).sum() < arrangement.width
 
     @cached_property
     def _sequence_parts(self) -> int:
@@ -97,7 +105,7 @@ class Tree:
         if bench.micro_batch_obstacle:
             return [bench.batch_size]
         counts = {size * replicas for size in space.micro_batch_sizes(-(-bench.batch_size // replicas))}
-        if not self._uniform and len(bench.kinds) > 1:
+        if self._takes_shares(arrangement):
             counts |= balance.fitting_rows(arrangement.meshes[0], bench.seating, bench.speeds, bench.batch_size)
         return sorted({min(rows, bench.batch_size) for rows in counts}, reverse=True)
 
@@ -105,34 +113,33 @@ class Tree:
         for family in self.families(arrangement):
             bound_s = floor.step_s
             if arrangement.width > 1 and floor.is_plain and not family.is_hybrid:
-                bound_s = max(bound_s, family.least_step_s(self.settings.most_crossing(arrangement.stages)))
-            yield Branch(bound_s, partial(self._sizes, _Line(arrangement, floor, family), bound_s))
+                bound_s = max(bound_s, family.least_step_s(self._most_crossing(arrangement)))
+            yield Branch(bound_s, partial(self._sizes, _Line(arrangement, floor, family), bound_s), Level.FAMILY)
+
+    def _most_crossing(self, arrangement: Arrangement) -> int:
+        """How many tensors may cross between one mesh and the next, over all turns."""
+        stages = arrangement.stages
+        turns = self.pins.interleave or min(_INTERLEAVES[-1], len(self.bench.structure.segments) // stages)
+        return self.settings.cuts(stages).most_crossing * (2 * turns - 1 if turns > 1 else 1)
 
     def _sizes(self, line: _Line, step_s: float, _: float) -> Iterator[Branch]:
-        bench, arrangement, floor, family = self.bench, line.arrangement, line.floor, line.family
+        bench, arrangement, floor = self.bench, line.arrangement, line.floor
         levels: Iterable[Recompute] = [self.pins.recompute] if self.pins.recompute else get_args(Recompute)
+        rooms, (columns, stages), cuts = floor.rooms(), floor.runs(), self.settings.cuts(arrangement.stages)
         for rows in self.row_counts(arrangement):
-            least = next((level for level in levels if bench.sample_bytes(level) * rows <= floor.room_bytes), None)
+            count, whole = -(-bench.batch_size // rows), bench.batch_size // rows
+            room_bytes = (rooms / flights(self.pins.schedule or "1f1b", arrangement.stages, count)).sum()
+            least = next((level for level in levels if bench.sample_bytes(level) * rows <= room_bytes), None)
             if least is None:
                 continue
-            if family.is_hybrid and not (family.are_few or self.annotated or line.solved):
-                # What a hybrid gains and pays for hardly depends on the micro-batch, so it is solved once.
-                line = line._replace(solved=tuple(filter(shardings.splits_a_weight, family.fastest(rows))))
-                if not line.solved:
-                    return
-            busy_s = step_s + (floor.recomputed_s - floor.step_s) * (least == "full" and not floor.is_mixed)
             sized = line._replace(rows=rows, recompute=least)
-            yield Branch(self._stretched_s(sized, busy_s), partial(self._shardings, sized))
-
-    def _stretched_s(self, line: _Line, busy_s: float) -> float:
-        """Add the calls and the least bubble to the time for which the average stage is busy."""
-        floor, stages, batch_size = line.floor, line.arrangement.stages, self.bench.batch_size
-        calls_s = 2 * floor.call_s * -(-batch_size // line.rows)
-        if not self.settings.are_chained or self._interleaves(line) != [1]:
-            return busy_s + calls_s + floor.once_s
-        even_s = busy_s if floor.is_plain else floor.quickest_s
-        stretched_s = (even_s + 2 * floor.call_s * (batch_size // line.rows)) * bubble_factor(stages, line.rows, batch_size)
-        return max(busy_s + calls_s, stretched_s) + floor.once_s
+            busy_s = step_s + (floor.recomputed_s - floor.step_s) * (least == "full" and not floor.is_mixed)
+            bound_s = busy_s + 2 * floor.call_s * count
+            if self.settings.are_chained and self._interleaves(sized) == [1]:
+                part = rows / bench.batch_size * (busy_s / floor.step_s if floor.is_plain and floor.step_s else 1)
+                bound_s = max(bound_s, in_runs(cuts, [part * found for found in columns], stages, whole, 2 * floor.call_s))
+            bench.spend(60)
+            yield Branch(bound_s + floor.once_s, partial(self._shardings, sized), Level.SIZE)
 
     def _interleaves(self, line: _Line) -> list[int]:
         stages, count = line.arrangement.stages, -(-self.bench.batch_size // line.rows)
@@ -141,26 +148,34 @@ class Tree:
         return [1, *(turns for turns in _INTERLEAVES if stages * turns <= len(self.bench.structure.segments))]
 
     def _shardings(self, line: _Line, _: float) -> Iterator[Branch]:
-        for labels in line.solved or line.family.fastest(line.rows):
+        for labels in line.family.fastest(line.rows, worthwhile=not (self.annotated or self.bench.is_small)):
             yield from self._shares(line, labels, 0.0)
         if line.family.are_few and line.arrangement.width > 1 and not self._uniform:
-            yield Branch(0.0, partial(self._other_shardings, line), is_extra=True)
+            yield Branch(0.0, partial(self._other_shardings, line), Level.SIZE, is_extra=True)
 
     def _other_shardings(self, line: _Line, limit_s: float) -> Iterator[Branch]:
         floor, count = line.floor, self.bench.batch_size // line.rows
-        for labels, pass_s in line.family.everything(line.rows, self.settings.most_crossing(line.arrangement.stages)):
+        for labels, pass_s in line.family.everything(line.rows, self._most_crossing(line.arrangement)):
             self.bench.spend(15)
             bound_s = count * (pass_s + 2 * floor.call_s) + floor.once_s if floor.is_plain else 0.0
             if bound_s < limit_s:
-                yield Branch(bound_s, partial(self._shares, line, labels), is_extra=True)
+                yield Branch(bound_s, partial(self._shares, line, labels), Level.SIZE, is_extra=True)
 
     def _shares(self, line: _Line, labels: Labels, _: float) -> Iterator[Branch]:
         if line.family.is_hybrid and not (self.annotated or shardings.splits_a_weight(labels)):
             return  # data parallelism, which another arrangement covers
         savers = self.pins.savers(Savers(line.recompute, sequence_parallel=line.family.sequence_parallel))
-        setting = Setting(line.arrangement.meshes, line.rows, labels, savers)
-        for balanced in self._balanced(setting) if line.floor.is_mixed and not self._uniform else [setting]:
-            yield from self._schedules(balanced, self._interleaves(line))
+        arrangement, turns = line.arrangement, tuple(self._interleaves(line))
+        setting = Setting(arrangement.meshes, line.rows, labels, savers, self.pins.schedule or "1f1b", turns=turns)
+        for balanced in self._balanced(setting) if self._takes_shares(arrangement) else [setting]:
+            yield from self.settings.branch(balanced)
+
+    def _takes_shares(self, arrangement: Arrangement) -> bool:
+        """Whether its meshes are mixed, and all in the same way."""
+        if self._uniform or len(self.bench.kinds) == 1 or (len(arrangement.runs) > 1 and not self.annotated):
+            return False
+        mixes = {self.bench.seating.mix(mesh) for mesh in (arrangement.meshes[0], arrangement.meshes[-1])}
+        return any(len(mix) > 1 for mix in mixes) and (len(mixes) == 1 or self.annotated is not None or self.pins.has_degrees)
 
     def _balanced(self, setting: Setting) -> list[Setting]:
         """Even shares, those of the devices' best speeds, and those of their speeds at the shards that then result."""
@@ -173,11 +188,3 @@ class Tree:
             speeds = balance.measured_speeds(Pipeline(bench, balanced), speeds)
         return found
 
-    def _schedules(self, setting: Setting, interleaves: list[int]) -> Iterator[Branch]:
-        pins, is_piped = self.pins, len(setting.meshes) > 1 and setting.rows < self.bench.batch_size
-        variants = [(pins.schedule or "1f1b", turns) for turns in interleaves]
-        variants += [("gpipe", interleaves[0])] * (is_piped and not pins.schedule)
-        for zero in [0, 1] if pins.zero is None and self.settings.has_replicas(setting) else [setting.savers.zero]:
-            savers = replace(setting.savers, zero=zero)
-            settings = [replace(setting, savers=savers, schedule=name, interleave=turns) for name, turns in variants]
-            yield from self.settings.branches(settings)
