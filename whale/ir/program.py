@@ -153,7 +153,7 @@ class Program:
                 factor = structure.units[unit].dimensions.factor(index, choice)
             if factor is None:
                 continue
-            name = structure.dimensions.classes[index][factor]
+            name = structure.dimensions.classes(index)[factor]
             parts = structure.dimensions.parts[name]
             is_sliced = self.timing.factors.get(index, factor) == factor
             if name == structure.batch and self.is_sliced:

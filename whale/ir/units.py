@@ -73,14 +73,13 @@ def _names(graph: Graph, runs: list[range]) -> list[str]:
 
 
 def applies_weights(graph: Graph, op: Op) -> bool:
-    weights = [tensor in graph.from_weights and tensor not in graph.from_data for tensor in op.inputs]
-    return any(weights) and (op.rule.family == "product" or op.type == "GatherV2")
+    can = op.rule.family == "product" or op.type == "GatherV2"
+    return can and any(tensor in graph.from_weights and tensor not in graph.from_data for tensor in op.inputs)
 
 
 def _scope(op: Op) -> object:
     """A stage that is pinned by layer name marks only its first op, with a number below one."""
-    pin = op.pin or Pin()
-    return pin.replicate, pin.split, max(pin.stage or 0, 0)
+    return (op.pin.replicate, op.pin.split, max(op.pin.stage or 0, 0)) if op.pin else (None, None, 0)
 
 
 def _returns_from_experts(graph: Graph, index: int, start: int) -> bool:
@@ -124,7 +123,7 @@ def _runs(graph: Graph) -> list[range]:
 
 def _weight_splits(graph: Graph, ops: range, variables: tuple[int, ...], dimensions: Dimensions) -> dict[str, Dim]:
     heavy = {
-        name for index in ops if applies_weights(graph, graph.ops[index]) for name in dimensions.classes[index].values()
+        name for index in ops if applies_weights(graph, graph.ops[index]) for name in dimensions.classes(index).values()
     }
     splits: dict[str, Dim] = {}
     for variable in (graph.variables[index] for index in variables):

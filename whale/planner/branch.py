@@ -12,7 +12,7 @@ from whale.ir.program import Assignment
 class Level(IntEnum):
     """How much a branch's bound knows."""
 
-    ARRANGEMENT, FAMILY, SIZE, ROUGH, UPKEEP, EXACT, CUTS, LEAF = range(8)
+    ARRANGEMENT, FAMILY, SIZE, ROUGH, UPKEEP, SCHEDULE, CUTS, LEAF = range(8)
 
 
 class Branch(NamedTuple):

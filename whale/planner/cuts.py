@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -56,6 +57,21 @@ class Cuts:
         self.numbers: dict[tuple[int, int], int] = {}  # their places in that list, by the op that stands in
         self.most_crossing = 0
         self.crossings = self._find_crossings(host_ops)
+
+    @cached_property
+    def least_crossing_bytes(self) -> int:
+        """Of the whole batch's activations with a gradient, what any stage but the first must receive."""
+        graph, (cut, piece, read, is_first) = self.folding.structure.graph, self.crossings
+        dimensions, batch = self.folding.structure.dimensions, self.folding.structure.batch
+        tensors = [graph.ops[op].inputs[position] for op, position in self.reads]
+        grows = [any(dimensions.of((t, dim)) == batch for dim in range(len(graph.tensors[t].shape))) for t in tensors]
+        sizes = np.array([graph.tensors[t].bytes * (t in graph.differentiated) for t in tensors]) * grows
+        if not len(sizes):
+            return 0
+        received = np.bincount(cut, sizes[read] * is_first * (piece <= self.first_reader[cut]), self.count)
+        # A first stage has weights, and so has a last one.
+        inside = (self.weighted > 0) & (self.weighted < self.weighted[-1]) & (self.first_reader < self.count)
+        return int(received[inside].min()) if inside.any() else 0
 
     def is_in_first_stage(self, unit: int) -> bool:
         """Whether it is there under any cuts, given that every stage has weights."""

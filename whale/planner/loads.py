@@ -137,7 +137,7 @@ class Load:
 class Pipeline:
     def __init__(self, bench: Bench, setting: Setting) -> None:
         self.bench, self.setting = bench, setting
-        self._seated = seated = bench.seating.of(setting.meshes)
+        self.seated = seated = bench.seating.of(setting.meshes)
         self.seats, self.kinds, self.runs = seated.seats, seated.kinds, seated.runs
         self.call_s, self.once_s = seated.call_s, seated.once_s
         self._tables: dict[tuple[Seat, int], Table] = {}
@@ -166,7 +166,7 @@ class Pipeline:
     def _links(self, stage: int) -> object:
         """How a stage sits towards the one before, and towards the first, which may own some of its weights."""
         mesh = stage % len(self.seats)
-        return stage and (self._seated.pairs[0][mesh], self._seated.pairs[1][mesh] if self.bench.folding.shared else None)
+        return stage and (self.seated.pairs[0][mesh], self.seated.pairs[1][mesh] if self.bench.folding.shared else None)
 
     def assignment(self, starts: tuple[int, ...]) -> Assignment:
         setting = self.setting
@@ -188,7 +188,7 @@ class Pipeline:
     def transfers_s(self, stage: int, table: Table, cuts: Cuts) -> np.ndarray:
         """Both passes of each of `cuts.reads`, from the stage before."""
         structure, savers = self.bench.structure, Savers(sequence_parallel=table.savers.sequence_parallel)
-        key = (self._seated.pairs[0][stage % len(self.seats)], table.seat, table.rows, self.setting.labels, savers, cuts)
+        key = (self.seated.pairs[0][stage % len(self.seats)], table.seat, table.rows, self.setting.labels, savers, cuts)
         if key not in self.bench.transfers:
             found = self.bench.transfers[key] = np.zeros((3, len(cuts.reads)))
             site = self._site(stage, table.seat)
@@ -212,7 +212,7 @@ class Pipeline:
 
     def second_holder(self, stage: int, seat: Seat, unit: int, variables: list[int]) -> VariableCost:
         setting, savers = self.setting, Savers(zero=self.setting.savers.zero, offload=self.setting.savers.offload)
-        key = (self._seated.pairs[1][stage % len(self.seats)], seat, self.count > 1, setting.labels, savers, variables[0])
+        key = (self.seated.pairs[1][stage % len(self.seats)], seat, self.count > 1, setting.labels, savers, variables[0])
         if key not in self.bench.holders:
             program = self._two_stages(0, stage, unit, seat, setting.rows, savers)
             held = (index for index in variables if 1 in program.holders(index))

@@ -9,7 +9,7 @@ from typing import get_args
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError
 from whale.ir.storage import Recompute, Savers
-from whale.planner.bounds import Detail, Totals
+from whale.planner.bounds import Totals, flights
 from whale.planner.loads import Pipeline, Setting
 from whale.planner.ranges import Spans
 from whale.planner.replay import Replay
@@ -40,9 +40,10 @@ def _is_open(tree: Tree, pipeline: Pipeline) -> bool:
 
 def _fastest_cuts(tree: Tree, pipeline: Pipeline) -> Spans | None:
     if _is_open(tree, pipeline):
-        cuts, (balanced_s,) = tree.settings.cuts(pipeline.stages), tree.settings.least_s(pipeline, Detail.EXACT)
+        cuts, totals = tree.settings.cuts(pipeline.stages), Totals(pipeline, upkeep=True)
         for fit in (True, False):
-            least_s = Totals(pipeline, Detail.EXACT).swept_s(cuts, balanced_s, fit)
+            in_flight = flights(pipeline.setting.schedule, pipeline.stages, pipeline.count) if fit else None
+            least_s = totals.swept_s(cuts, totals.balanced_s(cuts), in_flight)
             for slack in SLACKS:
                 if path := Cutter(pipeline, cuts, least_s * slack, fit).cut().path:
                     return Spans(cuts, path)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
 
@@ -22,9 +24,22 @@ from whale.planner.search import Search
 __all__ = ["Planner", "require_fit"]
 
 _RUNNERS_UP = 2
+_RUNNER_UP_LIMIT = 3  # times the best
 _WORTH_SAYING = 1.02  # times as fast
 
 _last_priced: list[Problem] = []  # a sweep over strategies prices one model again and again
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes millions of small tuples that it keeps, so Python's collector would walk them in vain."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Planner:
@@ -33,6 +48,7 @@ class Planner:
     ) -> None:
         self._problem, self._started = Problem(request, batch_size, pins, progress), time.monotonic()
 
+    @_without_collection()
     def find(self, pins: Strategy, time_limit_s: float | None, aim: Aim | None = None) -> Plan:
         problem, aim, cluster = self._problem, aim or Aim(), self._problem.request.cluster
         economy.check(aim, cluster)
@@ -44,15 +60,16 @@ class Planner:
         is_free = pins == Strategy() and problem.annotated is None
         problem.progress("Pricing the baselines")
         baselines = dict(problem.baselines)
-        is_known = is_free and aim == Aim(frontier=aim.frontier) and is_uniform_hybrid(search.ranked[0])
+        is_known = is_free and aim == Aim(frontier=aim.frontier) and is_uniform_hybrid(search.ranked[0][1])
         if hybrid := search.best if is_known else problem.uniform_hybrid(deadline):
             baselines["uniform hybrid"] = hybrid
         # A baseline is a plan too, so the answer is never worse than one.
         for baseline in baselines.values() if is_free else ():
             search.offer(baseline)
-        while len(self._others(search, baselines)) < _RUNNERS_UP and time.monotonic() < deadline and search.dive():
-            pass
-        best = search.ranked[0]
+        for _ in range(_RUNNERS_UP + 1):
+            if len(self._others(search, baselines)) >= _RUNNERS_UP or time.monotonic() > deadline or not search.dive():
+                break
+        best = search.ranked[0][1]
         notes = ["The time limit ended the search early."] * search.ran_out_of_time + self._overruled(pins)
         notes += explain.left_out(best, baselines["data parallel"], cluster, aim) * is_free
         notes += self._coupling(best, pins, deadline) + economy.notes(aim, cluster)
@@ -64,7 +81,8 @@ class Planner:
 
     @staticmethod
     def _others(search: Search, baselines: Mapping[str, Simulation]) -> list[Simulation]:
-        return [found for found in search.ranked[1:] if found not in baselines.values()]
+        close = (found for value, found in search.ranked[1:] if value <= _RUNNER_UP_LIMIT * search.value)
+        return [found for found in close if found not in baselines.values()]
 
     def _fall_back(self, search: Search, pins: Strategy, aim: Aim, deadline: float) -> None:
         """The search has found nothing so far. Go on from the leanest plan, or say what is in the way."""
@@ -98,6 +116,7 @@ class Planner:
             )
         return notes
 
+    @_without_collection()
     def price(self, strategy: Strategy) -> Plan:
         self._reuse()
         return self._priced(self._problem.named(strategy), self._overruled(strategy))
@@ -106,6 +125,7 @@ class Planner:
         overruled = self._problem.annotated is not None and strategy.has_degrees
         return ["The strategy's dp, tp and pp take the place of the model's annotations."] * overruled
 
+    @_without_collection()
     def price_again(self, plan: Plan) -> Plan:
         self._reuse()
         problem = self._problem

@@ -38,6 +38,12 @@ class Form(NamedTuple):
     savers: Savers
 
 
+@cache
+def _form(sliced: bool, outer: bool, inner: bool, savers: Savers) -> Form:
+    zero, offload = 3 if savers.zero == 3 else 0, "all" if savers.offload == "all" else "none"
+    return Form(sliced, outer, inner, Savers(savers.recompute, zero, offload, savers.sequence_parallel and inner))  # type: ignore[arg-type]
+
+
 class VariableCost(NamedTuple):
     pass_s: float  # in each micro-batch
     reduce_s: float
@@ -80,29 +86,39 @@ class Listing(Generic[T]):
 class Rough(Generic[T]):
     """Lower bounds on some of a listing's instructions, for a fraction of the work of pricing them.
 
-    Products and bridges are priced. The many ops that only pass over memory get their share of their least time.
+    Products and bridges between devices are priced. The many ops that only pass over memory get their share of their least time.
     """
 
     def __init__(
-        self, pricing: Pricing, listing: Listing[T], positions: Iterable[int], step_of: Callable[[T], Instruction]
+        self, pricing: Pricing, listing: Listing[T], positions: Iterable[int], step_of: Callable[[T], Instruction], products: bool = True
     ) -> None:
+        """Without `products` those get their least time too, and no smaller micro-batch is then faster by the sample."""
         self._pricing, self._count, self._priced, cheap = pricing, len(listing.entries), [], []
         for position in positions:
             step = step_of(listing.entries[position][2])
-            if isinstance(step, Compute) and pricing.graph.ops[step.op].rule.family != "product":
+            if isinstance(step, Compute) and not (products and pricing.graph.ops[step.op].rule.family == "product"):
                 is_sliced = any(home.row_dim is not None for home in step.homes)
                 cheap.append((position, step.op, bool(step.splits[0]), is_sliced, bool(step.splits[1])))
-            else:
+            elif isinstance(step, Compute) or step.source.stage != HOST:
                 self._priced.append(position)
         self._cheap, self._listing = np.array(cheap, dtype=int).reshape(-1, 5).T, listing.part(self._priced)
+        self._is_whole = bool((self._cheap[3] > self._cheap[2]).any())  # some op takes every replica's samples
+        self._known: dict[object, np.ndarray] = {}
 
     def times(self, seat: Seat, rows: int, price: Callable[[T], object]) -> np.ndarray:
+        """Equal shards get the very same array."""
+        priced = self._pricing.measure("time", self._listing, seat, rows, price)
+        if (key := (id(priced), seat.engine, seat.samples(rows), seat.inner_share, rows * self._is_whole)) not in self._known:
+            self._known[key] = self._times(seat, rows, priced)
+        return self._known[key]
+
+    def _times(self, seat: Seat, rows: int, priced: np.ndarray) -> np.ndarray:
         positions, ops, outer, sliced, inner = self._cheap
         samples = np.where(outer, seat.samples(rows), np.where(sliced, rows, self._pricing.graph.batch_size))
         shares = samples / self._pricing.graph.batch_size * np.where(inner, seat.inner_share, 1)
         found = np.zeros((self._count, 2))
         found[positions] = self._pricing.least_s(seat)[ops] * shares[:, None]
-        found[self._priced] = self._pricing.measure("time", self._listing, seat, rows, price).reshape(-1, 2)
+        found[self._priced] = priced.reshape(-1, 2)
         return found.T
 
 
@@ -115,6 +131,7 @@ class Pricing:
         self._least: dict[int, np.ndarray] = {}
         self._op_kind = {index: self._intern(self._describe(index)) for index in folding.ops}
         self._tensor_kind = cache(lambda t: self._intern((self.graph.tensors[t], t in self.graph.differentiated)))
+        self._inner = cache(lambda seat: self._intern(seat.inner))
         self._keys = cache(self._keys_for)
 
     def _intern(self, description: object) -> int:
@@ -142,10 +159,7 @@ class Pricing:
         return Listing(self._kinds)
 
     def form(self, seat: Seat, rows: int, savers: Savers) -> Form:
-        outer, inner = (size > 1 for size in seat.mesh.shape)
-        offload = "all" if savers.offload == "all" else "none"
-        reduced = Savers(savers.recompute, 3 if savers.zero == 3 else 0, offload, savers.sequence_parallel and inner)
-        return Form(rows < self.graph.batch_size, outer, inner, reduced)
+        return _form(rows < self.graph.batch_size, seat.mesh.shape[0] > 1, seat.mesh.shape[1] > 1, savers)
 
     def stand_in(self, form: Form, labels: Labels) -> Program:
         shape = (1 + form.outer, 1 + form.inner)
@@ -180,7 +194,8 @@ class Pricing:
     def _keys_for(self, seat: Seat, rows: int, extra: object) -> list[int]:
         samples = (seat.samples(rows), rows < self.graph.batch_size)
         reaches = [(), samples, (samples, rows), (seat, rows)]
-        return [self._intern((seat.engine, extra, reach, inner)) for reach in reaches for inner in (None, seat.inner)]
+        intern, inner = self._kinds.setdefault, self._inner(seat)
+        return [intern((seat.engine, extra, reach, axis), len(self._kinds)) for reach in reaches for axis in (None, inner)]
 
     def measure(
         self, what: str, listing: Listing[T], seat: Seat, rows: int, price: Callable[[T], object], extra: object = None

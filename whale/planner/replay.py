@@ -55,7 +55,7 @@ class Replay:
         worst = -np.inf
         for mesh, seats in enumerate(self._pipeline.seats):
             own = np.array([held[self._loads[stage]][:, :, stage] for stage in range(mesh, len(self._loads), meshes)])
-            in_flight = _in_flight(name, len(own), meshes, count, mesh)
+            in_flight = in_flight_by_turn(name, len(own), meshes, count, mesh)
             static, (_, passing, working, updating) = own[:, :, 0].sum(axis=0), own[:, :, 1:].max(axis=0).T
             room = np.array([seat.room_bytes for seat in seats])
             kept = (in_flight @ own[:, :, 1]).max(axis=0)
@@ -88,7 +88,7 @@ def _order(name: ScheduleName, linked: tuple[bool, ...], meshes: int, count: int
 
 
 @lru_cache(maxsize=4096)
-def _in_flight(name: ScheduleName, turns: int, meshes: int, count: int, mesh: int) -> np.ndarray:
+def in_flight_by_turn(name: ScheduleName, turns: int, meshes: int, count: int, mesh: int) -> np.ndarray:
     """How many micro-batches each of a mesh's stages holds, before each of the first rounds' backward passes."""
     forward, backward = turn_order(count, meshes, turns)
     ahead = warm_up(name, mesh, meshes, turns, count)

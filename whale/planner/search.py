@@ -20,7 +20,8 @@ GOOD_GAP = 0.01
 _EFFORT = 1.2e6  # of `Bench.effort`: beyond this a good gap ends the search
 _EXTRA_EFFORT = 1.5e5  # the same, for other cuts and shardings of settings that are priced already
 _PATIENCE = 10  # without a good gap, it goes on for so many times as long
-_HASTE = 0.97  # in a hurry, each level that a bound has come down counts as this much off it
+_DIVE_EFFORT = 2e5
+_HASTES = (0.98, 0.95, 0.9, 0.7)
 _TIE = 1 - 1e-9
 
 
@@ -37,14 +38,13 @@ class Search:
         self._order = count()
         self._open: list[_Node] = []
         self._extra: list[_Node] = []
-        self._arrangements = list(arrangements)
-        self._rates: dict[int, tuple[float, float]] = {}
+        self._rates: dict[Arrangement, tuple[float, float]] = {}
         self.found: dict[object, tuple[float, Simulation]] = {}  # the best that fits, for each arrangement
         self.value = inf
         self.best: Simulation | None = None
         self.ran_out_of_time = False
-        for arrangement in self._arrangements:
-            self._rates[id(arrangement)] = goal.rate(arrangement.devices), goal.longest_s(arrangement.devices)
+        for arrangement in arrangements:
+            self._rates[arrangement] = goal.rate(arrangement.devices), goal.longest_s(arrangement.devices)
             self._push(tree.root(arrangement), arrangement, 0.0)
 
     @property
@@ -56,9 +56,8 @@ class Search:
         return max(0.0, self.value / self.bound - 1) if self.bound > 0 else 0.0
 
     @property
-    def ranked(self) -> list[Simulation]:
-        others = (found for _, found in sorted(self.found.values(), key=lambda pair: pair[0]) if found is not self.best)
-        return [self.best, *others] if self.best else []
+    def ranked(self) -> list[tuple[float, Simulation]]:
+        return sorted(self.found.values(), key=lambda pair: (pair[1] is not self.best, pair[0]))
 
     def run(self, deadline: float = inf, effort: float = 1.0) -> Simulation | None:
         """Search until the best plan is proved, or has a good gap after `effort` times the usual work."""
@@ -71,7 +70,7 @@ class Search:
             patience = 1 if is_good else _PATIENCE
             is_spent = before - start > budget * patience or (queue is self._extra and extra > _EXTRA_EFFORT * patience)
             if self.best is None and (self.ran_out_of_time or before - start > budget):
-                if not self.dive(budget):
+                if not (self.dive() or self.dive(budget)):
                     break
             elif self.ran_out_of_time or (is_spent and self.best):
                 break
@@ -80,33 +79,37 @@ class Search:
                 extra += (self._bench.effort - before) * (queue is self._extra or extra > 0)
         return self.best
 
-    def dive(self, effort: float = _EFFORT) -> bool:
-        """Find a plan in an arrangement that has none yet, without proving anything. Return whether there is one."""
-        stop, known = self._bench.effort + effort, len(self.found)
-        waiting = [(node.value * _HASTE**node.branch.level, node.order, node) for node in self._open]
-        heapq.heapify(waiting)
-        aside = []
-        while waiting and len(self.found) == known and self._bench.effort < stop:
-            self._open, node = [], heapq.heappop(waiting)[2]
-            if _key(node.arrangement.meshes) in self.found:
-                aside.append(node)
-                continue
-            self._expand(node)
-            for child in self._open:
-                heapq.heappush(waiting, (child.value * _HASTE**child.branch.level, child.order, child))
-        self._open = aside + [node for _, _, node in waiting]
-        heapq.heapify(self._open)
+    def dive(self, effort: float = _DIVE_EFFORT) -> bool:
+        """Find a plan in an arrangement that has none yet, without proving anything. Return whether there is one.
+
+        Branches that have come further down count as better than their bounds, and the more so the longer it takes.
+        """
+        known = len(self.found)
+        for haste in _HASTES:
+            stop, aside = self._bench.effort + effort / len(_HASTES), []
+            waiting = [(node.value * haste**node.branch.level, node.order, node) for node in self._open]
+            heapq.heapify(waiting)
+            while waiting and len(self.found) == known and self._bench.effort < stop:
+                self._open, node = [], heapq.heappop(waiting)[2]
+                if self.found and _key(node.arrangement.meshes) in self.found:
+                    aside.append(node)
+                    continue
+                self._expand(node)
+                for child in self._open:
+                    heapq.heappush(waiting, (child.value * haste**child.branch.level, child.order, child))
+            self._open = aside + [node for _, _, node in waiting]
+            heapq.heapify(self._open)
         return len(self.found) > known
 
     def _push(self, branch: Branch, arrangement: Arrangement, least: float) -> None:
-        rate, longest_s = self._rates[id(arrangement)]
+        rate, longest_s = self._rates[arrangement]
         if branch.bound_s * _TIE <= longest_s:
             node = _Node(max(least, branch.bound_s * rate), next(self._order), branch, arrangement)
             heapq.heappush(self._extra if branch.is_extra else self._open, node)
 
     def _expand(self, node: _Node) -> None:
         branch, arrangement = node.branch, node.arrangement
-        rate, longest_s = self._rates[id(arrangement)]
+        rate, longest_s = self._rates[arrangement]
         argument = min(self.value / rate if rate else inf, longest_s)
         if branch.level == Level.ARRANGEMENT:
             self._progress(f"Trying dp={arrangement.replicas}, tp={arrangement.width}, pp={arrangement.stages}")

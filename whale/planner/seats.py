@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 
 import numpy as np
@@ -60,6 +60,7 @@ class Seated:
 
     def __init__(self, seating: Seating, meshes: tuple[Mesh, ...]) -> None:
         self._seating, self._meshes = seating, meshes
+        self._transfers: dict[int, np.ndarray] = {}
         used = sum(len(mesh.devices) for mesh in meshes)
         self.seats = [seating.seats(mesh, used) for mesh in meshes]
         self.kinds = Counter(self.seats)
@@ -76,8 +77,23 @@ class Seated:
         count = len(self.seats)
         return [self._pair(at - 1, at) for at in range(count)], [self._pair(0, at) for at in range(count)]
 
+    def least_transfers_s(self, batch_bytes: int) -> np.ndarray:
+        """For each mesh, the least time to receive so much from the one before and to send its gradient back.
+
+        Each device takes at least its even part, and smaller messages are no faster.
+        """
+        if batch_bytes not in self._transfers:
+            known, found = self._seating.transfers, []
+            for at, (pair, mesh) in enumerate(zip(self.pairs[0], self._meshes, strict=True)):
+                if (pair, batch_bytes) not in known:
+                    site = Site(self._seating.cluster, mesh, 1)
+                    known[pair, batch_bytes] = 2 * site.transfer_s(self._meshes[at - 1], batch_bytes / len(mesh.devices))
+                found.append(known[pair, batch_bytes] if batch_bytes and len(self._meshes) > 1 and not mesh.shares else 0.0)
+            self._transfers[batch_bytes] = np.array(found)
+        return self._transfers[batch_bytes]
+
     def _pair(self, source: int, target: int) -> object:
-        ours, theirs = (self._seating.node[list(self._meshes[at].devices)] for at in (source, target))
+        ours, theirs = (self._seating.nodes(self._meshes[at]) for at in (source, target))
         same = ours[: len(theirs)] == theirs[: len(ours)]
         return self.seats[source], self.seats[target], bool(same.any()) and same.tobytes()
 
@@ -89,9 +105,11 @@ class Seating:
         sizes = [group.devices for group in cluster.groups for _ in range(group.count)]
         self.node = np.repeat(np.arange(len(sizes)), sizes)  # by device
         self.group = np.repeat(np.arange(len(cluster.groups)), [g.devices * g.count for g in cluster.groups])
+        self.nodes = cache(lambda mesh: self.node[list(mesh.devices)])
         self._by_mesh: dict[object, tuple[Seat, ...]] = {}
         self._by_form: dict[object, tuple[Seat, ...]] = {}
         self._by_pipeline: dict[tuple[Mesh, ...], Seated] = {}
+        self.transfers: dict[object, float] = {}
         self._engines: dict[object, int] = {}
 
     def seats(self, mesh: Mesh, devices_used: int) -> tuple[Seat, ...]:

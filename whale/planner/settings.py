@@ -12,10 +12,10 @@ import numpy as np
 
 from whale.inputs.strategy import Strategy
 from whale.ir.storage import Offload, Recompute, Zero
-from whale.planner import balance, bounds
+from whale.planner import balance
 from whale.planner.annotated import Annotated
 from whale.planner.bench import Bench
-from whale.planner.bounds import Detail
+from whale.planner.bounds import Totals, flights, fullness, least_excess_bytes
 from whale.planner.branch import Branch, Level
 from whale.planner.cuts import Cuts, candidate_cuts, cuts_for_layers
 from whale.planner.folding import BATCH_LABEL
@@ -52,60 +52,64 @@ class Settings:
     def has_replicas(setting: Setting) -> bool:
         return any(mesh.shape[0] > 1 or (mesh.shape[1] > 1 and BATCH_LABEL in setting.labels) for mesh in setting.meshes)
 
-    def branch(self, setting: Setting, detail: Detail = Detail.ROUGH) -> Iterator[Branch]:
+    def branch(self, setting: Setting, upkeep: bool = False) -> Iterator[Branch]:
         """The first of a chain of ever closer looks at a setting and its schedules, unless it was seen before."""
         if setting not in self._seen:
             self._seen.add(setting)
             self.count += 1
-            yield self._bounded(Pipeline(self._bench, setting), detail)
+            yield self._bounded(Pipeline(self._bench, setting), upkeep)
 
-    def _bounded(self, pipeline: Pipeline, detail: Detail) -> Branch:
-        self._bench.spend(150)
-        bound_s = min(self.least_s(pipeline, detail))
-        if detail == Detail.ROUGH:
-            return Branch(bound_s, partial(self._both_zeros, pipeline), Level.ROUGH)
-        return Branch(bound_s, partial(self._schedules, pipeline), Level.UPKEEP)
+    def _bounded(self, pipeline: Pipeline, upkeep: bool) -> Branch:
+        self._bench.spend(150 + 40 * len(pipeline.setting.turns))
+        totals = Totals(pipeline, upkeep)
+        bounds_s = [self._least_s(pipeline, totals, turns) for turns in pipeline.setting.turns]
+        if upkeep:
+            return Branch(min(bounds_s), partial(self._schedules, pipeline, totals, bounds_s), Level.UPKEEP)
+        return Branch(min(bounds_s), partial(self._both_zeros, pipeline), Level.ROUGH)
 
-    def least_s(self, pipeline: Pipeline, detail: Detail) -> list[float]:
-        """A bound for each interleaving that the setting lists."""
-        totals, meshes = bounds.Totals(pipeline, detail), len(pipeline.seats)
-        found = []
-        for turns in pipeline.setting.turns:
-            if turns == 1 and self.are_chained:
-                found.append(totals.balanced_s(self.cuts(meshes)))
-            else:
-                spans = self.spans_by_rule(pipeline, turns)
-                found.append(totals.along_s(spans) if spans else np.inf)
-        return found
+    def _least_s(self, pipeline: Pipeline, totals: Totals, turns: int) -> float:
+        if turns == 1 and self.are_chained:
+            return totals.balanced_s(self.cuts(len(pipeline.seats)))
+        spans = self.spans_by_rule(pipeline, turns)
+        return totals.along_s(spans) if spans else np.inf
 
     def _both_zeros(self, pipeline: Pipeline, _: float) -> Iterator[Branch]:
         """ZeRO-1 may be faster as well as leaner, so it is always tried."""
         setting = pipeline.setting
-        yield self._bounded(pipeline, Detail.UPKEEP)
+        yield self._bounded(pipeline, upkeep=True)
         if self._pins.zero is None and self.has_replicas(setting):
-            yield from self.branch(replace(setting, savers=replace(setting.savers, zero=1)), Detail.UPKEEP)
+            yield from self.branch(replace(setting, savers=replace(setting.savers, zero=1)), upkeep=True)
 
-    def _schedules(self, pipeline: Pipeline, _: float) -> Iterator[Branch]:
-        setting, is_mixed = pipeline.setting, any(len(seats) > 1 for seats in pipeline.kinds)
-        self._bench.spend(100 + 3 * pipeline.stages)
-        for activations in (False, True) if not is_mixed or pipeline.stages > 1 else ():
-            if bounds.fullness(pipeline, activations) > 1:
+    def _schedules(self, pipeline: Pipeline, totals: Totals, bounds_s: list[float], _: float) -> Iterator[Branch]:
+        setting, stages = pipeline.setting, len(pipeline.seats)
+        self._bench.spend(100 + 5 * stages)
+        for activations in (False, True) if stages > 1 or len(pipeline.seats[0]) == 1 else ():
+            if fullness(pipeline, activations) > 1:
                 yield from self._relieved(setting, activations)
                 return
-        for turns, bound_s in zip(setting.turns, self.least_s(pipeline, Detail.EXACT), strict=True):
-            variants = [replace(setting, interleave=turns)] * (bound_s < np.inf)
-            if turns == setting.turns[0] and len(pipeline.seats) > 1 and pipeline.count > 1 and not self._pins.schedule:
-                variants += [replace(variant, schedule="gpipe") for variant in variants]
-            yield from (Branch(bound_s, partial(self._stages, variant, bound_s), Level.EXACT) for variant in variants)
+        for turns, bound_s in zip(setting.turns, bounds_s, strict=True):
+            variants = [pipeline if turns == 1 else Pipeline(self._bench, replace(setting, interleave=turns))]
+            if turns == setting.turns[0] and stages > 1 and pipeline.count > 1 and not self._pins.schedule:
+                gpipe = Pipeline(self._bench, replace(variants[0].setting, schedule="gpipe"))
+                variants += [gpipe] if fullness(gpipe, activations=True) <= 1 else []
+            for variant in variants if bound_s < np.inf else ():
+                yield Branch(bound_s, partial(self._stages, variant, totals, bound_s), Level.SCHEDULE)
 
-    def _stages(self, setting: Setting, balanced_s: float, _: float) -> Iterator[Branch]:
-        pipeline = Pipeline(self._bench, setting)
-        if setting.schedule == "gpipe" and not self._pins.schedule and bounds.fullness(pipeline, activations=True) > 1:
+    def _stages(self, pipeline: Pipeline, totals: Totals, balanced_s: float, _: float) -> Iterator[Branch]:
+        if pipeline.setting.interleave > 1 or pipeline.stages == 1 or not self.are_chained:
+            spans = self.spans_by_rule(pipeline)
+            assert spans is not None
+            if pipeline.stages > 1 and least_excess_bytes(pipeline, spans) > 0:
+                yield from self._relieved(pipeline.setting)
+            else:
+                yield self._along(pipeline, spans)
             return
-        if setting.interleave == 1 and pipeline.stages > 1 and self.are_chained:
-            yield from self._swept(pipeline, balanced_s)
-        elif spans := self.spans_by_rule(pipeline):
-            yield self._along(pipeline, spans)
+        self._bench.spend(150 + 15 * pipeline.stages)
+        cuts, in_flight = self.cuts(pipeline.stages), flights(pipeline.setting.schedule, pipeline.stages, pipeline.count)
+        bound_s = totals.swept_s(cuts, balanced_s, in_flight)
+        if bound_s > balanced_s and (free_s := totals.swept_s(cuts, balanced_s, None)) < bound_s:
+            yield Branch(free_s, lambda _: self._relieved(pipeline.setting), Level.UPKEEP)
+        yield Branch(bound_s, partial(self._cut, pipeline, bound_s, 0), Level.SCHEDULE)
 
     def _relieved(self, setting: Setting, activations: bool = True) -> Iterator[Branch]:
         """Each saver that is not pinned, one level up. Recomputation is of no use while the weights do not fit."""
@@ -115,7 +119,7 @@ class Settings:
         for name, stronger in _LADDERS.items():
             if (level := stronger.get(getattr(setting.savers, name))) and useful[name] and getattr(self._pins, name) is None:
                 savers = replace(setting.savers, **{name: level})
-                yield from self.branch(replace(setting, savers=savers, interleave=1), Detail.UPKEEP)
+                yield from self.branch(replace(setting, savers=savers, interleave=1), upkeep=True)
 
     def spans_by_rule(self, pipeline: Pipeline, turns: int | None = None) -> Spans | None:
         """The cuts that are given, or else the most even by the ops' least times, which interleaved stages take."""
@@ -161,15 +165,7 @@ class Settings:
         if self._balances and pipeline.stages == 1 and len(pipeline.seats[0]) > 1 and setting.shifts < _MOST_SHIFTS:
             unseen_bytes = excess_bytes - replay.excess_bytes()
             if mesh := balance.within_memory(pipeline, replay.first_memory(), unseen_bytes):
-                yield from self.branch(replace(setting, meshes=(mesh,), shifts=setting.shifts + 1), Detail.UPKEEP)
-
-    def _swept(self, pipeline: Pipeline, balanced_s: float) -> Iterator[Branch]:
-        self._bench.spend(300 + 30 * pipeline.stages)
-        totals, cuts = bounds.Totals(pipeline, Detail.EXACT), self.cuts(pipeline.stages)
-        bound_s = totals.swept_s(cuts, balanced_s, fit=True)
-        if bound_s > balanced_s and (free_s := totals.swept_s(cuts, balanced_s, fit=False)) < bound_s:
-            yield Branch(free_s, lambda _: self._relieved(pipeline.setting), Level.UPKEEP)
-        yield Branch(bound_s, partial(self._cut, pipeline, bound_s, 0), Level.EXACT)
+                yield from self.branch(replace(setting, meshes=(mesh,), shifts=setting.shifts + 1), upkeep=True)
 
     def _cut(self, pipeline: Pipeline, balanced_s: float, attempt: int, _: float = 0.0) -> Iterator[Branch]:
         limit_s = balanced_s * SLACKS[attempt]
@@ -180,7 +176,7 @@ class Settings:
         if found.path:
             yield from self._around(pipeline, cutter, found)
         if limit_s < np.inf:
-            yield Branch(limit_s, partial(self._cut, pipeline, balanced_s, attempt + 1), Level.EXACT, is_extra=bool(found.path))
+            yield Branch(limit_s, partial(self._cut, pipeline, balanced_s, attempt + 1), Level.SCHEDULE, is_extra=bool(found.path))
 
     def _run(self, cutter: Cutter, *arguments: object) -> Cutting:
         self._bench.spend(500 + len(cutter.loads) * (150 + cutter.band.last.size / 15))

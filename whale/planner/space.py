@@ -27,7 +27,7 @@ class Run(NamedTuple):
     shape: tuple[int, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arrangement:
     runs: tuple[Run, ...]
 
@@ -43,15 +43,15 @@ class Arrangement:
     def devices(self) -> tuple[int, ...]:
         return self.runs[0].devices if len(self.runs) == 1 else tuple(d for run in self.runs for d in run.devices)
 
-    @property
+    @cached_property
     def stages(self) -> int:
         return sum(len(devices) // (outer * inner) for devices, (outer, inner) in self.runs)
 
-    @property
+    @cached_property
     def replicas(self) -> int:
         return max(run.shape[0] for run in self.runs)
 
-    @property
+    @cached_property
     def width(self) -> int:
         return max(run.shape[1] for run in self.runs)
 
@@ -114,7 +114,7 @@ class Space:
         found = [arrangement for pool in pools for arrangement in self._equal_meshes(pool, every_size)]
         for pool in (pool for pool in pools if len(pool) > 1):
             found += [*self._stages_by_kind(pool), *self._kinds_in_each_stage(pool)]
-        return list(dict.fromkeys(found))
+        return list({arrangement.runs: arrangement for arrangement in found}.values())
 
     def _stage_counts(self, size: int) -> list[int]:
         counts = {*divisors(size, self._blocks), *range(2, size + 1 if size <= _FEW_DEVICES else 5)}

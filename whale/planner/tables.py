@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ def _index(pairs: list[tuple[int, int]]) -> Index:
     return units, entries
 
 
+@cache
 def _kept(form: Form) -> Form:
     return form._replace(savers=replace(form.savers, recompute="none"))
 
@@ -56,6 +58,8 @@ class Lowered:
         self.all = _index(list(self.charged.values()))
         self.computes = _index([at for step, at in self.charged.items() if isinstance(step, Compute)])
         self.rough = Rough(pricing, self.steps, range(len(self.steps.entries)), lambda step: step)
+        self.floor = Rough(pricing, self.steps, range(len(self.steps.entries)), lambda step: step, products=False)
+        self.known: dict[object, Any] = {}  # what tables with the same times have in common
         self.replaced = cache(self._replaced)
 
     def _replaced(self, cuts: Cuts) -> Index:
@@ -105,7 +109,6 @@ class Table:
     def __init__(self, tables: Tables, seat: Seat, rows: int, labels: Labels, savers: Savers) -> None:
         self.seat, self.rows, self.labels, self.savers = seat, rows, labels, savers
         self._tables, self._pricing = tables, tables.pricing
-        self._most_saved: dict[Cuts, float] = {}
         self._form = self._pricing.form(seat, rows, savers)
 
     @cached_property
@@ -176,23 +179,27 @@ class Table:
         return self._sum(self._lowered.computes, self._times.sum(axis=0))
 
     @cached_property
-    def exact_s(self) -> tuple[np.ndarray, np.ndarray]:
-        """Both passes of the ops alone, and of all instructions with their replays."""
-        return self.compute_s, self._sum(self._lowered.all, self._times.sum(axis=0)) + self._replayed_s(self._times)
+    def rough_s(self) -> tuple[np.ndarray, np.ndarray]:
+        """Quick bounds on both passes of the ops alone, and on those of all instructions with their replays."""
+        known, times = self._lowered.known, self._rough_times
+        if (key := (id(times), self.savers.recompute)) not in known:
+            both = times.sum(axis=0)
+            known[key] = self._sum(self._lowered.computes, both), self._sum(self._lowered.all, both) + self._replayed_s(times)
+        return known[key]
 
     @cached_property
-    def rough_s(self) -> tuple[np.ndarray, np.ndarray]:
-        """A quick bound on the same."""
-        both = self._rough_times.sum(axis=0)
-        everything = self._sum(self._lowered.all, both) + self._replayed_s(self._rough_times)
-        return self._sum(self._lowered.computes, both), everything
+    def floor_s(self) -> np.ndarray:
+        """A bound on both passes with their replays, that holds for these samples in any micro-batches."""
+        times = self._lowered.floor.times(self.seat, self.rows, self._time)
+        return self._sum(self._lowered.all, times.sum(axis=0)) + self._replayed_s(times)
 
     def most_saved_s(self, cuts: Cuts) -> float:
         """A bound on the time of the bridges that one cut replaces, in one micro-batch."""
-        if cuts not in self._most_saved:
+        known = self._lowered.known
+        if (key := (id(self._rough_times), self.savers.recompute, cuts)) not in known:
             dearest = np.sort(self.bridges_s(cuts, rough=True).sum(axis=0))[::-1]
-            self._most_saved[cuts] = float(dearest[: cuts.most_crossing].sum())
-        return self._most_saved[cuts]
+            known[key] = float(dearest[: cuts.most_crossing].sum())
+        return known[key]
 
     def bridges_s(self, cuts: Cuts, rough: bool = False) -> np.ndarray:
         """For each of `cuts.reads`, both passes of the bridges that a cut would replace with a transfer."""

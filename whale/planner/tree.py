@@ -11,12 +11,15 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple, get_args
 
+import numpy as np
+
 from whale.inputs.strategy import Strategy
+from whale.ir.layout import Mesh
 from whale.ir.storage import Recompute, Savers
 from whale.planner import balance, shardings, space
 from whale.planner.annotated import Annotated
 from whale.planner.bench import Bench
-from whale.planner.bounds import Floor, flights, in_runs
+from whale.planner.bounds import Floor, bubble_factor, flights, in_runs, receiving_s
 from whale.planner.branch import Branch, Level
 from whale.planner.folding import Labels
 from whale.planner.loads import Pipeline, Setting
@@ -49,6 +52,8 @@ class Tree:
             space.check_pins(bench.structure, bench.cluster, pins)
         # A CPU's host has no other memory to offload to.
         offloads = all(group.device.kind == "gpu" for group in bench.cluster.groups)
+        self._shared: dict[object, tuple[Mesh, ...]] = {}
+        self._takes_shares = cache(self._is_mixed_alike)
         self._every_weight = cache(partial(shardings.every_weight, bench.folding))
         self._any_split = cache(partial(shardings.any_split, bench.folding))
         self.settings = Settings(bench, pins, self.annotated, offloads, balances=not uniform)
@@ -123,21 +128,30 @@ class Tree:
         return self.settings.cuts(stages).most_crossing * (2 * turns - 1 if turns > 1 else 1)
 
     def _sizes(self, line: _Line, step_s: float, _: float) -> Iterator[Branch]:
-        bench, arrangement, floor = self.bench, line.arrangement, line.floor
+        bench, arrangement, floor, family = self.bench, line.arrangement, line.floor, line.family
         levels: Iterable[Recompute] = [self.pins.recompute] if self.pins.recompute else get_args(Recompute)
-        rooms, (columns, stages), cuts = floor.rooms(), floor.runs(), self.settings.cuts(arrangement.stages)
+        rooms, cuts, seated = floor.rooms(), self.settings.cuts(arrangement.stages), bench.seating.of(arrangement.meshes)
+        shares = self._takes_shares(arrangement)
+        sent_s = receiving_s(seated, cuts, arrangement.stages) * (self.settings.are_chained and not shares) / bench.batch_size
+
+        @cache
+        def runs(level: Recompute) -> tuple[list[np.ndarray], float]:
+            labels = None if bench.is_small or family.is_hybrid else family.fastest(bench.batch_size)[0]
+            return floor.runs(labels, Savers(level, sequence_parallel=family.sequence_parallel), cuts, shares)
+
         for rows in self.row_counts(arrangement):
             count, whole = -(-bench.batch_size // rows), bench.batch_size // rows
             room_bytes = (rooms / flights(self.pins.schedule or "1f1b", arrangement.stages, count)).sum()
             least = next((level for level in levels if bench.sample_bytes(level) * rows <= room_bytes), None)
             if least is None:
                 continue
-            sized = line._replace(rows=rows, recompute=least)
-            busy_s = step_s + (floor.recomputed_s - floor.step_s) * (least == "full" and not floor.is_mixed)
-            bound_s = busy_s + 2 * floor.call_s * count
-            if self.settings.are_chained and self._interleaves(sized) == [1]:
-                part = rows / bench.batch_size * (busy_s / floor.step_s if floor.is_plain and floor.step_s else 1)
-                bound_s = max(bound_s, in_runs(cuts, [part * found for found in columns], stages, whole, 2 * floor.call_s))
+            sized, bound_s = line._replace(rows=rows, recompute=least), step_s + 2 * floor.call_s * count
+            turns = self._interleaves(sized)
+            if self.settings.are_chained and (floor.is_plain or turns == [1]):
+                columns, saved_s = runs(least)
+                extra_s = (sent_s - saved_s * turns[-1]) * rows + 2 * floor.call_s
+                piped_s = in_runs(cuts, [rows * found for found in columns], seated.runs[1], whole, extra_s)
+                bound_s = max(bound_s, piped_s / bubble_factor(arrangement.stages, whole) if turns[-1] > 1 else piped_s)
             bench.spend(60)
             yield Branch(bound_s + floor.once_s, partial(self._shardings, sized), Level.SIZE)
 
@@ -170,7 +184,7 @@ class Tree:
         for balanced in self._balanced(setting) if self._takes_shares(arrangement) else [setting]:
             yield from self.settings.branch(balanced)
 
-    def _takes_shares(self, arrangement: Arrangement) -> bool:
+    def _is_mixed_alike(self, arrangement: Arrangement) -> bool:
         """Whether its meshes are mixed, and all in the same way."""
         if self._uniform or len(self.bench.kinds) == 1 or (len(arrangement.runs) > 1 and not self.annotated):
             return False
@@ -178,13 +192,22 @@ class Tree:
         return any(len(mix) > 1 for mix in mixes) and (len(mixes) == 1 or self.annotated is not None or self.pins.has_degrees)
 
     def _balanced(self, setting: Setting) -> list[Setting]:
-        """Even shares, those of the devices' best speeds, and those of their speeds at the shards that then result."""
-        bench, found, speeds = self.bench, [setting], self.bench.speeds
+        """Shares by the devices' speeds at the shards that they would get, which are found by trial.
+
+        A lone mesh tries every step of that, from even shares on. A pipeline takes the last, for all micro-batches.
+        """
+        bench, speeds = self.bench, self.bench.speeds
+        if (key := (setting.meshes, setting.labels, setting.savers.sequence_parallel)) in self._shared:
+            return [replace(setting, meshes=self._shared[key])]
+        found, trial = [setting.meshes], setting
+        if len(setting.meshes) > 1:
+            trial = replace(setting, rows=min(setting.rows, 2 * setting.meshes[0].shape[0]), savers=replace(setting.savers, recompute="none"))
         for _ in range(1 + _REBALANCINGS):
             meshes = tuple(balance.with_speeds(mesh, bench.seating, speeds) for mesh in setting.meshes)
-            if (balanced := replace(setting, meshes=meshes)) in found:
+            if meshes in found:
                 break
-            found.append(balanced)
-            speeds = balance.measured_speeds(Pipeline(bench, balanced), speeds)
-        return found
-
+            found.append(meshes)
+            speeds = balance.measured_speeds(Pipeline(bench, replace(trial, meshes=meshes)), speeds)
+        if len(setting.meshes) > 1:
+            self._shared[key] = found[-1]
+        return [replace(setting, meshes=meshes) for meshes in (found[-1:] if len(setting.meshes) > 1 else found)]
