@@ -20,8 +20,8 @@ from whale.costmodel.kernels import chip_of
 from whale.costmodel.runtimes import RUNTIMES, STACKS
 from whale.ir.cluster import Cluster
 
-# Their times are noisy, or their settings or links unknown. They are scored, but teach the fit only about memory.
-UNFITTED_TIMES = ("nanotron", "sailor", "megatron_2024")
+# Their times are noisy, or their settings or links unknown, so they count for a tenth of another source.
+DOUBTFUL_TIMES = ("nanotron", "sailor", "megatron_2024")
 
 _FACTORS = {"product_factor": (1, 0.15), "traffic_factor": (1.1, 0.3), "collective_factor": (1.1, 0.3)}
 _HOST = {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
@@ -37,6 +37,7 @@ TIME = {
         "step_s": (3e-3, 1),
         "gradient_overlap": (0.2, 1),
         "tensor_overlap": (0.3, 1),
+        "attention_factor": (0.8, 0.5),
     },
     "fsdp": _FACTORS | _HOST | {"weight_overlap": (0.7, 0.3)},
     "V100": {"sustained_factor": (1, 0.1)},
@@ -79,7 +80,7 @@ def as_numbers(values: np.ndarray, headroom_bytes: float = 0.0) -> dict:
     }
     chips = {chip: known | found.get(chip, {}) for chip, known in NUMBERS["chips"].items()}
     for key in ("sustained_factor", "attention_factor"):
-        chips["any"][key] = round(float(np.mean([keys[key] for keys in found.values() if key in keys])), 4)
+        chips["any"][key] = round(float(np.mean([found[chip][key] for chip in chips if key in found.get(chip, ())])), 4)
     return {"runtimes": {name: found[name] for name in STACKS}, "chips": chips}
 
 
@@ -96,8 +97,8 @@ def predict(lowered: Sequence[Lowered], numbers: dict) -> np.ndarray:
     found = []
     with using(numbers):
         for one in lowered:
-            meshes, timeline = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
-            found.append((max(events[-1].end_s for events in timeline), max(mesh.memory.peak_bytes for mesh in meshes)))
+            step_s, meshes, _ = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
+            found.append((step_s, max(mesh.memory.peak_bytes for mesh in meshes)))
     return np.reshape(found, (-1, 2))
 
 
@@ -108,7 +109,6 @@ class Linearised:
         self.lowered, self.values = lowered, values
         runs = [one.run for one in lowered]
         self.measured = np.log(np.array([(run.step_time_s, run.peak_bytes) for run in runs], dtype=float))
-        self.measured[[run.source in UNFITTED_TIMES for run in runs], 0] = np.nan
         self.predicted = np.log(predict(lowered, as_numbers(values)))
         self.slopes = np.zeros((len(runs), len(NAMES)))
         for at, (owner, _) in enumerate(NAMES):
@@ -125,7 +125,7 @@ class Linearised:
             rows = np.flatnonzero(taught & ~np.isnan(self.measured[:, column]))
             sources = [self.lowered[row].run.source * (not column) for row in rows]
             counts = Counter(sources)
-            weights = np.array([1 / counts[source] for source in sources])
+            weights = np.array([(0.1 if source in DOUBTFUL_TIMES else 1) / counts[source] for source in sources])
             errors = (self.predicted - self.measured)[rows, column]
             values[free] += solve_linear(
                 errors, self.slopes[rows][:, free], weights, _PULL / _SPREADS[free], values[free], 0.02

@@ -8,6 +8,7 @@ import typer
 
 import whale
 from whale.cli import jobs, planning, training
+from whale.cli.calibrate import calibrate
 from whale.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
@@ -37,6 +38,7 @@ app.command(epilog="Example: whale run digits.py:model --data digits.py:data --c
 app.command(epilog="Example: whale verify digits.py:model --data digits.py:data --cluster local:2 --strategy tp=2")(
     training.verify
 )
+app.command(epilog="Example: whale calibrate -o machine.yaml")(calibrate)
 app.command(epilog="Example: whale serve --port 8000")(serve)
 app.command(epilog="Example: whale submit digits.py:model --data digits.py:data --cluster local:2")(jobs.submit)
 app.add_typer(jobs.app, name="jobs")

@@ -47,11 +47,20 @@ class Topology(NamedTuple):
         return Link(min(wire.bytes_per_s, self.inside.bytes_per_s), wire.start_s + wire.hop_s)
 
 
+def _fit(link: Link, on_gpus: bool) -> dict[str, float]:
+    return NUMBERS["links"].get(link.kind, _ON_CPUS) if on_gpus else _ON_CPUS
+
+
+def efficiency_of(link: Link, on_gpus: bool) -> float:
+    """The part of a link's rate that a large collective gets."""
+    return _fit(link, on_gpus)["efficiency"]
+
+
 def _wire(links: Sequence[tuple[Link, float]], on_gpus: bool, crowd: int) -> Wire:
     """The slowest of some links, each with the part of it that a group gets. `crowd` devices share a PCIe bus."""
     wires = []
     for link, part in links:
-        fit = NUMBERS["links"].get(link.kind, _ON_CPUS) if on_gpus else _ON_CPUS
+        fit = _fit(link, on_gpus)
         rate = link.bytes_per_s * part * fit["efficiency"] / max(1, crowd / 2) ** fit["crowding"]
         wires.append(Wire(rate, link.latency_s * fit["start"], link.latency_s * fit["hop"], fit["chunk_s"]))
     rates, *delays = zip(*wires, strict=True)

@@ -67,6 +67,9 @@ class _Segment:
                 self._fuse(region)
         if graph.fusion == "library":
             self._use_library()
+        for index in ops if graph.fused_loss else ():
+            if "CrossEntropy" in graph.ops[index].type:
+                self._fuse_loss(index)
         self._add_up_gradients()
         for attention in attentions:
             self._attend(attention)
@@ -209,6 +212,19 @@ class _Segment:
                 charge.forward_kernels /= len(siblings)
                 charge.backward_kernels /= len(siblings)
 
+    def _fuse_loss(self, index: int) -> None:
+        """One kernel reads the logits from before their cast to float32, and another turns them into their gradient."""
+        graph = self._graph
+        source = graph.producer.get(self._viewed(graph.ops[index].inputs[0]), index)
+        first = source if source in self._ops and graph.ops[source].type == "Cast" else index
+        for between in range(first - 1, index + 1):  # with the views around the cast
+            if between in self._ops and graph.ops[between].rule.family == "view":
+                self._free(between)
+        self._free(index).forward_kernels = 1
+        charge = self._free(first)
+        charge.forward[0], charge.backward[0], charge.saves = 1.0, 2.0, [0]
+        charge.forward_kernels = charge.backward_kernels = 1
+
     def _viewed(self, tensor: int) -> int:
         graph = self._graph
         while tensor in graph.producer and graph.ops[graph.producer[tensor]].rule.family == "view":
@@ -250,7 +266,7 @@ class _Segment:
                     )
                     charge.forward[position], charge.backward[position] = (0, 0) if is_scores else (1, 3)
                     charge.saves += [position] * (not is_scores and position < len(op.inputs))
-        for index in (attention.scores, *attention.between, attention.mix):
+        for index in (attention.scores, *attention.between):
             self.charges[index].in_attention = True
 
     def _spread_launches(self) -> None:

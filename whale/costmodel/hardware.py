@@ -27,8 +27,13 @@ class Site:
         self.cluster, self.mesh, self.runtime = cluster, mesh, runtime_of(cluster)
         group, runtime = cluster.group_of(mesh.devices[rank]), self.runtime
         self.device, self.on_gpu = group.device, group.device.kind == "gpu"
-        self.sharers = min(devices_used, group.devices) if group.shared_cores else 1
-        self.speed = group.shared_cores / self.sharers if group.shared_cores else 1.0
+        at_work = min(devices_used, group.devices)
+        self.speed = group.shared_cores / at_work if group.shared_cores else 1.0
+        if group.step_factors:
+            alone, together = group.step_factors
+            self.speed /= alone + (together - alone) * min(
+                1, (at_work - 1) / max(1, (group.shared_cores or group.devices) - 1)
+            )
         self.kind = (self.device, self.speed, mesh.shape)
         self.overlaps = self.on_gpu  # a CPU's copies take its own cores
         self.call_s = runtime.call_s if self.on_gpu else CALL_S
@@ -40,8 +45,8 @@ class Site:
         self.reserve_bytes = int(runtime.reserve_bytes * self.on_gpu / self.waste)
         self.product_factor, self.traffic_factor = 1 / self.speed, 1 / self.speed
         if self.on_gpu:
-            self.product_factor = runtime.product_factor * kernels.chip_number(self.device, "sustained_factor")
-            self.traffic_factor = runtime.traffic_factor
+            self.product_factor *= runtime.product_factor * kernels.chip_number(self.device, "sustained_factor")
+            self.traffic_factor *= runtime.traffic_factor
         self.priced: dict[object, tuple[float, float]] = {}  # for those who price tasks here
         self._rates: dict[str, kernels.Rates] = {}
         self._topologies: dict[tuple[int, ...], Topology] = {}

@@ -106,7 +106,7 @@ def features(rates: Rates, product: Product) -> list[float]:
         *(1 / (1 + side / scale) for side, scale in ((min(m, n), 128), (k, 64), (k, 1024), (tiles, 100))),
         rates.tensor_cores,
         rates.tensor_cores and any(round(side) % 8 for side in widths),
-        batch > 1,
+        batch > 1 and not rates.tensor_cores,  # no batch was timed on tensor cores
         convolves,
         role == "input gradient",
         role == "filter gradient",

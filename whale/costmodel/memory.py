@@ -55,6 +55,8 @@ def residuals(program: Program, segment: Segment) -> Residuals:
                 found.remade.setdefault(buffer_of(program, *value) or value, step.op)
         while pending:
             value = pending.pop()
+            if graph.fusion == "library":  # a view of what is dropped keeps nothing
+                value = value if value in dropped else buffer_of(program, *value) or value
             if value not in dropped:
                 if buffer := buffer_of(program, *value):
                     found.kept.setdefault(buffer, step.op)
@@ -67,6 +69,8 @@ def residuals(program: Program, segment: Segment) -> Residuals:
 def _is_dropped(program: Program, step: Instruction) -> bool:
     """A library's selective recomputation runs only the core of attention again, and flash attention has none."""
     graph, savers = program.graph, program.assignment.savers
+    if isinstance(step, Move) and graph.fusion == "library" and step.tensor not in graph.from_weights:
+        return False  # it makes only its own part of a mask
     if isinstance(step, Move) or savers.recompute != "selective":
         return is_dropped(program, step)
     op, charge = graph.ops[step.op], charge_of(program.structure, step.op)
@@ -104,7 +108,11 @@ def working_bytes(program: Program, step: Instruction) -> int:
     charge = charge_of(program.structure, step.op)
     operands = zip(graph.ops[step.op].operands, step.homes, charge.forward, strict=True)
     for tensor, home, passes in operands:
-        if not passes and (graph.fusion != "none" or charge.in_attention) and tensor not in graph.variable_of:
+        if (
+            not passes
+            and (graph.fusion != "none" or graph.fused_loss or charge.in_attention)
+            and tensor not in graph.variable_of
+        ):
             continue  # it never leaves its kernel
         size = program.shard_bytes(tensor, home)
         if tensor not in graph.variable_of:

@@ -25,7 +25,7 @@ STACKS = {
     "tensorflow": Runtime("tensorflow"),
     "xla": Runtime("xla", "compiler"),
     "megatron": Runtime("megatron", "library", weight_bits=16, collective_bits=16),
-    "fsdp": Runtime("fsdp", "library", collective_bits=16),
+    "fsdp": Runtime("fsdp", "library", fused_loss=True, collective_bits=16),
 }
 RUNTIMES = {name: replace(runtime, **NUMBERS["runtimes"].get(name, {})) for name, runtime in STACKS.items()}
 EXECUTED = ("tensorflow", "xla")  # by Whale's own executor
@@ -102,6 +102,8 @@ def _from_content(content: object, where: str) -> Runtime:
 def _value(document: Fields, key: str, like: object) -> object:
     if isinstance(like, str):
         return document.text(key) if key == "name" else document.text(key).lower()
+    if isinstance(like, bool):
+        return document.flag(key, like)
     if key.endswith("_bits"):
         return document.whole(key, most=64)
     given = document.get(key)

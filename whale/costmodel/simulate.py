@@ -46,12 +46,29 @@ class Step:
     half: str | None
 
     @cached_property
-    def order(self) -> list[tuple[Action, tuple[int, ...]]]:
-        """Every action after those that it waits for, with their positions in this list."""
-        if len(self.meshes) == 1:
-            return [(action, ()) for action in self.schedule.actions[0]]
-        positions = {action: position for position, action in enumerate(self.schedule.walk())}
-        return [(action, tuple(positions[at] for at in self.schedule.waits_for(action))) for action in positions]
+    def order(self) -> list[tuple[Action, int, tuple[int, str], tuple[int, ...]]]:
+        """Each action with its mesh, the name of its work, and the positions of the earlier actions that it awaits."""
+        count, final = len(self.schedule.actions), len(self.sizes) - 1
+        positions = {
+            action: at for at, action in enumerate(self.schedule.walk() if count > 1 else self.schedule.actions[0])
+        }
+        found = []
+        for action in positions:
+            kind, stage, number = action
+            name = (
+                kind
+                if kind == "reduce"
+                else f"{'last ' * (kind == 'backward' and number == final)}{kind} {self.sizes[number]}"
+            )
+            waits = tuple(map(positions.__getitem__, self.schedule.waits_for(action))) if count > 1 else ()
+            found.append((action, stage % count, (stage, name), waits))
+        return found
+
+    @cached_property
+    def counts(self) -> Counter[tuple[int, str]]:
+        return Counter(
+            [*(key for _, _, key, _ in self.order), *((stage, "update") for stage in range(len(self.meshes)))]
+        )
 
     @cached_property
     def kept_bytes(self) -> list[dict[int, int]]:
@@ -87,12 +104,13 @@ class _Member:
         self.load, self.site, self._step, self._stage = load, site, step, stage
         self._meshes = dict(enumerate(step.meshes))
         costs = [(upkeep.price(held, site, self._meshes, stage), count) for held, count in load.holdings.items()]
-        self.total = upkeep.Upkeep(*(sum(vars(c)[key] * n for c, n in costs) for key in vars(upkeep.Upkeep())))
+        self.total = upkeep.Upkeep(*map(sum, zip(*([x * n for x in vars(c).values()] for c, n in costs), strict=True)))
         self.updated_bytes = max((cost.updated_bytes for cost, _ in costs), default=0)
         total, reduce_s = self.total, self.total.reduce_s + self.total.bucket_s
         reduced = sum(held.gradient_bytes * count for held, count in load.holdings.items() if held.update)
         last_s = reduce_s * min(1, BUCKET_BYTES / max(reduced, 1))
-        self.work = {"update": _Work(total.update_s, total.exchange_s), "reduce": _Work(site.call_s, reduce_s)}
+        once_s = (site.call_s + site.runtime.step_s * site.on_gpu) * (stage < len(step.schedule.actions))
+        self.work = {"update": _Work(total.update_s + once_s, total.exchange_s), "reduce": _Work(site.call_s, reduce_s)}
         for rows, tasks in load.tasks.items():
             forward, backward = self._passes(tasks)
             again = self._passes(load.replayed[rows])[0]
@@ -123,8 +141,7 @@ class _Member:
 
 def simulate(structure: Structure, assignment: Assignment, cluster: Cluster) -> Simulation:
     program, step = lower(structure, assignment, cluster)
-    by_mesh, timeline = price(step, cluster)
-    step_s = max(events[-1].end_s for events in timeline)
+    step_s, by_mesh, spans = price(step, cluster)
     slowest = min(by_mesh, key=lambda found: found.bubble_s)
     fullest = max((found.memory for found in by_mesh), key=lambda held: held.peak_bytes)
     time_factor, memory_factor = (1 + error for error in confidence.error_of(program, cluster))
@@ -140,7 +157,7 @@ def simulate(structure: Structure, assignment: Assignment, cluster: Cluster) -> 
         step_time_range_s=(step_s / time_factor, step_s * time_factor),
         peak_memory_range_bytes=(round(fullest.peak_bytes / memory_factor), round(fullest.peak_bytes * memory_factor)),
     )
-    return Simulation(program, estimate, tuple(by_mesh * assignment.interleave), tuple(map(tuple, timeline)))
+    return Simulation(program, estimate, tuple(by_mesh * assignment.interleave), _timeline(step, spans))
 
 
 def lower(structure: Structure, assignment: Assignment, cluster: Cluster) -> tuple[Program, Step]:
@@ -164,45 +181,50 @@ def lower(structure: Structure, assignment: Assignment, cluster: Cluster) -> tup
     return program, Step(assignment.meshes, tuple(workloads), tuple(sizes), schedule, structure.graph.half_dtype)
 
 
-def price(step: Step, cluster: Cluster) -> tuple[list[StageEstimate], list[list[Event]]]:
-    """Return each mesh's figures and each stage's events."""
-    count = len(step.schedule.actions)
-    stages = _members(step, cluster)
+class Priced(NamedTuple):
+    step_s: float
+    meshes: list[StageEstimate]
+    spans: list[tuple[float, float]]  # when each action of the step's order starts and ends, and then each update
+
+
+def price(step: Step, cluster: Cluster) -> Priced:
+    count, stages = len(step.schedule.actions), _members(step, cluster)
     # A mesh's devices work in step, so the slowest sets the pace.
-    works = [{name: max((m.work[name] for m in found.values()), key=sum) for name in found[0].work} for found in stages]
-    final, ends = len(step.sizes) - 1, list[float]()
-    free_s, compute_s, communication_s = [0.0] * count, [0.0] * count, [0.0] * count
-    events: list[list[Event]] = [[] for _ in stages]
-
-    def run(stage: int, work: _Work, start_s: float, kind: Any, number: int | None) -> None:
-        mesh = stage % count
-        free_s[mesh] = start_s + work[0] + work[1]
-        compute_s[mesh] += work[0]
-        communication_s[mesh] += work[1]
-        events[stage].append(Event(kind, number, start_s, free_s[mesh]))
-
-    for (kind, stage, number), waits in step.order:
-        name = f"{'last ' * (kind == 'backward' and number == final)}{kind} {step.sizes[number]}"
-        start_s = max([free_s[stage % count], *map(ends.__getitem__, waits)])
-        run(
-            stage, works[stage][kind if kind == "reduce" else name], start_s, kind, None if kind == "reduce" else number
-        )
-        ends.append(free_s[stage % count])
-    free_s[:] = [max(free_s)] * count
-    for stage, found in enumerate(stages):
-        site = found[0].site
-        once_s = (site.call_s + site.runtime.step_s * site.on_gpu) * (stage < count)
-        run(stage, works[stage]["update"].plus(once_s), free_s[stage % count], "update", None)
+    works = {
+        (stage, name): max((member.work[name] for member in found.values()), key=sum)
+        for stage, found in enumerate(stages)
+        for name in found[0].work
+    }
+    seconds = {key: sum(work) for key, work in works.items()}
+    free_s, spans = [0.0] * count, list[tuple[float, float]]()
+    for _, mesh, key, waits in step.order:
+        start_s = free_s[mesh]
+        for position in waits:
+            start_s = max(start_s, spans[position][1])
+        free_s[mesh] = start_s + seconds[key]
+        spans.append((start_s, free_s[mesh]))
+    free_s = [max(free_s)] * count
+    for stage in range(len(stages)):
+        spans.append((free_s[stage % count], free_s[stage % count] + seconds[stage, "update"]))
+        free_s[stage % count] = spans[-1][1]
+    busy = [_Work()] * count
+    for (stage, name), times in step.counts.items():
+        busy[stage % count] = busy[stage % count].plus(*(times * part for part in works[stage, name]))
     figures = []
-    for mesh in range(count):
-        memories = (
-            _memory([found[rank] for found in stages[mesh::count]], kept)
-            for rank, kept in step.kept_bytes[mesh].items()
-        )
-        bubble_s = abs(round(max(free_s) - compute_s[mesh] - communication_s[mesh], 9))
+    for mesh, work in enumerate(busy):
+        ranks = step.kept_bytes[mesh].items()
+        memories = (_memory([found[rank] for found in stages[mesh::count]], kept) for rank, kept in ranks)
         tightest = max(memories, key=lambda held: held.peak_bytes - held.capacity_bytes)
-        figures.append(StageEstimate(compute_s[mesh], communication_s[mesh], bubble_s, tightest))
-    return figures, events
+        figures.append(StageEstimate(*work, abs(round(max(free_s) - sum(work), 9)), tightest))
+    return Priced(max(free_s), figures, spans)
+
+
+def _timeline(step: Step, spans: list[tuple[float, float]]) -> tuple[tuple[Event, ...], ...]:
+    events: list[list[Event]] = [[] for _ in step.meshes]
+    for ((kind, stage, number), *_), span in zip(step.order, spans, strict=False):
+        events[stage].append(Event(kind, None if kind == "reduce" else number, *span))
+    updates = (Event("update", None, *span) for span in spans[len(step.order) :])
+    return tuple((*found, update) for found, update in zip(events, updates, strict=True))
 
 
 def _members(step: Step, cluster: Cluster) -> list[dict[int, _Member]]:

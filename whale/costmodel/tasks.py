@@ -107,14 +107,17 @@ def _traffic(program: Program, move: Move) -> Traffic:
     graph, arriving = program.graph, program.shard_bytes(tensor, target)
     has_gradient, of_weights = tensor in graph.differentiated, tensor in graph.variable_of
     if source.stage == HOST:
-        return Traffic("transfer", arriving, has_gradient=has_gradient)
+        is_needed = tensor in graph.from_data or graph.fusion != "library"  # which keeps its seeds on the device
+        return Traffic("transfer", arriving * is_needed, has_gradient=has_gradient)
     if source.stage != target.stage:
         copies = axes_of(target.layout, REPLICATED, program.meshes[target.stage].shape)
         return Traffic("transfer", arriving, copies, target.stage - source.stage, has_gradient=has_gradient)
     leaving = program.shard_bytes(tensor, source._replace(row_dim=target.row_dim))
     changed = tuple(axis for axis, (a, b) in enumerate(zip(source.layout, target.layout, strict=True)) if a != b)
     if move.is_all_reduce:
-        return Traffic("all_reduce", leaving, changed, has_gradient=has_gradient)
+        # Our graph sums a flattened product whole and then cuts its sequence, where a library scatters the sum.
+        scatters = graph.fusion == "library" and program.assignment.savers.sequence_parallel and has_gradient
+        return Traffic("all_gather" if scatters else "all_reduce", leaving, changed, has_gradient=has_gradient)
     axes = tuple(axis for axis in changed if source.layout[axis] != REPLICATED)
     swaps = axes and all(source.layout[axis].kind == target.layout[axis].kind for axis in axes)
     kind: Kind = "all_to_all" if swaps else "all_gather"

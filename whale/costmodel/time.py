@@ -52,7 +52,7 @@ def _measured(task: Kernels, site: Site) -> tuple[float, float] | None:
         return None
     flops = task.product.flops if task.product else 0.0
     found = site.measured.times(task.type, task.dtype, flops, task.own_bytes, len(task.gradients))
-    return found and (found[0] * site.sharers, found[1] * site.sharers)
+    return found and (found[0] / site.speed, found[1] / site.speed)
 
 
 def _modelled(task: Kernels, site: Site) -> tuple[float, float]:
@@ -106,7 +106,7 @@ def _traffic_time(task: Traffic, site: Site, meshes: Mapping[int, Mesh], stage: 
     """A bridge's gradient is the same traffic the other way."""
     library = site.runtime.fusion == "library"
     if task.kind == "transfer" and task.source is None:
-        seconds = site.launch_s + task.bytes / HOST_LINK_BYTES_PER_S
+        seconds = site.launch_s * bool(task.bytes)  # the input pipeline is taken to copy ahead
     elif task.source is not None:
         # A library sends each replica a slice, and gathers the slices inside the node.
         axes = task.axes * library
@@ -138,7 +138,7 @@ def least_time(structure: Structure, site: Site, index: int) -> Time:
             op.type, dtype, flops, forward, gradients * (index not in structure.row_gradient_ops)
         )
         if least:
-            return Time(least[0] * site.sharers, least[1] * site.sharers)
+            return Time(least[0] / site.speed, least[1] / site.speed)
     if not is_product:
         return Time(site.stream_s(0, forward), site.stream_s(0, backward))
     rates = site.rates(dtype)

@@ -45,11 +45,13 @@ class NodeGroup:
     price_per_hour: float | None = None  # of each node
     # Logical CPU devices of one host take turns on its cores: `device` then describes one core, and this counts them.
     shared_cores: int | None = None
+    # Measured: how much longer a step's kernels take than each alone, on one device and on all of a node's.
+    step_factors: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
 class OpTime:
-    """One op as it was timed on a device of this machine."""
+    """One op as it was timed on a device of this machine. A CPU's time is for one core."""
 
     device: str
     type: str

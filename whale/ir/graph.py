@@ -129,6 +129,7 @@ class Graph:
     outputs: tuple[int, ...] = ()  # the predictions, when metrics or the caller need them
     # For the cost model only: which ops the runtime would run as one kernel.
     fusion: Fusion = "none"
+    fused_loss: bool = False
     flash_attention: bool = False
 
     @cached_property

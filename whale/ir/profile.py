@@ -9,7 +9,6 @@ from typing import Any
 from whale.errors import InputError
 from whale.ir import records
 from whale.ir.graph import Graph, Op, elements, traffic_bytes
-from whale.ir.runtime import Fusion
 
 FORMAT = 1
 
@@ -54,14 +53,12 @@ class Profile:
     def attention(self) -> str:
         return "flash" if self.graph.flash_attention else "standard"
 
-    def with_kernels(self, fusion: Fusion, flash_attention: bool) -> Profile:
-        """The same ops, to be priced as these kernels would run them. Equal calls share one result."""
-        if (fusion, flash_attention) == (self.graph.fusion, self.graph.flash_attention):
-            return self
-        if (fusion, flash_attention) not in self._derived:
-            graph = replace(self.graph, fusion=fusion, flash_attention=flash_attention)
-            self._derived[fusion, flash_attention] = replace(self, graph=graph)
-        return self._derived[fusion, flash_attention]
+    def with_kernels(self, **kernels: Any) -> Profile:
+        """The same ops, to be priced with other values of the graph's `fusion`, `fused_loss` or `flash_attention`."""
+        changes = tuple((name, value) for name, value in kernels.items() if getattr(self.graph, name) != value)
+        if changes and changes not in self._derived:  # equal calls share one result, and so all that is cached on it
+            self._derived[changes] = replace(self, graph=replace(self.graph, **kernels))
+        return self._derived[changes] if changes else self
 
     @cached_property
     def _derived(self) -> dict[object, Any]:

@@ -15,6 +15,7 @@ class Runtime:
 
     name: str
     fusion: Fusion = "none"
+    fused_loss: bool = False  # cross-entropy works on the logits as they are, with no float32 copies
     # Under mixed precision. A float32 weight is cast for each use, and a 16-bit one has a float32 master copy.
     weight_bits: Literal[16, 32] = 32
     collective_bits: Literal[16, 32] = 32  # of weights and gradients on the wire

@@ -19,15 +19,15 @@ _TIME_FOR_EACH_S = 0.03
 _LEAST_CALLS = 3
 
 
-def seconds_for(call: Callable[[], object], budget_s: float = _TIME_FOR_EACH_S) -> float:
-    """The lower quartile of some calls after a first, since other work on the machine only ever adds time."""
+def seconds_for(call: Callable[[], object], budget_s: float = _TIME_FOR_EACH_S, quantile: float = 0.25) -> float:
+    """Time some calls after a first. The quantile is low, since other work on the machine only ever adds time."""
     times: list[float] = []
     while len(times) <= _LEAST_CALLS or sum(times[1:]) < budget_s:
         start = time.perf_counter()
         call()
         tf.test.experimental.sync_devices() if tf.config.list_logical_devices("GPU") else None
         times.append(time.perf_counter() - start)
-    return float(np.quantile(times[1:], 0.25))
+    return float(np.quantile(times[1:], quantile))
 
 
 def distinct_ops(capture: Capture, most_bytes: int) -> list[int]:

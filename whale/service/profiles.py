@@ -17,7 +17,7 @@ from whale.inputs.models import Buildable, Config, StoredProfile, classify
 from whale.ir import records
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
-from whale.service.calibration import measure_ops
+from whale.service.op_timing import measure_ops
 from whale.service.progress import report
 from whale.store import queries
 
@@ -65,7 +65,7 @@ def profile_of(
         return profiled
     if not next(find_attention(found.graph, range(len(found.graph.ops))), None):
         raise InputError(f"{found.name} has no attention for a flash kernel to replace. Leave --attention out.")
-    return replace(profiled, profile=found.with_kernels(found.graph.fusion, attention == "flash"))
+    return replace(profiled, profile=found.with_kernels(flash_attention=attention == "flash"))
 
 
 def _profile_of(

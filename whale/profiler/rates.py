@@ -1,0 +1,89 @@
+"""Measure what a device and a link of this machine reach, and offer small models whose ops stand for most others'."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from whale.profiler.timing import seconds_for
+
+_LONG_ENOUGH_S = 0.02  # to time one call
+_BUDGET_S = 0.3
+
+
+def flops_per_s(device: str, dtype: str) -> float:
+    """Of a square product, which grows until it takes long enough to time."""
+    product, side = tf.function(tf.matmul), 256
+    with tf.device(device):
+        while True:
+            matrix = tf.cast(tf.random.stateless_normal((side, side), (0, 0)), dtype)
+            seconds = seconds_for(partial(product, matrix, matrix), 0)
+            if seconds > _LONG_ENOUGH_S or side >= 8192:
+                return 2 * side**3 / seconds_for(partial(product, matrix, matrix), _BUDGET_S)
+            side *= 2
+
+
+def bytes_per_s(device: str, size_bytes: int) -> float:
+    """Of a sum of two tensors that no cache holds."""
+    with tf.device(device):
+        left, right = tf.ones(size_bytes // 4), tf.ones(size_bytes // 4)
+        return 3 * size_bytes / seconds_for(partial(tf.function(tf.add), left, right), _BUDGET_S)
+
+
+def round_trip_s(first: str, second: str, size_bytes: int) -> float:
+    """How long it takes to add one device's tensor to another's and hand the sum back."""
+
+    def trips(count: int) -> float:
+        @tf.function
+        def run(own: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+            for _ in range(count):
+                with tf.device(first):
+                    total = own + other
+                with tf.device(second):
+                    other = tf.identity(total)
+            with tf.device(second):
+                return other[:1]
+
+        with tf.device(first):
+            own = tf.ones(size_bytes // 4)
+        with tf.device(second):
+            other = tf.ones(size_bytes // 4)
+        return seconds_for(partial(run, own, other), _BUDGET_S)
+
+    return max(1e-7, (trips(9) - trips(1)) / 8)
+
+
+def _compiled(inputs: keras.KerasTensor, features: keras.KerasTensor, classes: int) -> keras.Model:
+    model = keras.Model(inputs, layers.Dense(classes)(features))
+    model.compile(keras.optimizers.Adam(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def attention_model() -> keras.Model:
+    tokens = keras.Input((48,), dtype="int32")
+    x = layers.Embedding(1000, 192)(tokens)
+    for activation in ("gelu", "silu"):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 48)(x, x, use_causal_mask=True))
+        x = layers.LayerNormalization()(x + layers.Dense(192)(layers.Dense(768, activation)(x)))
+    return _compiled(tokens, layers.Dropout(0.1)(x), 1000)
+
+
+def image_model() -> keras.Model:
+    images = x = keras.Input((40, 40, 3))
+    for filters in (24, 48, 96):
+        x = layers.Conv2D(filters, 3, padding="same", activation="relu")(x)
+        x = layers.MaxPool2D()(layers.Conv2D(filters, 1, activation="relu")(x))
+    x = layers.Dense(1536, "tanh")(layers.Dense(1536, "sigmoid")(layers.GlobalAveragePooling2D()(x)))
+    return _compiled(images, x, 2000)
+
+
+REFERENCES = (attention_model, image_model)
+
+
+def batch_for(model: keras.Model, size: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Made-up inputs and labels for a reference model."""
+    inputs = tf.random.stateless_uniform((size, *model.input_shape[1:]), (0, 0), maxval=2)
+    return tf.cast(inputs, model.inputs[0].dtype), tf.zeros((size, *model.output_shape[1:-1]), tf.int32)

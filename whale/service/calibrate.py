@@ -1,0 +1,126 @@
+"""`whale calibrate`: measure this machine's devices, links and ops, and then whole steps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean
+from typing import Any
+
+from whale.costmodel import kernels
+from whale.costmodel.collectives import efficiency_of
+from whale.inputs.local_cluster import local_cluster, local_cpu_cluster
+from whale.ir.cluster import Cluster, Device, Link, NodeGroup
+from whale.service import runs
+from whale.service.calibration import calibrated, machine
+from whale.service.op_timing import device_name, time_model
+from whale.service.parallel import parallelize
+from whale.service.progress import report
+from whale.store import measurements
+
+_BATCH = {"cpu": 32, "gpu": 512}
+_STREAM_BYTES = {"cpu": 2**24, "gpu": 2**28}
+_MOST_CPU_DEVICES = 8  # to run at once, in the step that shows what sharing the cores costs
+_STEP_BUDGET_S = 0.8
+
+
+def calibrate() -> Cluster:
+    """Store what was measured, and return this machine as it was measured."""
+    cluster = local_cluster()
+    if cores := cluster.groups[0].shared_cores:
+        cluster = local_cpu_cluster(str(max(2, min(cores, _MOST_CPU_DEVICES))))
+    runs.start_tensorflow(cluster)
+    from whale.profiler import rates
+    from whale.profiler.batches import spec_of
+
+    for index, group in enumerate(cluster.groups):
+        names = [device_name(cluster, device) for device in cluster.devices_of(index)]
+        report(f"Measuring {group.device.name}")
+        node = replace(group, device=_device(group, names[0]), link=_link(group, names) if names[1:] else group.link)
+        measurements.save_calibration(machine(), node)
+        for build in rates.REFERENCES:
+            for batch_size in (_BATCH[group.device.kind] // 8, _BATCH[group.device.kind]):
+                model = build()
+                time_model(model, spec_of(rates.batch_for(model, batch_size)), cluster, index)
+        if index == 0:  # a plan starts from the first device
+            factors = [_step_factor(cluster, count) for count in dict.fromkeys((1, group.devices))]
+            measurements.save_calibration(machine(), replace(node, step_factors=(factors[0], factors[-1])))
+    return calibrated(local_cluster())
+
+
+def _device(group: NodeGroup, name: str) -> Device:
+    """The peaks at which the cost model's roofline gives what was measured."""
+    from whale.profiler import rates
+
+    device, cores = group.device, group.shared_cores or 1
+
+    def peak(dtype: str) -> float:
+        efficiency = kernels.rates_of(device, dtype).flops_per_s / kernels.peak_flops_per_s(device, dtype)
+        return _rounded(rates.flops_per_s(name, dtype) / cores / efficiency)
+
+    efficiency = kernels.rates_of(device, "float32").bytes_per_s / device.memory_bytes_per_s
+    return replace(
+        device,
+        memory_bytes_per_s=_rounded(rates.bytes_per_s(name, _STREAM_BYTES[device.kind]) / cores / efficiency),
+        float32_flops_per_s=peak("float32"),
+        float16_flops_per_s=peak("float16"),
+        bfloat16_flops_per_s=device.bfloat16_flops_per_s and peak("bfloat16"),
+        source="measured",
+    )
+
+
+def _link(group: NodeGroup, names: list[str]) -> Link:
+    """Between the first and the last device. GPUs copy each way, and CPU devices share the sum."""
+    from whale.profiler import rates
+
+    on_gpus, size = group.device.kind == "gpu", _STREAM_BYTES[group.device.kind]
+    small_s, large_s = (rates.round_trip_s(names[0], names[-1], size_bytes) for size_bytes in (64, size))
+    bytes_per_s = size * (1 + on_gpus) / max(large_s - small_s, large_s / 10) / efficiency_of(group.link, on_gpus)
+    # NCCL's latency is not that of TensorFlow's copies.
+    return replace(
+        group.link,
+        bytes_per_s=_rounded(bytes_per_s),
+        latency_s=group.link.latency_s if on_gpus else _rounded(small_s / 2),
+    )
+
+
+def _step_factor(cluster: Cluster, devices: int) -> float:
+    """How much longer real steps take than their ops would say, with so many devices at work."""
+    from whale.profiler import rates, timing
+
+    report(f"Timing steps on {devices} device{'s' * (devices > 1)}")
+    ratios = []
+    for build in rates.REFERENCES:
+        model = parallelize(build, cluster, strategy=f"dp={devices}")  # type: ignore[arg-type]
+        batch = rates.batch_for(build(), _BATCH[cluster.groups[0].device.kind] * devices)
+        seconds = timing.seconds_for(partial(model.train_on_batch, *batch), _STEP_BUDGET_S, quantile=0.5)
+        ratios.append(seconds / model.plan.estimate.step_time_s)
+    return _rounded(geometric_mean(ratios))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def cluster_file(cluster: Cluster) -> dict[str, Any]:
+    """The content of a cluster file for these nodes."""
+    nodes = []
+    for group in cluster.groups:
+        device = group.device
+        flops = {
+            f"{dtype}_tflops": getattr(device, f"{dtype}_flops_per_s") for dtype in ("float32", "float16", "bfloat16")
+        }
+        nodes.append(
+            {
+                "device": device.name,
+                "devices": group.devices,
+                "count": group.count,
+                **({"cores": group.shared_cores} if group.shared_cores else {}),
+                "memory": f"{device.memory_bytes // 2**20} MiB",
+                "memory_bandwidth": f"{device.memory_bytes_per_s / 1e9:g} GB/s",
+                **{key: _rounded(rate / 1e12) for key, rate in flops.items() if rate},
+                "link": f"{group.link.bytes_per_s / 1e9:g} GB/s",
+                "link_latency": f"{group.link.latency_s * 1e6:g} us",
+            }
+        )
+    return {"format": 1, "name": "calibrated", "nodes": nodes}
