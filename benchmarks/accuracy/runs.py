@@ -1,6 +1,11 @@
 """Each published training run as the arguments of `whale.estimate`. Nothing here is fitted."""
 
 import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -131,6 +136,13 @@ def profile_for(key: str) -> whale.Profile:
         return whale.profile(getattr(networks, model))
     finally:
         keras.config.set_dtype_policy("float32")
+
+
+@contextmanager
+def own_database() -> Iterator[None]:
+    """Keep thousands of plans out of the user's database, and the user's measurements out of the estimates."""
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, WHALE_HOME=home, WHALE_DATABASE_URL=""):
+        yield
 
 
 def estimate(run: Run) -> whale.Plan:

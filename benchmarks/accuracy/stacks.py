@@ -68,12 +68,24 @@ class Lowered:
     cluster: Cluster
 
 
-def as_numbers(values: np.ndarray, headroom_bytes: float = 0.0) -> dict:
+def _constants(values: np.ndarray, headroom_bytes: float = 0.0) -> list[float]:
     """`values` has each constant's logarithm, less its prior's."""
+    pairs = zip(NAMES, _PRIORS * np.exp(values), strict=True)
+    limited = (min(value, 0.95) if "overlap" in key else value for (_, key), value in pairs)
+    return [float(f"{value:.4g}") for value in (*limited, headroom_bytes)]
+
+
+def shipped() -> list[float]:
+    """The constants in the order of NAMES, and then the headroom. A new one has its prior."""
+    known = NUMBERS["runtimes"] | NUMBERS["chips"]
+    pairs = zip([*NAMES, ("megatron", "headroom_bytes")], [*_PRIORS, 0.0], strict=True)
+    return [known.get(owner, {}).get(key, prior) for (owner, key), prior in pairs]
+
+
+def as_numbers(constants: Sequence[float]) -> dict:
     found: dict[str, dict[str, float]] = {}
-    for (owner, key), value in zip(NAMES, _PRIORS * np.exp(values), strict=True):
-        found.setdefault(owner, {})[key] = float(f"{min(value, 0.95 if 'overlap' in key else value):.4g}")
-    found["megatron"]["headroom_bytes"] = float(f"{headroom_bytes:.4g}")
+    for (owner, key), value in zip([*NAMES, ("megatron", "headroom_bytes")], constants, strict=True):
+        found.setdefault(owner, {})[key] = value
     # No FSDP run reports its memory, but PyTorch's allocator is the same, and so is the cost of a call.
     found["fsdp"] |= {
         key: found["megatron"][key] for key in ("reserve_bytes", "fragmentation", "headroom_bytes", "call_s", "step_s")
@@ -109,13 +121,15 @@ class Linearised:
         self.lowered, self.values = lowered, values
         runs = [one.run for one in lowered]
         self.measured = np.log(np.array([(run.step_time_s, run.peak_bytes) for run in runs], dtype=float))
-        self.predicted = np.log(predict(lowered, as_numbers(values)))
+        self.predicted = np.log(predict(lowered, as_numbers(_constants(values))))
         self.slopes = np.zeros((len(runs), len(NAMES)))
         for at, (owner, _) in enumerate(NAMES):
             column = int(_IS_MEMORY[at])
             owned = [owner in (one.run.runtime, chip_of(one.cluster.groups[0].device)) for one in lowered]
             rows = np.flatnonzero(np.array(owned) & (_IS_MEMORY[at] | ~np.isnan(self.measured[:, 0])))
-            moved = predict([lowered[row] for row in rows], as_numbers(values + _STEP * np.eye(len(NAMES))[at]))
+            moved = predict(
+                [lowered[row] for row in rows], as_numbers(_constants(values + _STEP * np.eye(len(NAMES))[at]))
+            )
             self.slopes[rows, at] = (np.log(moved[:, column]) - self.predicted[rows, column]) / _STEP
 
     def solve(self, taught: np.ndarray) -> np.ndarray:
@@ -132,7 +146,7 @@ class Linearised:
             )
         return values
 
-    def numbers(self, taught: np.ndarray) -> dict:
+    def constants(self, taught: np.ndarray) -> list[float]:
         """The constants, with the headroom at which the fewest runs are wrongly said to fit or not to."""
         values = self.solve(taught)
         rows = [at for at, one in enumerate(self.lowered) if taught[at] and one.run.runtime == "megatron"]
@@ -142,19 +156,11 @@ class Linearised:
         trials = np.arange(2, 33) * 2**28
         # Running out of memory is taken as twice as bad as passing over a plan that would fit.
         mistakes = [2 * np.sum(~fitted & (spare >= trial)) + np.sum(fitted & (spare < trial)) for trial in trials]
-        return as_numbers(values, trials[np.argmin(mistakes)])
-
-
-def start_values() -> np.ndarray:
-    """The shipped constants, or the priors of new ones."""
-    shipped = NUMBERS["runtimes"] | NUMBERS["chips"]
-    return np.log(
-        [shipped.get(owner, {}).get(key, prior) / prior for (owner, key), prior in zip(NAMES, _PRIORS, strict=True)]
-    )
+        return _constants(values, trials[np.argmin(mistakes)])
 
 
 def converge(lowered: Sequence[Lowered], rounds: int) -> Linearised:
-    found = Linearised(lowered, start_values())
+    found = Linearised(lowered, np.log(shipped()[:-1] / _PRIORS))
     for _ in range(rounds):
         change = found.solve(np.ones(len(lowered), bool)) - found.values
         found = Linearised(lowered, found.values + np.clip(change, -0.7, 0.7))

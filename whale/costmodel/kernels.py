@@ -132,6 +132,12 @@ def correction(layers: Layers, rates: Rates, product: Product) -> float:
 _LAYERS = as_arrays(NUMBERS["regressor"])
 
 
+def reload_regressor() -> None:
+    """For a fit that has just changed the numbers."""
+    _LAYERS[:] = as_arrays(NUMBERS["regressor"])
+    product_s.cache_clear()
+
+
 @lru_cache(maxsize=1 << 16)
 def product_s(rates: Rates, product: Product) -> float:
     """Without the floor. CPUs have no regressor."""

@@ -44,7 +44,9 @@ class Choices:
         computes, bridges = list(self._op_terms()), list(self._bridge_terms())
         self._step_terms, self._variable_terms = _columns(computes + bridges), _columns(list(self._weight_terms()))
         self._op_splits = np.array(self._split_axes).T
-        self._is_bridge = np.array([isinstance(s, Move) and s.source.stage != HOST for _, _, (_, s) in self._steps.entries])
+        self._is_bridge = np.array(
+            [isinstance(s, Move) and s.source.stage != HOST for _, _, (_, s) in self._steps.entries]
+        )
         self.relaxation = Relaxation(self.sizes, self.offsets)
         self._open = cache(self._open_cells)
 

@@ -46,7 +46,9 @@ def frontier(problem: Problem, pins: Strategy, best: Simulation, deadline: float
     cluster, found = problem.request.cluster, [best]
     for size in (cluster.size >> shift for shift in range(cluster.size.bit_length())):
         tree = problem.tree(pins)
-        found += filter(None, [problem.quickly(tree, deadline, lambda a, most=size: most // 2 < len(a.devices) <= most)])  # type: ignore[misc]
+        found += filter(
+            None, [problem.quickly(tree, deadline, lambda a, most=size: most // 2 < len(a.devices) <= most)]
+        )  # type: ignore[misc]
     goal, points, cheapest = Goal(cluster, Aim("cost")), [], float("inf")
     for simulation in sorted(found, key=lambda other: other.estimate.step_time_s):
         devices = devices_of(simulation)

@@ -140,7 +140,11 @@ class Planner:
         return plan
 
     def _finish(
-        self, simulation: Simulation, notes: Sequence[str], baselines: Mapping[str, Simulation], search: documents.Search
+        self,
+        simulation: Simulation,
+        notes: Sequence[str],
+        baselines: Mapping[str, Simulation],
+        search: documents.Search,
     ) -> Plan:
         request = self._problem.request
         listed = tuple(alternative(name, found, request.cluster) for name, found in baselines.items())

@@ -29,9 +29,13 @@ _MOST_SHIFTS = 4  # of shares, towards devices with room
 
 
 class Settings:
-    def __init__(self, bench: Bench, pins: Strategy, annotated: Annotated | None, offloads: bool, balances: bool) -> None:
+    def __init__(
+        self, bench: Bench, pins: Strategy, annotated: Annotated | None, offloads: bool, balances: bool
+    ) -> None:
         self._bench, self._pins, self.offloads, self._balances = bench, pins, offloads, balances
-        self._fixed = annotated.cuts if annotated else cuts_for_layers(bench.structure, pins.layers) if pins.layers else None
+        self._fixed = (
+            annotated.cuts if annotated else cuts_for_layers(bench.structure, pins.layers) if pins.layers else None
+        )
         self.are_chained = self._fixed is None  # each stage is known to wait for the one before
         self.count = 0
         self._seen: set[Setting] = set()
@@ -41,14 +45,18 @@ class Settings:
         structure = self._bench.structure
         if self._fixed is not None:
             return self._bench.cuts(*self._fixed.tolist())
-        return self._bench.cuts(*(candidate_cuts(structure, stages).tolist() if stages > 1 else (0, len(structure.units))))
+        return self._bench.cuts(
+            *(candidate_cuts(structure, stages).tolist() if stages > 1 else (0, len(structure.units)))
+        )
 
     def most_crossing(self, stages: int) -> int:
         return self.cuts(stages).most_crossing * (self._pins.interleave or 1)
 
     @staticmethod
     def has_replicas(setting: Setting) -> bool:
-        return any(mesh.shape[0] > 1 or (mesh.shape[1] > 1 and BATCH_LABEL in setting.labels) for mesh in setting.meshes)
+        return any(
+            mesh.shape[0] > 1 or (mesh.shape[1] > 1 and BATCH_LABEL in setting.labels) for mesh in setting.meshes
+        )
 
     def branches(self, settings: Sequence[Setting]) -> Iterator[Branch]:
         for setting in settings:
@@ -67,7 +75,9 @@ class Settings:
     def balanced_s(self, pipeline: Pipeline) -> float:
         setting = pipeline.setting
         pass_s, update_s = bounds.even_s(pipeline, self.cuts(pipeline.stages))
-        is_alike = len({(seats[0].engine, seats[0].mesh.shape, seats[0].mesh.shares) for seats in set(pipeline.seats)}) == 1
+        is_alike = (
+            len({(seats[0].engine, seats[0].mesh.shape, seats[0].mesh.shares) for seats in set(pipeline.seats)}) == 1
+        )
         if setting.interleave == 1 and pipeline.last_rows == setting.rows and is_alike:
             pass_s *= bounds.bubble_factor(pipeline.stages, 1, pipeline.count)
         return pass_s + update_s

@@ -169,7 +169,9 @@ class Table:
         for read, entry in self._lowered.bridges:
             if read in cuts.numbers:
                 found[:, cuts.numbers[read]] += self._times[:, entry]
-        found[1] += found[0] * (self.savers.recompute != "none" or self.savers.sequence_parallel)  # in case they are replayed
+        found[1] += found[0] * (
+            self.savers.recompute != "none" or self.savers.sequence_parallel
+        )  # in case they are replayed
         return found
 
     @cached_property

@@ -40,9 +40,7 @@ class _Line(NamedTuple):
 
 
 class Tree:
-    def __init__(
-        self, bench: Bench, pins: Strategy, annotated: Annotated | None, uniform: bool = False
-    ) -> None:
+    def __init__(self, bench: Bench, pins: Strategy, annotated: Annotated | None, uniform: bool = False) -> None:
         """With `uniform`, it holds only the plans that a strategy can name."""
         self.bench, self.pins, self._uniform = bench, pins, uniform
         self.annotated = None if pins.has_degrees else annotated
@@ -131,7 +129,9 @@ class Tree:
         if not self.settings.are_chained or self._interleaves(line) != [1]:
             return busy_s + calls_s + floor.once_s
         even_s = busy_s if floor.is_plain else floor.quickest_s
-        stretched_s = (even_s + 2 * floor.call_s * (batch_size // line.rows)) * bubble_factor(stages, line.rows, batch_size)
+        stretched_s = (even_s + 2 * floor.call_s * (batch_size // line.rows)) * bubble_factor(
+            stages, line.rows, batch_size
+        )
         return max(busy_s + calls_s, stretched_s) + floor.once_s
 
     def _interleaves(self, line: _Line) -> list[int]:

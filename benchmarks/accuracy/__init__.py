@@ -1,0 +1,1 @@
+"""How far the cost model is from real runs, and the fit that makes it so."""

@@ -1,0 +1,117 @@
+"""Score estimates against the published runs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.accuracy.chart import Points
+from benchmarks.accuracy.runs import Run
+from whale.ir.plan import Estimate
+
+TIME_TARGETS = {"megatron_2022": 0.035, "vtrain_single": 0.07} | dict.fromkeys(
+    (
+        "vtrain_multi",
+        "bigscience",
+        "llm_foundry",
+        "megatron_2020",
+        "megatron_2021",
+        "TensorFlow BERT",
+        "TensorFlow CNN",
+    ),
+    0.1,
+)
+TIE = 1e-6  # predictions this close, as a part of each other, are equal
+
+Results = Sequence[tuple[Run, Estimate]]
+
+
+class Score(NamedTuple):
+    what: str
+    count: int
+    value: float
+    target: float | None = None  # the most that it may be
+    bias: float | None = None
+
+    def __str__(self) -> str:
+        bias = "" if self.bias is None else f"{self.bias:+.1%}"
+        verdict = "" if self.target is None else f"{self.target:.1%} {'met' if self.value <= self.target else 'MISSED'}"
+        return f"{self.what:<58}{self.count:>6}{self.value:>8.1%}{bias:>8}  {verdict}"
+
+
+def times(results: Results) -> Points:
+    found = defaultdict(list)
+    for run, estimate in results:
+        if run.step_time_s:
+            found[run.source].append((estimate.step_time_s, run.step_time_s))
+    return found
+
+
+def peaks_gib(results: Results) -> Points:
+    found = defaultdict(list)
+    for run, estimate in results:
+        if run.peak_bytes:
+            found[run.source].append((estimate.peak_memory_bytes / 2**30, run.peak_bytes / 2**30))
+    return found
+
+
+def error(what: str, pairs: Sequence[Sequence[float]], target: float | None = None) -> Score:
+    errors = [predicted / measured - 1 for predicted, measured in pairs]
+    return Score(what, len(errors), fmean(map(abs, errors)), target, fmean(errors))
+
+
+def regrets(results: Results) -> list[float]:
+    """For each vTrain sweep, how much slower than the best the first-ranked plan really is. A tie takes its slowest."""
+    sweeps = defaultdict(list)
+    for run, estimate in results:
+        if run.source.startswith("vtrain"):
+            sweeps[run.row["group"], run.row["variant"]].append((estimate.step_time_s, run.step_time_s))
+    found = []
+    for pairs in sweeps.values():
+        first = min(predicted for predicted, _ in pairs)
+        chosen = max(measured for predicted, measured in pairs if predicted <= first * (1 + TIE))
+        found.append(chosen / min(measured for _, measured in pairs) - 1)
+    return found
+
+
+def scores(results: Results) -> Iterator[Score]:
+    groups = dict(sorted(times(results).items()))
+    for name, family in (("TensorFlow BERT", "bert"), ("TensorFlow CNN", "cnn")):
+        groups[name] = [
+            (estimate.step_time_s, run.step_time_s) for run, estimate in results if run.row["family"] == family
+        ]
+    yield from (error(f"Step time, {name}", pairs, TIME_TARGETS.get(name)) for name, pairs in groups.items() if pairs)
+    if found := regrets(results):
+        yield Score("Regret over the vTrain sweeps", len(found), fmean(found), 0.03)
+    if peaks := peaks_gib(results):
+        yield error("Peak memory", [pair for pairs in peaks.values() for pair in pairs], 0.08)
+        yield from (error(f"Peak memory, {source}", pairs) for source, pairs in sorted(peaks.items()))
+    wrong = [(run, estimate.fits != run.fitted) for run, estimate in results]
+    yield Score("Wrong about fitting or running out", len(wrong), fmean(is_wrong for _, is_wrong in wrong), 0.03)
+    for source in sorted({run.source for run, is_wrong in wrong if is_wrong}):
+        own = [is_wrong for run, is_wrong in wrong if run.source == source]
+        yield Score(f"Wrong about fitting or running out, {source}", len(own), fmean(own))
+    if ran_out := [is_wrong for run, is_wrong in wrong if not run.fitted]:
+        yield Score('"Fits" for a run that ran out', len(ran_out), fmean(ran_out), 0.02)
+    yield from _ranges(results)
+
+
+def _ranges(results: Results) -> Iterator[Score]:
+    """How often the error range holds, and for each runtime the error that nine runs in ten stay within."""
+    for what, real, predicted, ends in (
+        ("step time", "step_time_s", "step_time_s", "step_time_range_s"),
+        ("peak memory", "peak_bytes", "peak_memory_bytes", "peak_memory_range_bytes"),
+    ):
+        known = [(run, getattr(run, real), estimate) for run, estimate in results if getattr(run, real)]
+        if known:
+            inside = [getattr(found, ends)[0] <= value <= getattr(found, ends)[1] for _, value, found in known]
+            yield Score(f"Inside the error range, {what}", len(inside), fmean(inside))
+        for runtime in sorted({run.runtime for run, _, _ in known}):
+            ratios = [getattr(found, predicted) / value for run, value, found in known if run.runtime == runtime]
+            yield Score(
+                f"Ninth decile of the error, {what}, {runtime}",
+                len(ratios),
+                np.expm1(np.quantile(np.abs(np.log(ratios)), 0.9)),
+            )
