@@ -51,7 +51,7 @@ def fit_stacks(lowered: list[stacks.Lowered], rounds: int = 3) -> None:
     linear = stacks.converge(lowered, rounds)
     models = np.array([one.run.model for one in lowered])
     held_out = {model: linear.constants(models != model) for model in sorted(set(models))}
-    HELD_OUT.write_text(_as_text({"names": [*map(".".join, stacks.NAMES), "headroom_bytes"], "without": held_out}))
+    HELD_OUT.write_text(_as_text({"names": [*map(".".join, stacks.NAMES), "megatron.headroom"], "without": held_out}))
     fitted.NUMBERS.update(stacks.as_numbers(linear.constants(np.ones(len(lowered), bool))))
     fitted.PATH.write_text(_as_text(fitted.NUMBERS))
 

@@ -16,7 +16,7 @@ from benchmarks.accuracy.tables import Row, entry_of, read_rows
 PRECISIONS = {"fp16": "mixed_float16", "half": "mixed_float16", "bf16": "mixed_bfloat16"}
 NETWORKS = {"alexnet": "alexnet", "vgg16": "vgg16", "resnet50-v1.5": "resnet50"}
 # A node's network, where a run names it and it is not the catalogue's. Omni-Path and the DGX-2H's are assumed.
-NODE_NETWORKS = {"800Gbps_per_node": "800 Gbit/s", "omni-path": "4x100 Gbit/s", "dgx-2h": "8x100 Gbit/s"}
+NODE_NETWORKS = {"800Gbps_per_node": "800 Gbit/s", "omni-path": "100 Gbit/s", "dgx-2h": "8x100 Gbit/s"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class Run:
             heads_of = {"num_attention_heads": heads, "num_key_value_heads": int(row["kv_heads"])}
             return {"model_type": "llama", **sizes, **heads_of, **shared}
         sizes = {"n_layer": layers, "n_embd": hidden, "n_head": heads, "n_inner": ffn, "n_positions": length}
-        dropout = 0.0 if row["model"].startswith("mpt") else 0.1  # each model's default
+        dropout = 0.0 if row["model"].startswith(("mpt", "OPT")) else 0.1  # of attention, by each model's default
         return {
             "model_type": "gpt2",
             **sizes,

@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.accuracy.fitting import solve_linear
 from benchmarks.accuracy.runs import Run
+from benchmarks.accuracy.scores import TIME_TARGETS
 from whale.costmodel import simulate
 from whale.costmodel.fitted import NUMBERS
 from whale.costmodel.kernels import chip_of
@@ -50,6 +51,7 @@ MEMORY = {
         "bfloat16_gradient_copies": (1.5, 0.5),
         "reserve_bytes": (2**29, 1),
         "fragmentation": (0.05, 1),
+        "gather_retention": (0.2, 1),
     }
 }
 NAMES = [(owner, key) for table in (TIME, MEMORY) for owner, keys in table.items() for key in keys]
@@ -68,28 +70,25 @@ class Lowered:
     cluster: Cluster
 
 
-def _constants(values: np.ndarray, headroom_bytes: float = 0.0) -> list[float]:
+def _constants(values: np.ndarray, headroom: float = 0.0) -> list[float]:
     """`values` has each constant's logarithm, less its prior's."""
     pairs = zip(NAMES, _PRIORS * np.exp(values), strict=True)
     limited = (min(value, 0.95) if "overlap" in key else value for (_, key), value in pairs)
-    return [float(f"{value:.4g}") for value in (*limited, headroom_bytes)]
+    return [float(f"{value:.4g}") for value in (*limited, headroom)]
 
 
 def shipped() -> list[float]:
     """The constants in the order of NAMES, and then the headroom. A new one has its prior."""
     known = NUMBERS["runtimes"] | NUMBERS["chips"]
-    pairs = zip([*NAMES, ("megatron", "headroom_bytes")], [*_PRIORS, 0.0], strict=True)
+    pairs = zip([*NAMES, ("megatron", "headroom")], [*_PRIORS, 0.0], strict=True)
     return [known.get(owner, {}).get(key, prior) for (owner, key), prior in pairs]
 
 
 def as_numbers(constants: Sequence[float]) -> dict:
     found: dict[str, dict[str, float]] = {}
-    for (owner, key), value in zip([*NAMES, ("megatron", "headroom_bytes")], constants, strict=True):
+    for (owner, key), value in zip([*NAMES, ("megatron", "headroom")], constants, strict=True):
         found.setdefault(owner, {})[key] = value
-    # No FSDP run reports its memory, but PyTorch's allocator is the same, and so is the cost of a call.
-    found["fsdp"] |= {
-        key: found["megatron"][key] for key in ("reserve_bytes", "fragmentation", "headroom_bytes", "call_s", "step_s")
-    }
+    found["fsdp"] |= {key: found["megatron"][key] for key in ("call_s", "step_s")}  # both are PyTorch
     chips = {chip: known | found.get(chip, {}) for chip, known in NUMBERS["chips"].items()}
     for key in ("sustained_factor", "attention_factor"):
         chips["any"][key] = round(float(np.mean([found[chip][key] for chip in chips if key in found.get(chip, ())])), 4)
@@ -102,6 +101,11 @@ def using(numbers: dict) -> Iterator[None]:
     runtimes = {name: replace(stack, **numbers["runtimes"][name]) for name, stack in STACKS.items()}
     with mock.patch.dict(NUMBERS, numbers), mock.patch.dict(RUNTIMES, runtimes):
         yield
+
+
+def _weight(source: str) -> float:
+    """A source counts for more the closer it is to be matched."""
+    return 0.1 if source in DOUBTFUL_TIMES else 0.1 / TIME_TARGETS.get(source, 0.1)
 
 
 def predict(lowered: Sequence[Lowered], numbers: dict) -> np.ndarray:
@@ -133,13 +137,13 @@ class Linearised:
             self.slopes[rows, at] = (np.log(moved[:, column]) - self.predicted[rows, column]) / _STEP
 
     def solve(self, taught: np.ndarray) -> np.ndarray:
-        """The best constants for the `taught` runs. Every source counts alike for time, and every run for memory."""
+        """The best constants for the `taught` runs. For time a source's runs share its weight, and for memory all count alike."""
         values = self.values.copy()
         for column, free in enumerate((~_IS_MEMORY, _IS_MEMORY)):
             rows = np.flatnonzero(taught & ~np.isnan(self.measured[:, column]))
             sources = [self.lowered[row].run.source * (not column) for row in rows]
             counts = Counter(sources)
-            weights = np.array([(0.1 if source in DOUBTFUL_TIMES else 1) / counts[source] for source in sources])
+            weights = np.array([_weight(source) / counts[source] for source in sources])
             errors = (self.predicted - self.measured)[rows, column]
             values[free] += solve_linear(
                 errors, self.slopes[rows][:, free], weights, _PULL / _SPREADS[free], values[free], 0.02
@@ -151,9 +155,9 @@ class Linearised:
         values = self.solve(taught)
         rows = [at for at, one in enumerate(self.lowered) if taught[at] and one.run.runtime == "megatron"]
         peaks = np.exp(self.predicted[rows, 1] + self.slopes[rows][:, _IS_MEMORY] @ (values - self.values)[_IS_MEMORY])
-        spare = np.array([self.lowered[row].cluster.groups[0].device.memory_bytes for row in rows]) - peaks
+        spare = 1 - peaks / [self.lowered[row].cluster.groups[0].device.memory_bytes for row in rows]
         fitted = np.array([self.lowered[row].run.fitted for row in rows])
-        trials = np.arange(2, 33) * 2**28
+        trials = np.arange(1, 21) / 100
         # Running out of memory is taken as twice as bad as passing over a plan that would fit.
         mistakes = [2 * np.sum(~fitted & (spare >= trial)) + np.sum(fitted & (spare < trial)) for trial in trials]
         return _constants(values, trials[np.argmin(mistakes)])

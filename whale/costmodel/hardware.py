@@ -40,7 +40,7 @@ class Site:
         self.launch_s = runtime.launch_s if self.on_gpu else CPU_LAUNCH_S / min(self.speed, 1)
         # The allocator's waste is charged to the capacity, so that the planner can add up plain tensors.
         self.waste = 1 + runtime.fragmentation * self.on_gpu
-        self.usable_bytes = max(0, round(self.device.memory_bytes - runtime.headroom_bytes * self.on_gpu))
+        self.usable_bytes = round(self.device.memory_bytes * (1 - runtime.headroom * self.on_gpu))
         self.capacity_bytes = int(self.usable_bytes / self.waste)
         self.reserve_bytes = int(runtime.reserve_bytes * self.on_gpu / self.waste)
         self.product_factor, self.traffic_factor = 1 / self.speed, 1 / self.speed

@@ -24,6 +24,7 @@ Layers = list[tuple[np.ndarray, np.ndarray]]
 CPU_EFFICIENCY = 0.8  # assumed, for products and for traffic
 LEAST_CORRECTION = {"matrix": 0.95, "convolution": 0.4}  # Winograd's convolutions need fewer FLOPs than we count
 _MOST_CORRECTION = 12.0
+_UNALIGNED_SLOWDOWN = 4.0  # assumed: the 16-bit rate without tensor cores
 _TILE = 128  # of the output, along each side
 _TENSOR_CORES_FLOPS_PER_S = 45e12  # no chip reaches this in 16 bits without them
 
@@ -142,4 +143,14 @@ def reload_regressor() -> None:
 def product_s(rates: Rates, product: Product) -> float:
     """Without the floor. CPUs have no regressor."""
     seconds = roofline_s(rates, product.flops, product.bytes)
-    return seconds * correction(_LAYERS, rates, product) if rates.floor_s and seconds else seconds
+    if not (rates.floor_s and seconds):
+        return seconds
+    seconds *= correction(_LAYERS, rates, product)
+    return max(seconds, product.flops / rates.flops_per_s * _UNALIGNED_SLOWDOWN) if _is_unaligned(rates, product) else seconds
+
+
+def _is_unaligned(rates: Rates, product: Product) -> bool:
+    """Tensor cores load rows of whole 16 bytes. Hardly any timing has other rows, so the regressor cannot know."""
+    batch, m, n, k, size, role, *_ = product
+    item_bytes = round(size / (batch * (m * n + n * k + m * k)))
+    return rates.tensor_cores and role == "matrix" and any(round(side) * item_bytes % 16 for side in (n, k))

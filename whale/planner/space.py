@@ -93,9 +93,7 @@ def micro_batch_sizes(share: int) -> list[int]:
 class Space:
     """A mesh's inner axis takes neighbours, then its outer axis, then the stages: so heavier traffic stays nearer."""
 
-    def __init__(
-        self, structure: Structure, cluster: Cluster, kinds: Sequence[tuple[int, ...]], pins: Strategy
-    ) -> None:
+    def __init__(self, structure: Structure, cluster: Cluster, kinds: Sequence[tuple[int, ...]], pins: Strategy) -> None:
         """`kinds` lists the devices of each kind, the fastest kind first."""
         self._cluster, self._kinds, self._pins = cluster, kinds, pins
         self._batch_size, self._widest = structure.graph.batch_size, widest_split(structure)
@@ -126,7 +124,7 @@ class Space:
         return [self._pins.pp] if self._pins.pp else sorted(counts)
 
     def _widths(self, size: int, stages: int) -> list[int]:
-        widths = set(range(1, size + 1)) if size <= _FEW_DEVICES else divisors(self._node, size)
+        widths = set(range(1, size + 1)) if size <= _FEW_DEVICES // 2 else divisors(self._node, size)
         # Sharded layers exchange activations all the time, so their axis spans a few nodes at most. One wide layer
         # may still be split over all devices.
         near = {width for width in widths if width <= 4 * max(self._node, 4) or stages == 1}

@@ -60,7 +60,8 @@ def _bert(spec: Architecture, inputs: dict[str, Any]) -> Any:
 
     embedding = _token_embedding(spec)
     tokens = embedding(inputs["token_ids"])
-    segment_ids = inputs["segment_ids"] if "segment_ids" in inputs else keras.ops.zeros_like(inputs["token_ids"])
+    # Without ids, one lookup serves a whole sample: a sparse gradient keeps a row for each lookup until the step ends.
+    segment_ids = inputs["segment_ids"] if "segment_ids" in inputs else keras.ops.zeros_like(inputs["token_ids"][:, :1])
     segments = keras.layers.Embedding(
         spec.segments, spec.hidden, embeddings_initializer=_initializer(spec), name="segment_embedding"
     )(segment_ids)
