@@ -1,6 +1,11 @@
 """Each published training run as the arguments of `whale.estimate`. Nothing here is fitted."""
 
 import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +16,7 @@ from benchmarks.accuracy.tables import Row, entry_of, read_rows
 PRECISIONS = {"fp16": "mixed_float16", "half": "mixed_float16", "bf16": "mixed_bfloat16"}
 NETWORKS = {"alexnet": "alexnet", "vgg16": "vgg16", "resnet50-v1.5": "resnet50"}
 # A node's network, where a run names it and it is not the catalogue's. Omni-Path and the DGX-2H's are assumed.
-NODE_NETWORKS = {"800Gbps_per_node": "800 Gbit/s", "omni-path": "4x100 Gbit/s", "dgx-2h": "8x100 Gbit/s"}
+NODE_NETWORKS = {"800Gbps_per_node": "800 Gbit/s", "omni-path": "100 Gbit/s", "dgx-2h": "8x100 Gbit/s"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +69,7 @@ class Run:
             heads_of = {"num_attention_heads": heads, "num_key_value_heads": int(row["kv_heads"])}
             return {"model_type": "llama", **sizes, **heads_of, **shared}
         sizes = {"n_layer": layers, "n_embd": hidden, "n_head": heads, "n_inner": ffn, "n_positions": length}
-        dropout = 0.0 if row["model"].startswith("mpt") else 0.1  # each model's default
+        dropout = 0.0 if row["model"].startswith(("mpt", "OPT")) else 0.1  # of attention, by each model's default
         return {
             "model_type": "gpt2",
             **sizes,
@@ -131,6 +136,13 @@ def profile_for(key: str) -> whale.Profile:
         return whale.profile(getattr(networks, model))
     finally:
         keras.config.set_dtype_policy("float32")
+
+
+@contextmanager
+def own_database() -> Iterator[None]:
+    """Keep thousands of plans out of the user's database, and the user's measurements out of the estimates."""
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, WHALE_HOME=home, WHALE_DATABASE_URL=""):
+        yield
 
 
 def estimate(run: Run) -> whale.Plan:

@@ -14,14 +14,15 @@ import numpy as np
 
 from benchmarks.accuracy.fitting import solve_linear
 from benchmarks.accuracy.runs import Run
+from benchmarks.accuracy.scores import TIME_TARGETS
 from whale.costmodel import simulate
 from whale.costmodel.fitted import NUMBERS
 from whale.costmodel.kernels import chip_of
 from whale.costmodel.runtimes import RUNTIMES, STACKS
 from whale.ir.cluster import Cluster
 
-# Their times are noisy, or their settings or links unknown. They are scored, but teach the fit only about memory.
-UNFITTED_TIMES = ("nanotron", "sailor", "megatron_2024")
+# Their times are noisy, or their settings or links unknown, so they count for a tenth of another source.
+DOUBTFUL_TIMES = ("nanotron", "sailor", "megatron_2024")
 
 _FACTORS = {"product_factor": (1, 0.15), "traffic_factor": (1.1, 0.3), "collective_factor": (1.1, 0.3)}
 _HOST = {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
@@ -37,6 +38,7 @@ TIME = {
         "step_s": (3e-3, 1),
         "gradient_overlap": (0.2, 1),
         "tensor_overlap": (0.3, 1),
+        "attention_factor": (0.8, 0.5),
     },
     "fsdp": _FACTORS | _HOST | {"weight_overlap": (0.7, 0.3)},
     "V100": {"sustained_factor": (1, 0.1)},
@@ -49,6 +51,7 @@ MEMORY = {
         "bfloat16_gradient_copies": (1.5, 0.5),
         "reserve_bytes": (2**29, 1),
         "fragmentation": (0.05, 1),
+        "gather_retention": (0.2, 1),
     }
 }
 NAMES = [(owner, key) for table in (TIME, MEMORY) for owner, keys in table.items() for key in keys]
@@ -67,19 +70,28 @@ class Lowered:
     cluster: Cluster
 
 
-def as_numbers(values: np.ndarray, headroom_bytes: float = 0.0) -> dict:
+def _constants(values: np.ndarray, headroom: float = 0.0) -> list[float]:
     """`values` has each constant's logarithm, less its prior's."""
+    pairs = zip(NAMES, _PRIORS * np.exp(values), strict=True)
+    limited = (min(value, 0.95) if "overlap" in key else value for (_, key), value in pairs)
+    return [float(f"{value:.4g}") for value in (*limited, headroom)]
+
+
+def shipped() -> list[float]:
+    """The constants in the order of NAMES, and then the headroom. A new one has its prior."""
+    known = NUMBERS["runtimes"] | NUMBERS["chips"]
+    pairs = zip([*NAMES, ("megatron", "headroom")], [*_PRIORS, 0.0], strict=True)
+    return [known.get(owner, {}).get(key, prior) for (owner, key), prior in pairs]
+
+
+def as_numbers(constants: Sequence[float]) -> dict:
     found: dict[str, dict[str, float]] = {}
-    for (owner, key), value in zip(NAMES, _PRIORS * np.exp(values), strict=True):
-        found.setdefault(owner, {})[key] = float(f"{min(value, 0.95 if 'overlap' in key else value):.4g}")
-    found["megatron"]["headroom_bytes"] = float(f"{headroom_bytes:.4g}")
-    # No FSDP run reports its memory, but PyTorch's allocator is the same, and so is the cost of a call.
-    found["fsdp"] |= {
-        key: found["megatron"][key] for key in ("reserve_bytes", "fragmentation", "headroom_bytes", "call_s", "step_s")
-    }
+    for (owner, key), value in zip([*NAMES, ("megatron", "headroom")], constants, strict=True):
+        found.setdefault(owner, {})[key] = value
+    found["fsdp"] |= {key: found["megatron"][key] for key in ("call_s", "step_s")}  # both are PyTorch
     chips = {chip: known | found.get(chip, {}) for chip, known in NUMBERS["chips"].items()}
     for key in ("sustained_factor", "attention_factor"):
-        chips["any"][key] = round(float(np.mean([keys[key] for keys in found.values() if key in keys])), 4)
+        chips["any"][key] = round(float(np.mean([found[chip][key] for chip in chips if key in found.get(chip, ())])), 4)
     return {"runtimes": {name: found[name] for name in STACKS}, "chips": chips}
 
 
@@ -91,13 +103,18 @@ def using(numbers: dict) -> Iterator[None]:
         yield
 
 
+def _weight(source: str) -> float:
+    """A source counts for more the closer it is to be matched."""
+    return 0.1 if source in DOUBTFUL_TIMES else 0.1 / TIME_TARGETS.get(source, 0.1)
+
+
 def predict(lowered: Sequence[Lowered], numbers: dict) -> np.ndarray:
     """Each run's step time and peak memory."""
     found = []
     with using(numbers):
         for one in lowered:
-            meshes, timeline = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
-            found.append((max(events[-1].end_s for events in timeline), max(mesh.memory.peak_bytes for mesh in meshes)))
+            step_s, meshes, _ = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
+            found.append((step_s, max(mesh.memory.peak_bytes for mesh in meshes)))
     return np.reshape(found, (-1, 2))
 
 
@@ -108,53 +125,46 @@ class Linearised:
         self.lowered, self.values = lowered, values
         runs = [one.run for one in lowered]
         self.measured = np.log(np.array([(run.step_time_s, run.peak_bytes) for run in runs], dtype=float))
-        self.measured[[run.source in UNFITTED_TIMES for run in runs], 0] = np.nan
-        self.predicted = np.log(predict(lowered, as_numbers(values)))
+        self.predicted = np.log(predict(lowered, as_numbers(_constants(values))))
         self.slopes = np.zeros((len(runs), len(NAMES)))
         for at, (owner, _) in enumerate(NAMES):
             column = int(_IS_MEMORY[at])
             owned = [owner in (one.run.runtime, chip_of(one.cluster.groups[0].device)) for one in lowered]
             rows = np.flatnonzero(np.array(owned) & (_IS_MEMORY[at] | ~np.isnan(self.measured[:, 0])))
-            moved = predict([lowered[row] for row in rows], as_numbers(values + _STEP * np.eye(len(NAMES))[at]))
+            moved = predict(
+                [lowered[row] for row in rows], as_numbers(_constants(values + _STEP * np.eye(len(NAMES))[at]))
+            )
             self.slopes[rows, at] = (np.log(moved[:, column]) - self.predicted[rows, column]) / _STEP
 
     def solve(self, taught: np.ndarray) -> np.ndarray:
-        """The best constants for the `taught` runs. Every source counts alike for time, and every run for memory."""
+        """The best constants for the `taught` runs. For time a source's runs share its weight, and for memory all count alike."""
         values = self.values.copy()
         for column, free in enumerate((~_IS_MEMORY, _IS_MEMORY)):
             rows = np.flatnonzero(taught & ~np.isnan(self.measured[:, column]))
             sources = [self.lowered[row].run.source * (not column) for row in rows]
             counts = Counter(sources)
-            weights = np.array([1 / counts[source] for source in sources])
+            weights = np.array([_weight(source) / counts[source] for source in sources])
             errors = (self.predicted - self.measured)[rows, column]
             values[free] += solve_linear(
                 errors, self.slopes[rows][:, free], weights, _PULL / _SPREADS[free], values[free], 0.02
             )
         return values
 
-    def numbers(self, taught: np.ndarray) -> dict:
+    def constants(self, taught: np.ndarray) -> list[float]:
         """The constants, with the headroom at which the fewest runs are wrongly said to fit or not to."""
         values = self.solve(taught)
         rows = [at for at, one in enumerate(self.lowered) if taught[at] and one.run.runtime == "megatron"]
         peaks = np.exp(self.predicted[rows, 1] + self.slopes[rows][:, _IS_MEMORY] @ (values - self.values)[_IS_MEMORY])
-        spare = np.array([self.lowered[row].cluster.groups[0].device.memory_bytes for row in rows]) - peaks
+        spare = 1 - peaks / [self.lowered[row].cluster.groups[0].device.memory_bytes for row in rows]
         fitted = np.array([self.lowered[row].run.fitted for row in rows])
-        trials = np.arange(2, 33) * 2**28
+        trials = np.arange(1, 21) / 100
         # Running out of memory is taken as twice as bad as passing over a plan that would fit.
         mistakes = [2 * np.sum(~fitted & (spare >= trial)) + np.sum(fitted & (spare < trial)) for trial in trials]
-        return as_numbers(values, trials[np.argmin(mistakes)])
-
-
-def start_values() -> np.ndarray:
-    """The shipped constants, or the priors of new ones."""
-    shipped = NUMBERS["runtimes"] | NUMBERS["chips"]
-    return np.log(
-        [shipped.get(owner, {}).get(key, prior) / prior for (owner, key), prior in zip(NAMES, _PRIORS, strict=True)]
-    )
+        return _constants(values, trials[np.argmin(mistakes)])
 
 
 def converge(lowered: Sequence[Lowered], rounds: int) -> Linearised:
-    found = Linearised(lowered, start_values())
+    found = Linearised(lowered, np.log(shipped()[:-1] / _PRIORS))
     for _ in range(rounds):
         change = found.solve(np.ones(len(lowered), bool)) - found.values
         found = Linearised(lowered, found.values + np.clip(change, -0.7, 0.7))

@@ -14,6 +14,8 @@ from whale.ir.instructions import Home
 from whale.ir.layout import REPLICATED, Mesh, axes_of, largest_shard
 from whale.ir.program import Program
 
+UPDATE_COPIES = 3  # temporaries of the optimizer, in multiples of its largest variable
+
 Axes = tuple[int, ...]
 
 
@@ -49,7 +51,7 @@ class Upkeep:
     weight_bytes: int = 0
     gradient_bytes: int = 0
     optimizer_bytes: int = 0
-    updated_bytes: int = 0  # of the shard that the optimizer makes temporaries for
+    updated_bytes: int = 0  # the update's temporaries take UPDATE_COPIES times this
     accumulate_s: float = 0.0  # in each micro-batch's backward pass
     scatter_s: float = 0.0  # likewise
     reduce_s: float = 0.0  # once a step, apart from its share of a bucket
@@ -131,7 +133,9 @@ def price(held: Holding, site: Site, meshes: Mapping[int, Mesh], stage: int) -> 
     elif not held.offloaded[2] and (not held.owner or runtime.fusion == "library"):  # a library updates every copy
         cost.update_s = _update_s(held, held.update, site)
         cost.optimizer_bytes = held.update.state_bytes + held.update_bytes * has_master
-        cost.updated_bytes = held.update_bytes * (runtime.fusion != "library")
+        # Accumulated gradients are read as a copy, and ZeRO gathers the new weight beside the old.
+        copies = held.update_bytes * held.accumulates + held.weight_bytes * bool(held.gather_axes)
+        cost.updated_bytes = (held.update_bytes + copies // UPDATE_COPIES) * (runtime.fusion != "library")
     cost.exchange_s += weights_s(site, held.weight_bytes, held.gather_axes, half, False)
     if held.rows is None:
         _add_dense_gradient(cost, held, site)

@@ -15,6 +15,7 @@ class Runtime:
 
     name: str
     fusion: Fusion = "none"
+    fused_loss: bool = False  # cross-entropy works on the logits as they are, with no float32 copies
     # Under mixed precision. A float32 weight is cast for each use, and a 16-bit one has a float32 master copy.
     weight_bits: Literal[16, 32] = 32
     collective_bits: Literal[16, 32] = 32  # of weights and gradients on the wire
@@ -37,11 +38,13 @@ class Runtime:
     tensor_overlap: float = 0.0  # of tensor parallelism's collectives in the backward pass
 
     reserve_bytes: float = 2.0**30  # workspaces, and whatever else the stack counts beside its tensors
-    headroom_bytes: float = 0.0  # of a device's memory that the stack cannot use
+    headroom: float = 0.0  # the part of a device's memory that a plan must leave free
     fragmentation: float = 0.0  # what its allocator holds beyond the live tensors, as a part of them
+    gather_retention: float = 0.0  # the part of a pass's gathered sequences that its allocator has not yet reused
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            least, most = (0.01, 100) if "factor" in field.name else (0, 1 if "overlap" in field.name else 1e12)
+            least, most = (0.01, 100) if "factor" in field.name else (0, 1e12)
+            most = 1 if "overlap" in field.name else 0.9 if field.name == "headroom" else most
             if field.type == "float" and not least <= getattr(self, field.name) <= most:
                 raise ValueError(f"{field.name} must be from {least} to {most:g}")
