@@ -7,6 +7,18 @@ class WhaleError(Exception):
     exit_status = 1
 
 
+class PeerError(WhaleError):
+    """Another host of the job failed first."""
+
+
+class StoppedError(WhaleError):
+    """The job was asked to stop, and has written its checkpoint."""
+
+
+class UnsavedConfigError(WhaleError):
+    """Keras could not save a model's config, so only its weights were saved."""
+
+
 class InputError(WhaleError, ValueError):
     """The model, data, cluster, strategy or plan cannot be used as given."""
 
@@ -25,3 +37,8 @@ class NoFitError(WhaleError):
     def __init__(self, message: str, shortfall_bytes: int = 0) -> None:
         super().__init__(message)
         self.shortfall_bytes = shortfall_bytes
+
+
+def with_status(exit_status: int) -> type[WhaleError]:
+    """The kind of an error that another process reported."""
+    return {InputError.exit_status: InputError, NoFitError.exit_status: NoFitError}.get(exit_status, WhaleError)

@@ -37,6 +37,9 @@ app.command(epilog="Example: whale run digits.py:model --data digits.py:data --c
 app.command(epilog="Example: whale verify digits.py:model --data digits.py:data --cluster local:2 --strategy tp=2")(
     training.verify
 )
+app.command(epilog="Example: whale export digits.py:model --checkpoint-dir checkpoints --save digits.keras")(
+    training.export
+)
 app.command(epilog="Example: whale serve --port 8000")(serve)
 app.command(epilog="Example: whale submit digits.py:model --data digits.py:data --cluster local:2")(jobs.submit)
 app.add_typer(jobs.app, name="jobs")

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import whale
+from whale.api.trace import chrome_trace
 from whale.cli import options, training_views
-from whale.cli.console import results, to_text, working
+from whale.cli.console import results, to_text, working, write_document
+from whale.errors import InputError
+
+CheckpointDir = Annotated[Path | None, typer.Option(help="Write checkpoints here, and resume from the newest.")]
+CheckpointEvery = Annotated[int | None, typer.Option(help="Steps between checkpoints. By default, every 10 minutes.")]
 
 
 def run(
@@ -23,27 +30,45 @@ def run(
     save: options.Save = None,
     precision: options.Precision = None,
     local_batch_norm: options.LocalBatchNorm = False,
+    checkpoint_dir: CheckpointDir = None,
+    checkpoint_every: CheckpointEvery = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Train on the nodes of this Ray cluster.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write the last step, as measured, as a Chrome trace.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train on this machine's devices. It plans first, unless it is given a strategy or a plan."""
+    """Train on this machine, on Ray, or on the hosts of TF_CONFIG. It plans first, unless given a strategy or plan."""
     with working(as_json):
-        result = whale.run(
-            model,
-            data,
-            cluster,
-            strategy=strategy,
-            plan=plan,
-            steps=steps,
-            epochs=epochs,
-            seed=seed,
-            save=save,
-            precision=precision,
-            local_batch_norm=local_batch_norm,
-        )
+        from whale.service import hosts, runs
+        from whale.service.preparation import Request
+
+        training = (steps, epochs, seed, precision, local_batch_norm, checkpoint_dir, checkpoint_every)
+        request = Request(model, data, cluster, strategy, plan, *training, traces=trace is not None)
+        if trace and not trace.parent.is_dir():
+            raise InputError(f"Cannot write the trace to {trace}. Name a file in a folder that exists.")
+        result = runs.execute(request, save, runs.Watcher(), ray)
+        if ray is None and not hosts.is_first():
+            return
+        write_document(trace, lambda: chrome_trace(replace(result.plan, timeline=result.timeline)))
     if as_json:
         print(to_text(result.to_dict()))
     else:
         results().print(training_views.run(result, save))
+
+
+def export(
+    model: options.Model,
+    checkpoint_dir: Annotated[Path, typer.Option(help="The folder that `whale run` wrote its checkpoints in.")],
+    save: Annotated[Path, typer.Option(help="The .keras or .weights.h5 file to write.")],
+    data: options.Data = None,
+    precision: options.Precision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write the newest checkpoint as a file that stock Keras loads."""
+    with working(as_json):
+        from whale.service import runs
+
+        step = runs.export(model, checkpoint_dir, save, data=data, precision=precision)
+    print(to_text({"step": step, "file": str(save)}) if as_json else f"Saved the model after step {step} to {save}.")
 
 
 def verify(

@@ -17,16 +17,25 @@ def run(result: Run, saved: Path | None) -> RenderableType:
         (device.name, str(device.stage), format_size(device.weight_bytes), format_size(device.optimizer_bytes))
         for device in result.devices
     ]
-    predicted, recent = result.plan.estimate.step_time_s, result.losses[-max(1, len(result.losses) // 10) :]
     return Group(
         headline_of(result.plan),
         table("Held by each device", "Device|Stage>|Weights>|Optimizer state>", rows),
         *notes_of(result.plan),
-        f"Trained {len(result.losses)} steps. The loss was {result.losses[0]:.4f} at first, and "
-        f"{sum(recent) / len(recent):.4f} over the last {len(recent)}.",
-        f"Step time: {duration(result.step_time_s)} measured, {duration(predicted)} predicted.",
+        *_progress(result),
         *([f"Saved to {saved}."] if saved else []),
     )
+
+
+def _progress(result: Run) -> list[str]:
+    if result.step_time_s is None:
+        return [f"The checkpoint has {result.resumed_at_step} steps behind it, which leaves none to train."]
+    recent = result.losses[-max(1, len(result.losses) // 10) :]
+    resumed = f" after the checkpoint's {result.resumed_at_step}" * bool(result.resumed_at_step)
+    return [
+        f"Trained {len(result.losses)} steps{resumed}. The loss was {result.losses[0]:.4f} at first, and "
+        f"{sum(recent) / len(recent):.4f} over the last {len(recent)}.",
+        f"Step time: {duration(result.step_time_s)} measured, {duration(result.plan.estimate.step_time_s)} predicted.",
+    ]
 
 
 def verification(result: Verification) -> RenderableType:

@@ -12,8 +12,9 @@ from whale.executor.devices import HOST_DEVICE
 from whale.executor.emitter import Emitter
 from whale.executor.forward import Forward
 from whale.executor.meshes import Value
+from whale.executor.partition import Key
 from whale.executor.reduction import Accumulators, Reduction, scatter
-from whale.executor.routine import Key, Routine
+from whale.executor.routine import Routine
 from whale.ir.instructions import Compute, Home
 from whale.ir.layout import REPLICATED, axes_of, boxes, extent
 from whale.ir.program import Program, Segment

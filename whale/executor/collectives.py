@@ -1,38 +1,75 @@
-"""Collectives among the devices of one process, as ops of one graph: a failure leaves nothing to poison later steps."""
+"""Collectives as ops of one graph. Within a host they are plain ops, whose failure poisons no later step."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from whale.executor.network import host_of, key_of, new_key
 from whale.ir.graph import UNKNOWN
 from whale.ir.layout import Box, Mesh, Piece, extent
 
-_NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
-_nccl_keys = itertools.count()
+_REDUCED_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
+_RING_BYTES = 1 << 16  # a smaller sum takes less time on one host than round a ring
 
 
 def all_reduce(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.Tensor]:
     """Give each device the sum. All get the very same bits, so replicas never drift apart."""
+    by_host: dict[int | None, list[int]] = {}
+    for rank, device in enumerate(devices):
+        by_host.setdefault(host_of(device), []).append(rank)
     with tf.name_scope("all_reduce"), tf.compat.v1.get_default_graph().between_segments():
         if "GPU" in devices[0] and tensors[0].dtype.is_floating:
-            return _nccl_all_reduce(tensors, devices)
-        with tf.device(devices[0]):
-            total = tf.add_n(tensors)
-        return [copy_to(total, device) for device in devices]
+            return _reduce_in_group(tensors, devices)
+        leaders = [devices[ranks[0]] for ranks in by_host.values()]
+        sums = [_add([tensors[rank] for rank in ranks], devices[ranks[0]]) for ranks in by_host.values()]
+        if len(leaders) <= 2:  # two terms add up to the same bits in either order
+            totals = [_add(sums, leader) for leader in leaders]
+        elif (tensors[0].shape.num_elements() or 0) * tensors[0].dtype.size > _RING_BYTES:
+            totals = _reduce_in_group(sums, leaders)
+        else:
+            totals = [_add(sums, leaders[0])] * len(leaders)
+        by_leader = dict(zip(by_host, totals, strict=True))
+        return [copy_to(by_leader[host_of(device)], device) for device in devices]
 
 
-def _nccl_all_reduce(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.Tensor]:
-    key, dtype = f"whale_{next(_nccl_keys)}", tensors[0].dtype
-    results = []
+def _add(tensors: Sequence[tf.Tensor], device: str) -> tf.Tensor:
+    with tf.device(device):
+        return tf.add_n(tensors)
+
+
+def _reduce_in_group(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.Tensor]:
+    """NCCL between GPUs, and TensorFlow's ring between the CPUs of several hosts."""
+    key, dtype, results = new_key(), tensors[0].dtype, []
+    is_one_host = len(set(map(host_of, devices))) == 1
     for tensor, device in zip(tensors, devices, strict=True):
         with tf.device(device):
-            sent = tensor if dtype in _NCCL_DTYPES else tf.cast(tensor, tf.float32)
-            total = tf.raw_ops.NcclAllReduce(input=sent, reduction="sum", num_devices=len(devices), shared_name=key)
+            sent = tensor if dtype in _REDUCED_DTYPES else tf.cast(tensor, tf.float32)
+            if is_one_host:
+                total = tf.raw_ops.NcclAllReduce(
+                    input=sent, reduction="sum", num_devices=len(devices), shared_name=f"whale_{key}"
+                )
+            else:
+                total = tf.raw_ops.CollectiveReduceV2(
+                    input=sent,
+                    group_size=len(devices),
+                    group_key=key_of(frozenset(devices)),
+                    instance_key=key,
+                    ordering_token=[],
+                    merge_op="Add",
+                    final_op="Id",
+                    communication_hint="nccl" if "GPU" in device else "ring",
+                )
             results.append(tf.cast(total, dtype))
     return results
+
+
+def group_of(op: tf.Operation) -> object:
+    """What the members of one collective have in common, or None for any other op."""
+    if op.type == "CollectiveReduceV2":
+        return int(tf.get_static_value(op.inputs[3]))
+    return op.get_attr("shared_name") if op.type == "NcclAllReduce" else None
 
 
 def all_reduce_along(

@@ -21,7 +21,7 @@ class Context:
     xla: bool
 
     def builder(self, name: str) -> RoutineBuilder:
-        return RoutineBuilder(name, self.xla)
+        return RoutineBuilder(name, self.meshes.network, self.xla)
 
     def source(self, builder: RoutineBuilder, tensor: int, home: Home) -> Value:
         """A variable's value, or that of a tensor on the host."""

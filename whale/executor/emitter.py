@@ -132,7 +132,8 @@ class Emitter:
             for made_here, shard in zip(value, shards, strict=True):
                 if min(shape := shard.shapes[len(inputs) + position], default=0) >= 0:
                     made_here.set_shape(shape)  # fails loudly if a rule is wrong
-            if tensor in self._graph.from_data and op.rule.family != "view":
+            # Grappler fuses a product with its bias even when the bias waits for the product, which makes a cycle.
+            if tensor in self._graph.from_data and op.rule.family not in ("view", "product"):
                 self._latest = value
         if op.backward and not op.backward.linear:
             self._with_whole_gradient(compute, op.outputs)

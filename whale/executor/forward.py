@@ -10,8 +10,9 @@ from whale.executor.context import Context
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.emitter import Emitter, MicroBatch
 from whale.executor.meshes import Value
+from whale.executor.partition import Key
 from whale.executor.reduction import Accumulators
-from whale.executor.routine import Key, Routine, RoutineBuilder
+from whale.executor.routine import Routine, RoutineBuilder
 from whale.ir.instructions import HOST, Home
 from whale.ir.layout import REPLICATED, axes_of
 from whale.ir.program import Program
@@ -21,7 +22,7 @@ FIRST_ROW: Key = ("first row",)
 
 def build_start(context: Context, program: Program, accumulators: list[Accumulators]) -> Routine:
     """What runs once a step, before any stage: seeds, sums over the whole batch's data, and fresh accumulators."""
-    builder, graph = RoutineBuilder("start"), program.graph
+    builder, graph = RoutineBuilder("start", context.meshes.network), program.graph
     with builder.graph.as_default():
         emitter = Emitter(context.trace.capture, context.meshes, partial(context.source, builder))
         emitter.run(program.compute(index) for index in sorted(program.timing.host_ops))

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from whale.executor import collectives
-from whale.executor.devices import OFFLOAD
+from whale.executor.devices import offload_device
+from whale.executor.network import Network
 from whale.ir.graph import Shape
 from whale.ir.instructions import Home
 from whale.ir.layout import Mesh, Piece, boxes, route
@@ -20,9 +21,11 @@ Value = list[tf.Tensor]  # by rank in the mesh
 class Meshes:
     by_stage: Mapping[int, Mesh]
     names: Mapping[int, str]  # by device number
+    network: Network
 
     def devices(self, home: Home) -> list[str]:
-        return [self.names[OFFLOAD if home.offloaded else device] for device in self.by_stage[home.stage].devices]
+        names = [self.names[device] for device in self.by_stage[home.stage].devices]
+        return list(map(offload_device, names)) if home.offloaded else names
 
     def send(self, value: Value, shape: Shape, source: Home, target: Home, *, backwards: bool = False) -> Value:
         """Route a value to another home, or `backwards` its gradient from there."""

@@ -9,6 +9,8 @@ import keras
 import tensorflow as tf
 
 from whale.executor.devices import HOST_DEVICE
+from whale.executor.feeding import same_batch
+from whale.executor.network import Network
 from whale.executor.trainer import Trainer
 from whale.executor.training import make_trainer
 from whale.ir.plan import Plan
@@ -64,6 +66,20 @@ class ParallelModel:
         self._gather(False)
         return self._model(*args, **kwargs)
 
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        self._write(self._model.save, *args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._write(self._model.save_weights, *args, **kwargs)
+
+    def _write(self, write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Of several hosts the first writes, and the others wait for it."""
+        self._gather(True)
+        with Network.current.failing_together():
+            if Network.current.rank == 0:
+                write(*args, **kwargs)
+            Network.current.meet("saving of the model")
+
     @property
     def keras_model(self) -> keras.Model:
         """The plain Keras model, with the current weights and optimizer state."""
@@ -91,9 +107,10 @@ class ParallelModel:
             if self._trainer:
                 self._gather(True)
             spec = labelled(self._model, spec_of(batch)) if mode == "predict" else spec_of(batch)
-            self.plan = self._choose(spec)
-            trainer = make_trainer(self._model, self.plan)
-            trainer.place(trace_model(self._model, spec))
+            with Network.current.failing_together():
+                self.plan = self._choose(spec)
+                trainer = make_trainer(self._model, self.plan)
+                trainer.place(trace_model(self._model, spec))
             self._trainer, self._compiled_as, self._exposed = trainer, self._compilation(), None
             self._update_metrics = tf.function(self._metrics, reduce_retracing=True, autograph=False)
         self._take_changes()
@@ -105,7 +122,7 @@ class ParallelModel:
         return model.optimizer, model.metrics[:1], [id(weight) for weight in model.trainable_weights], model.jit_compile
 
     def _step(self, iterator: Iterator[Any], mode: Mode) -> dict[str, Any]:
-        batch = _as_tensors(next(iterator))
+        batch = _shared(next(iterator), mode)
         trainer = self._ready(batch, mode)
         wanted = keras_internals.has_metrics(self._model)
         loss, predictions = trainer.run(batch, mode, wanted)
@@ -131,7 +148,7 @@ class ParallelModel:
 
     def predict_function(self, batches: list[Any]) -> Any:
         keras_internals.refuse_own_step(self._model, "predict_step")
-        batch = _as_tensors((keras.utils.unpack_x_y_sample_weight(batches[0])[0],))
+        batch = _shared((keras.utils.unpack_x_y_sample_weight(batches[0])[0],), "predict")
         return self._ready(batch, "predict").run(batch, "predict", True).predictions
 
     def make_train_function(self, force: bool = False) -> None:
@@ -140,6 +157,7 @@ class ParallelModel:
     make_test_function = make_predict_function = make_train_function
 
 
-def _as_tensors(batch: Any) -> Any:
+def _shared(batch: Any, mode: Mode) -> Any:
     with tf.device(HOST_DEVICE):
-        return keras.tree.map_structure(lambda value: value if value is None else tf.convert_to_tensor(value), batch)
+        batch = keras.tree.map_structure(lambda value: value if value is None else tf.convert_to_tensor(value), batch)
+    return same_batch(Network.current, f"next batch to {mode}", batch, batch)

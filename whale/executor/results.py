@@ -10,7 +10,8 @@ from whale.executor import collectives
 from whale.executor.context import Context
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.meshes import Value, add_up
-from whale.executor.routine import Key, RoutineBuilder
+from whale.executor.partition import Key
+from whale.executor.routine import RoutineBuilder
 from whale.ir.instructions import HOST, Home, on_host
 from whale.ir.layout import REPLICATED, axes_of
 from whale.ir.program import Program

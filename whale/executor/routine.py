@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
+from whale.executor.collectives import group_of
+from whale.executor.network import Network
+from whale.executor.partition import Call, Key, Partition
 from whale.profiler import tf_internals
 
-Key = tuple[Hashable, ...]
-_READ_BY_ONE_STAGE = ("sent", "returned", "residual")
+_READ_BY_ONE_STAGE = ("sent", "arrived", "returned", "residual")
 
 
 @dataclass(frozen=True)
@@ -21,20 +23,18 @@ class Routine:
     outputs: tuple[Key, ...]
     results: Sequence[tf.Tensor]  # the symbolic tensor of each output
     ops: Sequence[tf.Operation]
-    function: Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
+    call: Call  # runs this host's part, and gives the outputs that this host holds
+    arrivals: Call | None = None  # must run first: it moves the inputs that come from other hosts
 
     @cached_property
     def consumed(self) -> frozenset[Key]:
         """The inputs that no other stage reads."""
         return frozenset(key for key in self.inputs if key[0] in _READ_BY_ONE_STAGE)
 
-    def __call__(self, values: Mapping[Key, tf.Tensor]) -> dict[Key, tf.Tensor]:
-        results = self.function([values[key] for key in self.inputs]) if self.ops else ()
-        return dict(zip(self.outputs, results, strict=True))
-
 
 class RoutineBuilder:
-    def __init__(self, name: str, xla: bool = False) -> None:
+    def __init__(self, name: str, network: Network, xla: bool = False) -> None:
+        self._network = network
         self.graph = tf_internals.FunctionGraph(name, xla)
         self.outputs: dict[Key, tf.Tensor] = {}
         self.effects: list[tf.Operation] = []
@@ -72,17 +72,25 @@ class RoutineBuilder:
             if lender and tensor.op in needed:
                 inputs.append((lender._lend(reference.deref()), tensor))
         ops = [op for op in self.graph.get_operations() if op in needed]
+        keys, outputs = tuple(key for key, _ in inputs), tuple(self.outputs)
+        if self._network.size > 1:
+            part = Partition(self._network, self.graph, ops, inputs, dict(zip(outputs, results, strict=True)), effects)
+            return Routine((*keys, *part.arriving), outputs, results, ops, part.call, part.arrivals)
         function = self.graph.function(ops, [tensor for _, tensor in inputs], results, effects)
-        return Routine(tuple(key for key, _ in inputs), tuple(self.outputs), results, ops, function)
+
+        def call(values: Mapping[Key, tf.Tensor]) -> dict[Key, tf.Tensor]:
+            return dict(zip(outputs, function([values[key] for key in keys]) if ops else (), strict=True))
+
+        return Routine(keys, outputs, results, ops, call)
 
     def _collectives(self, targets: list[tf.Operation]) -> list[tf.Operation]:
         """NCCL's rules: every member of a group takes part, and each device issues its collectives in one order."""
-        every = [op for op in self.graph.created if op.type == "NcclAllReduce"]
+        every = {op: group for op in self.graph.created if (group := group_of(op)) is not None}
         members: list[tf.Operation] = []
         while every:
             needed = tf_internals.ancestors(targets + members)
-            groups = {op.get_attr("shared_name") for op in every if op in needed}
-            found = [op for op in every if op.get_attr("shared_name") in groups]
+            groups = {group for op, group in every.items() if op in needed}
+            found = [op for op, group in every.items() if group in groups]
             if len(found) == len(members):
                 break
             members = found

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from itertools import accumulate
 
@@ -14,21 +15,24 @@ from whale.executor.backward import LOSS_SCALE, Backward, build_reduce
 from whale.executor.context import Context
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.forward import FIRST_ROW, Forward, build_start
+from whale.executor.partition import Key
 from whale.executor.reduction import Accumulators
 from whale.executor.results import Results
-from whale.executor.routine import Key, Routine
+from whale.executor.routine import Routine
 from whale.executor.update import apply_optimizer
+from whale.ir.plan import Event
 from whale.ir.program import Program
 from whale.ir.schedule import Action
 
 Values = dict[Key, tf.Tensor]
+Timeline = list[tuple[int, Event]]  # each event with its stage, in seconds of the clock
 
 
 class Step:
     """Without an optimizer it runs the forward passes only."""
 
     def __init__(self, context: Context, optimizer: keras.Optimizer | None, program: Program) -> None:
-        self.program, self.trace = program, context.trace
+        self.program, self.trace, self.network = program, context.trace, context.meshes.network
         self.schedule = program.schedule() if optimizer else program.schedule().forward_only()
         self.schedule.check()
         sizes = program.assignment.micro_batches(program.graph.batch_size)
@@ -61,20 +65,32 @@ class Step:
             self._first_rows = [tf.constant(row, tf.int64) for row in accumulate(sizes[:-1], initial=0)]
         # With nothing to schedule, the routines become one function. Its kernels then reuse their inputs' memory,
         # and a weight's update need not wait for the other gradients.
-        self._whole = tf.function(self._run, autograph=False) if len(sizes) == len(stages) == 1 else self._run
+        self._is_one_function = len(sizes) == len(stages) == 1
+        self._function: Callable[..., Values] | None = None
 
-    def __call__(self, tensors: Sequence[tf.Tensor], loss_scale: tf.Tensor | None) -> Values:
-        return self._whole(tensors, loss_scale)
+    def __call__(
+        self, tensors: Sequence[tf.Tensor], loss_scale: tf.Tensor | None, timeline: Timeline | None = None
+    ) -> Values:
+        if timeline is not None or not self._is_one_function:
+            return self._run(tensors, loss_scale, timeline)
+        if self._function is None:
+            self._function = tf.function(self._run, autograph=False).get_concrete_function(tensors, loss_scale, None)
+        return self._function(tensors, loss_scale, None)
 
-    def _run(self, tensors: Sequence[tf.Tensor], loss_scale: tf.Tensor | None) -> Values:
+    def _run(self, tensors: Sequence[tf.Tensor], loss_scale: tf.Tensor | None, timeline: Timeline | None) -> Values:
         shared: Values = {("host", number): t for number, t in zip(self.program.graph.inputs, tensors, strict=True)}
         shared[LOSS_SCALE] = loss_scale
-        shared.update(self.start(shared))
+        shared.update(self.start.call(shared))
         run = _Run(self, [{**shared, FIRST_ROW: row} for row in self._first_rows])
         run.all_meshes()
         for number, values in enumerate(run.values):
             shared.update(((number, *key), tensor) for key, tensor in values.items())
-        return self.end(shared)
+        started = time.perf_counter()
+        results = self.end.call(shared)
+        if timeline is not None:
+            update = Event("update", None, started, time.perf_counter())
+            timeline += [*run.events, *((stage, update) for stage in range(len(self.program.stages)))]
+        return results
 
 
 def _build_passes(context: Context, program: Program, accumulators: list[Accumulators]) -> list[tuple[Routine, ...]]:
@@ -92,22 +108,31 @@ def _build_passes(context: Context, program: Program, accumulators: list[Accumul
 
 
 class _Run:
-    """The values and the progress of one step. TensorFlow releases Python's lock while a routine runs."""
+    """The values and the progress of one step. TensorFlow releases Python's lock while a routine runs.
+
+    Every host follows every mesh's list, since it may send to that mesh. Another thread for the mesh moves the
+    activations that come from other hosts, so that they travel while the mesh computes.
+    """
 
     def __init__(self, step: Step, values: list[Values]) -> None:
         self._step, self.values = step, values
+        self.events: Timeline = []
         self._changed = threading.Condition()
-        self._done: set[Action] = set()
+        self._done: set[object] = set()
         self._stopped = False
 
     def all_meshes(self) -> None:
         lists = self._step.schedule.actions
-        if len(lists) == 1:
-            self._follow(lists[0])
+        lanes = [(self._compute, actions) for actions in lists]
+        arriving = (tuple(action for action in actions if self._step.routines[action].arrivals) for actions in lists)
+        lanes += [(self._arrive, actions) for actions in arriving if actions]
+        if len(lanes) == 1:
+            self._follow(*lanes[0])
             return
-        with ThreadPoolExecutor(len(lists), "whale-mesh") as pool:
+        # The other hosts hear of a failure before the pool is joined, or a thread would wait in a transfer for ever.
+        with ThreadPoolExecutor(len(lanes), "whale-mesh") as pool, self._step.network.failing_together():
             try:
-                futures = [pool.submit(self._follow, actions) for actions in lists]
+                futures = [pool.submit(self._follow, *lane) for lane in lanes]
                 for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                     future.result()
             finally:  # after a failure or Ctrl-C, no mesh may wait for ever
@@ -115,19 +140,33 @@ class _Run:
                     self._stopped = True
                     self._changed.notify_all()
 
-    def _follow(self, actions: Sequence[Action]) -> None:
+    def _follow(self, perform: Callable[[Action], object], actions: Sequence[Action]) -> None:
         for action in actions:
-            needed = self._step.schedule.waits_for(action)
+            needed: list[object] = [*self._step.schedule.waits_for(action)]
+            if perform == self._compute and self._step.routines[action].arrivals:
+                needed.append(("arrived", action))
             with self._changed:
                 while not self._stopped and not self._done.issuperset(needed):
                     self._changed.wait()
                 if self._stopped:
                     return
-            routine, values = self._step.routines[action], self.values[action.micro_batch]
-            values.update(routine(values))
-            backward = self._step.routines.get(action._replace(kind="backward")) if action.kind == "forward" else None
-            for key in routine.consumed - backward.consumed if backward else routine.consumed:
-                del values[key]
+            done = perform(action)
             with self._changed:
-                self._done.add(action)
+                self._done.add(done)
                 self._changed.notify_all()
+
+    def _arrive(self, action: Action) -> object:
+        arrivals, values = self._step.routines[action].arrivals, self.values[action.micro_batch]
+        assert arrivals is not None
+        values.update(arrivals(values))
+        return "arrived", action
+
+    def _compute(self, action: Action) -> object:
+        routine, values, started = self._step.routines[action], self.values[action.micro_batch], time.perf_counter()
+        values.update(routine.call(values))
+        number = None if action.kind == "reduce" else action.micro_batch
+        self.events.append((action.stage, Event(action.kind, number, started, time.perf_counter())))
+        backward = self._step.routines.get(action._replace(kind="backward")) if action.kind == "forward" else None
+        for key in routine.consumed - backward.consumed if backward else routine.consumed:
+            values.pop(key, None)  # another host may hold it
+        return action

@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from whale.errors import WhaleError
 from whale.executor.context import Context
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.meshes import Meshes
+from whale.executor.network import Network
 from whale.executor.results import LOSS
-from whale.executor.shards import Shards
-from whale.executor.step import Step
+from whale.executor.shards import Shards, slices
+from whale.executor.step import Step, Timeline
 from whale.ir.graph import Graph
 from whale.ir.program import Assignment, Program
 from whale.ir.storage import Storage
@@ -36,8 +37,9 @@ class Outcome(NamedTuple):
 class Trainer:
     """`bind` applies the plan to a graph. The model is traced at each real shape, so no batch size is assumed."""
 
-    def __init__(self, model: keras.Model, bind: Bind, devices: Mapping[int, str]) -> None:
-        self.model, self._bind, self._devices = model, bind, devices
+    def __init__(self, model: keras.Model, bind: Bind, devices: Mapping[int, str], xla: bool) -> None:
+        self.model, self._bind, self.devices, self._xla = model, bind, devices, xla
+        self.network = Network.current
         self._steps: OrderedDict[object, Step] = OrderedDict()
         self._stored: dict[int, Mapping[int, Storage]] = {}
         self._variables: dict[int, keras.Variable] = {}
@@ -59,7 +61,7 @@ class Trainer:
         key = _signature(batch, mode, with_predictions)
         if key not in self._steps:
             trace, program = self.place(trace_model(self.model, spec_of(batch), mode, with_predictions))
-            context = Context(trace, Meshes(program.meshes, self._devices), self.shards, bool(self.model.jit_compile))
+            context = Context(trace, Meshes(program.meshes, self.devices, self.network), self.shards, self._xla)
             self._steps[key] = Step(context, self._optimizer if mode == "train" else None, program)
             if len(self._steps) > _KEPT_STEPS:
                 self._steps.popitem(last=False)
@@ -71,7 +73,7 @@ class Trainer:
         structure, assignment = self._bind(trace.capture.graph)
         rows = assignment.micro_batches(structure.graph.batch_size)[0]
         natural = Program(structure, assignment, rows)
-        self._shards = self._shards or Shards(Meshes(natural.meshes, self._devices))
+        self._shards = self._shards or Shards(Meshes(natural.meshes, self.devices, self.network))
         stored = {}
         for index, variable in enumerate(trace.variables):
             stored[index] = self._stored.setdefault(id(variable), natural.holders(index))
@@ -80,17 +82,17 @@ class Trainer:
                 self._shards.of(variable, storage.weight)
         return trace.with_graph(structure.graph), Program(structure, assignment, rows, stored)
 
-    def train(self, batch: Any) -> float:
-        return float(self.run(batch).loss)  # type: ignore[arg-type]
+    def train(self, batch: Any, timeline: Timeline | None = None) -> float:
+        return float(self.run(batch, timeline=timeline).loss)  # type: ignore[arg-type]
 
-    def run(self, batch: Any, mode: Mode = "train", with_predictions: bool = False) -> Outcome:
-        step = self.step_for(batch, mode, with_predictions)
-        scales = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
-        scale = self.shards.whole(self._optimizer.dynamic_scale) if scales else self._fixed_scale
-        try:
-            values = step(tensors_of(batch), scale)
-        except tf.errors.OpError as error:
-            raise _failure(error) from error
+    def run(
+        self, batch: Any, mode: Mode = "train", with_predictions: bool = False, timeline: Timeline | None = None
+    ) -> Outcome:
+        with self.network.failing_together():
+            step = self.step_for(batch, mode, with_predictions)
+            scales = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
+            scale = self.shards.whole(self._optimizer.dynamic_scale) if scales else self._fixed_scale
+            values = step(tensors_of(batch), scale, timeline)
         if not with_predictions:
             return Outcome(values.get(LOSS), None)
         found = keras.tree.map_structure(lambda at: values.get(("output", at)), step.trace.predictions)
@@ -98,6 +100,11 @@ class Trainer:
 
     def value_of(self, variable: keras.Variable) -> tf.Tensor:
         return self.shards.whole(variable)
+
+    @property
+    def state(self) -> list[keras.Variable]:
+        """Everything that a step can change: weights, seeds, and the optimizer's variables."""
+        return [*self.model.variables, *self._optimizer.variables]
 
     def held_bytes(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         """The bytes of weights, and of optimizer state, on each TensorFlow device."""
@@ -110,32 +117,27 @@ class Trainer:
             self._own_optimizer.build(self._trained)
         return list(zip(self._own_optimizer.variables, self._optimizer.variables, strict=True))
 
-    def write_back(self, with_optimizer: bool = True) -> keras.Model:
-        """Gather the weights, and the optimizer's state, into the Keras model, on the host."""
+    def write_back(self, with_optimizer: bool = True, keep: bool = True) -> keras.Model:
+        """Gather the weights, and the optimizer's state, into the Keras model. Without `keep`, only help others to."""
+        self.network.meet("gathering of the weights", with_optimizer)
         with tf.device(HOST_DEVICE):
-            for variable in self._variables.values():
-                keras_internals.store_value(variable, self.value_of(variable))
-            for own, traced in self._optimizer_pairs() if with_optimizer else ():
-                keras_internals.store_value(own, self.value_of(traced))
+            pairs = [(variable, variable) for variable in self._variables.values()]
+            with keras_internals.without_allocating():
+                pairs += self._optimizer_pairs() if with_optimizer else []
+            for own, traced in pairs:
+                value = self.value_of(traced)
+                if keep:
+                    keras_internals.store_value(own, value)
         return self.model
 
     def reload(self, with_optimizer: bool) -> None:
         """Take over what was changed in the Keras model since `write_back`."""
         pairs = [(variable, variable) for variable in self._variables.values()]
         for own, traced in pairs + (self._optimizer_pairs() if with_optimizer else []):
-            self.shards.load(traced, keras_internals.current_value(own))
+            whole = self.network.same("next variable", np.asarray(keras_internals.current_value(own)))
+            self.shards.load(traced, lambda bounds, whole=whole: np.array(whole[slices(bounds)]))  # type: ignore[misc]
 
 
 def _signature(batch: Any, mode: Mode, with_predictions: bool) -> object:
     leaves = keras.tree.flatten_with_path(batch)
     return mode, with_predictions, *((path, *t.shape, t.dtype) for path, t in leaves if t is not None)
-
-
-def _failure(error: tf.errors.OpError) -> WhaleError:
-    lines = [line.strip() for line in error.message.splitlines()]
-    first_of_several = (line.partition(": ")[2].strip() for line in lines if line.startswith("(0) "))
-    only = (line for line in reversed(lines) if line and not line.startswith("[["))
-    cause = next(first_of_several, None) or next(only, "no message")
-    if isinstance(error, tf.errors.ResourceExhaustedError):
-        return WhaleError(f"A device ran out of memory: {cause}. Lower micro_batch_size, or add recompute=full.")
-    return WhaleError(f"A training step failed: {cause.rstrip('.')}. Check the data's values, such as labels and ids.")

@@ -1,40 +1,33 @@
-"""The training loop, and saving its result."""
+"""The training loop."""
 
 from __future__ import annotations
 
 import itertools
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import keras
 
-from whale.errors import InputError, WhaleError
-from whale.executor.devices import local_devices
+from whale.errors import InputError
+from whale.executor.checkpoints import Checkpoints
+from whale.executor.devices import device_names
+from whale.executor.network import Network, host_of
+from whale.executor.step import Timeline
 from whale.executor.trainer import Trainer
 from whale.ir.binding import bind
 from whale.ir.graph import Graph
-from whale.ir.plan import Plan
+from whale.ir.plan import Event, Plan
 from whale.ir.program import Assignment
-from whale.ir.results import DeviceReport, Run
+from whale.ir.results import DeviceReport, Run, StepReport
 from whale.ir.structure import Structure
 from whale.profiler.batches import Batches, tensors_of
 
 
-class StepReport(NamedTuple):
-    number: int
-    total: int | None
-    loss: float
-    seconds: float
-    samples: int
-    is_warm: bool  # its shape has been run before
-
-
 def devices_for(plan: Plan) -> dict[int, str]:
-    return local_devices(plan.cluster, [device for stage in plan.stages for device in stage.devices])
+    return device_names(plan.cluster, [device for stage in plan.stages for device in stage.devices], Network.current)
 
 
 def make_trainer(model: keras.Model, plan: Plan) -> Trainer:
@@ -42,7 +35,7 @@ def make_trainer(model: keras.Model, plan: Plan) -> Trainer:
         structure = Structure(graph.with_local_statistics() if plan.local_batch_norm else graph)
         return structure, bind(plan, structure)
 
-    return Trainer(model, bound, devices_for(plan))
+    return Trainer(model, bound, devices_for(plan), xla=plan.runtime == "xla")
 
 
 def stream(batches: Batches, steps: int | None, epochs: int | None) -> tuple[Iterator[Any], int | None]:
@@ -61,54 +54,63 @@ def stream(batches: Batches, steps: int | None, epochs: int | None) -> tuple[Ite
     return itertools.islice(itertools.chain.from_iterable(map(epoch, numbers)), steps), count
 
 
-def train(
-    trainer: Trainer,
-    plan: Plan,
-    batches: Iterable[Any],
-    count: int | None,
-    progress: Callable[[str], None],
-    on_step: Callable[[StepReport], None] | None = None,
-) -> Run:
-    losses: list[float] = []
-    cold: list[float] = []
-    warm: list[float] = []
-    for number, batch in enumerate(batches, 1):
-        is_warm = trainer.is_compiled(batch)
+@dataclass(frozen=True)
+class Loop:
+    """`count` is the number of the last step, if it is known."""
+
+    trainer: Trainer
+    plan: Plan
+    count: int | None
+    progress: Callable[[str], None]
+    on_step: Callable[[StepReport], None] | None = None
+    checkpoints: Checkpoints | None = None
+    traces: bool = False
+
+    def run(self, batches: Iterable[Any]) -> Run:
+        first_step = self.checkpoints.first_step if self.checkpoints else 0
+        reports: list[StepReport] = []
+        timeline: Timeline = []
+        for number, batch in enumerate(batches, first_step + 1):
+            timeline.clear()
+            reports.append(self._step(number, batch, timeline if self.traces else None))
+            if self.checkpoints:
+                self.checkpoints.after_step(self.trainer, number, batch)
+        if self.checkpoints and reports:
+            self.checkpoints.save(self.trainer, number, batch)
+        times = [report.seconds for report in reports if report.is_warm] or [report.seconds for report in reports]
+        losses, step_s = tuple(report.loss for report in reports), statistics.median(times) if times else None
+        return Run(self.plan, losses, step_s, self._devices(), first_step, self._by_stage(timeline))
+
+    def _step(self, number: int, batch: Any, timeline: Timeline | None) -> StepReport:
+        is_warm = self.trainer.is_compiled(batch)
         if not is_warm:
-            progress("Rewriting the graph for the plan")
-            trainer.step_for(batch)
+            self.progress("Rewriting the graph for the plan")
+            self.trainer.step_for(batch)
         started = time.perf_counter()
-        losses.append(trainer.train(batch))
-        seconds = time.perf_counter() - started
-        (warm if is_warm else cold).append(seconds)
-        if on_step:
-            on_step(StepReport(number, count, losses[-1], seconds, int(tensors_of(batch)[0].shape[0]), is_warm))
-        progress(f"Step {number}{f' of {count}' if count else ''}: loss {losses[-1]:.4f}")
-    weights, state = trainer.held_bytes()
-    names = devices_for(plan)
-    first_stages: dict[int, int] = {}
-    for number, stage in enumerate(plan.stages):
-        first_stages |= {device: first_stages.get(device, number) for device in stage.devices}
-    reports = tuple(
-        DeviceReport(device, names[device], number, weights[names[device]], state[names[device]])
-        for device, number in first_stages.items()
-    )
-    return Run(plan, tuple(losses), statistics.median(warm or cold), reports)
+        loss = self.trainer.train(batch, timeline)
+        seconds, samples = time.perf_counter() - started, int(tensors_of(batch)[0].shape[0])
+        report = StepReport(number, self.count, loss, seconds, samples, is_warm)
+        if self.on_step:
+            self.on_step(report)
+        self.progress(f"Step {number}{f' of {self.count}' if self.count else ''}: loss {loss:.4f}")
+        return report
 
+    def _devices(self) -> tuple[DeviceReport, ...]:
+        (weights, state), names = self.trainer.held_bytes(), self.trainer.devices
+        first_stages: dict[int, int] = {}
+        for number, stage in enumerate(self.plan.stages):
+            first_stages |= {device: first_stages.get(device, number) for device in stage.devices}
+        return tuple(
+            DeviceReport(device, names[device], number, weights[names[device]], state[names[device]])
+            for device, number in first_stages.items()
+        )
 
-def save(model: keras.Model, path: Path) -> None:
-    """Write the file whole or not at all."""
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".whale-") as folder:
-            written = Path(folder, path.name)
-            (model.save if path.suffix == ".keras" else model.save_weights)(str(written))
-            written.replace(path)
-    except OSError as error:
-        raise WhaleError(f"Cannot save to {path}: {error}. Free some space, or choose another place.") from None
-    except (NotImplementedError, TypeError, ValueError) as error:
-        fallback = path.with_suffix(".weights.h5")
-        if path.suffix != ".keras":
-            raise
-        save(model, fallback)
-        cause = " ".join(str(error).split())[:200]
-        raise WhaleError(f"Keras cannot save the model's config ({cause}). Its weights are in {fallback}.") from None
+    def _by_stage(self, timeline: Timeline) -> tuple[tuple[Event, ...], ...]:
+        """A stage's events are those that the host of its first device saw."""
+        if not timeline:
+            return ()
+        origin_s = min(event.start_s for _, event in timeline)
+        own = [(stage, *event[:2], event.start_s - origin_s, event.end_s - origin_s) for stage, event in timeline]
+        found = self.trainer.network.gather("trace", own)
+        hosts = [host_of(self.trainer.devices[stage.devices[0]]) or 0 for stage in self.plan.stages]
+        return tuple(tuple(Event(*row[1:]) for row in found[host] if row[0] == n) for n, host in enumerate(hosts))

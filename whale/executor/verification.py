@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from whale.executor.training import make_trainer, train
+from whale.executor.training import Loop, make_trainer
 from whale.ir.plan import Plan
 from whale.ir.results import Verification
 from whale.profiler import keras_internals
@@ -27,7 +27,7 @@ def verify(model: keras.Model, plan: Plan, batches: Sequence[Any], progress: Cal
         model.optimizer.build(model.trainable_variables)
     with _restored(model):
         trainer = make_trainer(model, plan)
-        run = train(trainer, plan, batches, len(batches), progress)
+        run = Loop(trainer, plan, len(batches), progress).run(batches)
         ours = _outcome(model, run.losses, [trainer.value_of(weight).numpy() for weight in model.weights])
     del trainer
     progress("Training the same steps in stock Keras")

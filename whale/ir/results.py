@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from whale.ir import records
-from whale.ir.plan import Plan
+from whale.ir.plan import Event, Plan
+
+
+class StepReport(NamedTuple):
+    number: int
+    total: int | None
+    loss: float
+    seconds: float
+    samples: int
+    is_warm: bool  # its shape has been run before
 
 
 @dataclass(frozen=True)
@@ -24,8 +33,10 @@ class DeviceReport:
 class Run:
     plan: Plan
     losses: tuple[float, ...]
-    step_time_s: float  # measured: the median after warm-up
+    step_time_s: float | None  # measured: the median after warm-up. None: a checkpoint left no step to run
     devices: tuple[DeviceReport, ...]
+    resumed_at_step: int = 0  # how many steps a checkpoint had behind it
+    timeline: tuple[tuple[Event, ...], ...] = field(default=(), repr=False)  # of the last step, by stage, if traced
     model: Any = field(default=None, repr=False, compare=False)  # the trained Keras model
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API. An upgrade that moves one breaks this module and its test alone."""
+"""TensorFlow's private calls on graphs. An upgrade that moves one breaks this module and its test alone."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph, kernels, ops
-from tensorflow.python.ops import handle_data_util, while_v2
+from tensorflow.python.ops import handle_data_util, resource_variable_ops, while_v2
 
 _names = itertools.count()
 _NOT_FOR_XLA = ("Placeholder", "Stateless", "TensorList")
@@ -116,6 +116,11 @@ class FunctionGraph(func_graph.FuncGraph):
         self._only = None
         handles = [outer for outer, _ in captured]
         return lambda values: function.call_flat(*values, *handles) or ()
+
+
+def empty_variable(shape: Sequence[int], dtype: tf.DType | str) -> tf.Variable:
+    """A variable that graphs can name, and that takes no memory."""
+    return resource_variable_ops.UninitializedVariable(trainable=False, shape=shape, dtype=tf.as_dtype(dtype))
 
 
 def run_after(op: tf.Operation, earlier: tf.Operation) -> None:

@@ -1,4 +1,4 @@
-"""Pack a working folder for the service. Equal files give equal bytes, so a repeated submit is recognised."""
+"""Pack a working folder for the service or for Ray. Equal files give equal bytes, so a second submit is known."""
 
 from __future__ import annotations
 
@@ -24,14 +24,16 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 @dataclass
 class Contents:
     folder: Path
+    left_out: tuple[Path, ...]
     files: dict[str, int] = field(default_factory=dict)  # each name's size in bytes
     folders: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def survey(folder: Path) -> Contents:
+def survey(folder: Path, without: str | os.PathLike[str] | None = None) -> Contents:
     """List what is to be uploaded, and refuse a folder that the service would."""
-    contents = Contents(folder.resolve())
+    private = (home(), token_path(), *([] if without is None else [Path(without)]))
+    contents = Contents(folder.resolve(), tuple(path.resolve() for path in private))
     try:
         _walk(contents.folder, Rules.above(contents.folder), (contents.folder,), contents)
     except OSError as error:
@@ -42,11 +44,11 @@ def survey(folder: Path) -> Contents:
 
 
 def _walk(folder: Path, rules: Rules, ancestors: tuple[Path, ...], contents: Contents) -> None:
-    rules, private = rules.entering(folder), (home().resolve(), token_path().resolve())
+    rules = rules.entering(folder)
     for path in sorted(folder.iterdir()):
         name, is_folder = path.relative_to(contents.folder).as_posix(), os.path.isdir(path)
         target = Path(os.path.realpath(path))
-        if path.name in _NEVER or target in private or rules.ignores(path, is_folder):
+        if path.name in _NEVER or target in contents.left_out or rules.ignores(path, is_folder):
             continue
         if not target.is_relative_to(contents.folder) or not os.path.exists(target) or target in ancestors:
             contents.notes.append(f"{name} is a link that leads to no file of its own in the folder, and is left out.")

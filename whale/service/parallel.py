@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from whale.ir.plan import Plan
-from whale.service import plans, runs
+from whale.service import hosts, preparation
 from whale.service.plans import ClusterSpec, PlanSpec, StrategySpec
-from whale.service.profiles import check_counts, profile_source
+from whale.service.profiles import check_counts
 
 if TYPE_CHECKING:
     from whale.executor.parallel_model import ParallelModel
@@ -28,15 +27,14 @@ def parallelize(
     Without a strategy or a plan, the best plan for the first batch is used. `seq_len` and `precision` are for configs.
     """
     check_counts(seq_len=seq_len)
-    source = runs.trainable(model, precision)
-    choice, devices = plans.read_choice(strategy, plan, cluster)
-    runs.start_tensorflow(devices)
+    source = preparation.trainable(model, precision, plan)
+    network, choice, devices = hosts.start(cluster, strategy, plan)
     from whale.executor.parallel_model import ParallelModel
-    from whale.profiler.models import load_model
+    from whale.profiler.models import load_model, set_seed
 
-    built = load_model(source, None, seq_len)
-
-    def choose(spec: Any) -> Plan:
-        return runs.choose(profile_source(source, built, spec, None, None), choice, devices, local_batch_norm)
-
-    return ParallelModel(built, choose)
+    with network.failing_together():
+        if network.size > 1:
+            seed, is_set = hosts.settle_seed(network, None)
+            set_seed(None if is_set else seed)
+        built = load_model(source, None, seq_len)
+    return ParallelModel(built, preparation.Chooser(network, source, built, choice, devices, local_batch_norm))

@@ -20,9 +20,9 @@ from whale.ir.plan import Plan
 from whale.service import packing
 from whale.service.client import Client, Document
 from whale.service.plans import read_plan
+from whale.service.preparation import trainable
 from whale.service.profiles import check_counts, precision_of, profile_of
 from whale.service.progress import report
-from whale.service.runs import trainable
 from whale.store import queries
 
 

@@ -80,6 +80,18 @@ def finish(job_id: str, status: JobStatus, exit_status: int, error: str | None =
         return _change(connection, job_id, "running", **_ended(status, exit_status), error=error)
 
 
+def requeue(job_id: str, progress: str) -> bool:
+    waiting = jobs.update().where(jobs.c.id == job_id, jobs.c.status == "running", ~jobs.c.cancel_requested)
+    with transaction() as connection:
+        return connection.execute(waiting.values(status="queued", slots=[], progress=progress)).rowcount > 0
+
+
+def log_length(job_id: str) -> int:
+    """In rows."""
+    with transaction() as connection:
+        return connection.scalar(sa.select(sa.func.max(job_logs.c.position)).where(job_logs.c.job_id == job_id)) or 0
+
+
 def cancel(job_id: str) -> None:
     """End a queued job, or ask a running one's supervisor to end it."""
     with transaction() as connection:

@@ -11,6 +11,10 @@ from whale.inputs.local_cluster import MAX_CPU_DEVICES, local_cluster
 from whale.ir.cluster import Cluster
 
 
+def ray_address() -> str | None:
+    return os.environ.get("WHALE_RAY_ADDRESS", "").strip() or None
+
+
 @dataclass(frozen=True)
 class Machine:
     cluster: Cluster  # what `local` means on the service

@@ -38,6 +38,15 @@ class JobFolder:
         return self.path / "lock"
 
     @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def restarts(self) -> Path:
+        """Has a line for each time that the job was resumed."""
+        return self.path / "restarts"
+
+    @property
     def request(self) -> Path:
         return self.path / "request.json"
 

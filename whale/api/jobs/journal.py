@@ -23,7 +23,7 @@ class Journal:
         self._id = job_id
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text, self._event = "", b""
-        self._characters = self._position = 0
+        self._characters, self._position = 0, jobs.log_length(job_id)
         self._fields: Row = {}
         self._logs: list[Row] = []
         self._steps: list[Row] = []

@@ -10,18 +10,19 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
+from whale.api.jobs.devices import ray_address
 from whale.api.jobs.files import JobFolder
 from whale.api.processes import when_closed
-from whale.errors import UserCodeError, WhaleError
+from whale.errors import UnsavedConfigError, UserCodeError, WhaleError
 from whale.ir import records
 from whale.ir.cluster import Cluster
+from whale.ir.plan import Plan
+from whale.ir.results import Run, StepReport
 from whale.service import runs
+from whale.service.preparation import Request
 from whale.service.progress import reporting_to
-
-if TYPE_CHECKING:
-    from whale.executor.training import StepReport
 
 _LOG_EVERY_S = 1  # between the log's lines about steps
 _WEIGHTS = "model.weights.h5"
@@ -46,31 +47,34 @@ class Runner:
         else:
             self._send(outcome={"exit_status": 0, "error": None})
 
-    def _train(self, request: dict[str, Any]) -> None:
-        cluster: Any = records.from_json(Cluster, request["cluster"], "The job's cluster")
-        names = ("model", "data", "strategy", "plan", "seed", "precision", "local_batch_norm")
-        job = runs.prepare(cluster=cluster, **{name: request[name] for name in names})
-        plan = job.plan
+    def _train(self, given: dict[str, Any]) -> None:
+        cluster = given["cluster"]
+        if isinstance(cluster, dict):
+            cluster = records.from_json(Cluster, cluster, "The job's cluster")
+        names = ("model", "data", "strategy", "plan", "steps", "epochs", "seed", "precision", "local_batch_norm")
+        request = Request(
+            **{name: given[name] for name in names},
+            cluster=cluster,
+            checkpoint_dir=self._folder.checkpoints,
+            checkpoint_every=given.get("checkpoint_every"),
+        )
+        name = _WEIGHTS if given["weights_only"] else "model.keras"
+        try:
+            runs.execute(
+                request, self._folder.path / name, runs.Watcher(self._plan, self._step, self._end), ray_address()
+            )
+        except UnsavedConfigError as error:
+            print(f"Note: {error}")
+            name = _WEIGHTS
+        self._send(fields={"model_file": name})
+
+    def _plan(self, plan: Plan) -> None:
         self._send(fields={"plan_id": plan.id, "predicted_step_time_s": plan.estimate.step_time_s})
         print(f"Plan {plan.id}: {plan.strategy}", *(f"Note: {note}" for note in plan.notes), sep="\n")
-        result = runs.train(job, request["steps"], request["epochs"], None, self._step)
-        devices = [records.to_json(device) for device in result.devices]
-        self._send(fields={"measured_step_time_s": result.step_time_s, "devices": devices})
-        self._send(fields={"model_file": self._save(result.model, request["weights_only"])})
 
-    def _save(self, model: Any, weights_only: bool) -> str:
-        from whale.executor.training import save
-
-        name = _WEIGHTS if weights_only else "model.keras"
-        self._progress("Saving the model")
-        try:
-            save(model, self._folder.path / name)
-        except WhaleError as error:
-            if not (self._folder.path / _WEIGHTS).exists():
-                raise
-            print(f"Note: {error}")
-            return _WEIGHTS
-        return name
+    def _end(self, run: Run) -> None:
+        measured = {"measured_step_time_s": run.step_time_s} if run.step_time_s else {}
+        self._send(fields=measured | {"devices": [records.to_json(device) for device in run.devices]})
 
     def _step(self, report: StepReport) -> None:
         """The loop follows each report with a line of progress, which is left out of the log when steps are quick."""

@@ -13,6 +13,7 @@ import sys
 
 from whale.api.jobs.devices import Machine
 from whale.api.jobs.files import Site, locked
+from whale.api.jobs.resumption import resume
 from whale.store import jobs
 from whale.store.database import home
 from whale.store.listings import Row
@@ -58,7 +59,9 @@ class Scheduler:
             with locked(folder.lock) as free:
                 if free is None:
                     return True
-        if jobs.finish(job_id, "failed", 1, _LOST):
+        if resume(folder):
+            _log.warning("Job %s was interrupted, and will resume from its checkpoint", job_id)
+        elif jobs.finish(job_id, "failed", 1, _LOST):
             _log.warning("Job %s has died", job_id)
         return False
 

@@ -11,12 +11,13 @@ from typing import BinaryIO
 from whale.api import inputs
 from whale.api.errors import ApiError, blaming
 from whale.api.jobs.archive import unpack
-from whale.api.jobs.devices import Machine
+from whale.api.jobs.devices import Machine, ray_address
 from whale.api.jobs.files import Site
 from whale.api.schemas import JobRequest
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.service import limits
+from whale.service.hosts import is_local
 from whale.store import jobs
 
 
@@ -30,7 +31,9 @@ def submit(request: JobRequest, archive: BinaryIO, key: str | None, site: Site, 
     with blaming("strategy"):
         read_strategy(request.strategy)
     cluster = inputs.cluster_of(request.cluster, plan, machine.cluster)
-    kind, count = machine.need(cluster)
+    # Ray queues for its own nodes, and only they can say what `local` is. The job's driver takes one CPU here.
+    kind, count = ("cpu", 1) if ray_address() else machine.need(cluster)
+    finds_its_own = ray_address() and is_local(request.cluster, plan)
     if jobs.count_by_status().get("queued", 0) >= limits.QUEUED_JOBS:
         raise ApiError(429, f"{limits.QUEUED_JOBS:,} jobs are queued. Try again later.", None, {"Retry-After": "60"})
 
@@ -38,7 +41,10 @@ def submit(request: JobRequest, archive: BinaryIO, key: str | None, site: Site, 
     folder = site.folder(job_id)
     try:
         unpack(archive, folder.work)
-        resolved = {"cluster": records.to_json(cluster), "plan": plan and plan.to_dict()}
+        resolved = {
+            "cluster": request.cluster if finds_its_own else records.to_json(cluster),
+            "plan": plan and plan.to_dict(),
+        }
         folder.request.write_text(json.dumps(given | resolved))
         # The row comes last: once a job is in the store, its files are whole.
         is_new = jobs.create(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import selectors
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from whale.api.jobs.files import JobFolder
 from whale.api.jobs.journal import Journal
+from whale.api.jobs.resumption import resume
 from whale.api.processes import describe_exit
 from whale.store import jobs
 from whale.store.database import StoreError
@@ -28,6 +30,7 @@ _STORE_PATIENCE_S = 3600  # for which a finished job waits for the database to c
 
 class Supervisor:
     def __init__(self, folder: JobFolder) -> None:
+        self._folder = folder
         self._id, self._journal = folder.path.name, Journal(folder.path.name)
         self._cancelled_at: float | None = None
         events, their_events = os.pipe()
@@ -92,7 +95,11 @@ class Supervisor:
         for _ in range(_STORE_PATIENCE_S):
             with contextlib.suppress(StoreError):
                 self._journal.flush()
-                jobs.finish(self._id, *self._result())
+                if self._journal.outcome is None and resume(self._folder):
+                    return
+                status, exit_status, error = self._result()
+                if jobs.finish(self._id, status, exit_status, error) and status == "succeeded":
+                    shutil.rmtree(self._folder.checkpoints, ignore_errors=True)
                 return
             time.sleep(1)
 

@@ -1,0 +1,141 @@
+"""Run by every host of a job: each argument names a check, and the process fails if one does."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import whale
+
+RANK = int(os.environ["RANK"])
+
+
+def parity(name, strategy, cluster):
+    from tests import models
+    from tests.parity import assert_parity
+
+    run = assert_parity(getattr(models, name), getattr(models, f"{name}_data"), strategy or None, cluster)
+    hosts = {device.name.partition("/device")[0] for device in run.devices if device.weight_bytes}
+    assert len(hosts) == sum(group.count for group in run.plan.cluster.groups), hosts
+    return run
+
+
+def hybrid():
+    run = parity("mlp", "tp=2,pp=2,micro_batch_size=5", "local:2")
+    assert max(device.weight_bytes for device in run.devices) < 0.45 * 4 * run.model.count_params()
+
+
+def architectures():
+    parity("transformer", "dp=2,tp=2,pp=2,micro_batch_size=2", "local:4")
+    parity("cnn", "tp=2", "local")
+    parity("unet", "dp=2,zero=3,micro_batch_size=3", "local")
+
+
+def scenarios():
+    from tests import models
+    from tests import test_scenarios as cases
+    from tests.parity import assert_parity
+
+    clipped = partial(cases.recommender, cases.OPTIMIZERS["global_clipnorm"])
+    assert_parity(clipped, cases.repeated_ids, "dp=2,tp=3,micro_batch_size=2", "local:2")
+    assert_parity(cases.NORMALISED, models.cnn_data, "dp=3,offload=all", "local")
+    assert_parity(
+        partial(cases.tagger, "mean_with_sample_weight"), cases.padded_tokens, "pp=3,micro_batch_size=2", "local"
+    )
+    strategy = "pp=2,tp=3,interleave=2,micro_batch_size=5,recompute=full"
+    assert_parity(partial(models.transformer, blocks=4), models.transformer_data, strategy, "local:2")
+    assert_parity(cases.applying(cases.looped), models.mlp_data, "dp=3,pp=2", "local:2")
+    assert_parity(partial(wide, jit_compile=True), models.mlp_data, "dp=3", "local")
+
+
+def wide(jit_compile=False):
+    """Its gradients are large enough to go round a ring."""
+    from tests import models
+
+    model = models.mlp(classes=3000)
+    model.jit_compile = jit_compile
+    return model
+
+
+def twelve():
+    from tests import models
+    from tests.parity import assert_parity
+
+    assert_parity(wide, models.mlp_data, "dp=3,tp=2,pp=2,micro_batch_size=2", "local")
+    assert_parity(wide, models.mlp_data, "tp=12", "local")
+    assert_parity(
+        wide, partial(models.batches, models.normal(65, 6), models.integers(5, 65), batch=13), "dp=12", "local"
+    )
+
+
+def shuffles():
+    """A layer counts the examples that it meets, and the loss is 0 only where labels belong to their inputs."""
+    import keras
+    import tensorflow as tf
+
+    class Census(keras.layers.Layer):
+        def build(self, shape):
+            self.seen = self.add_weight(shape=shape[1:], initializer="zeros", trainable=False)
+
+        def call(self, x):
+            self.seen.assign_add(keras.ops.sum(x, 0))
+            return x
+
+    def build():
+        same = [keras.layers.Dense(23, kernel_initializer="identity") for _ in range(2)]
+        model = keras.Sequential([keras.Input((23,)), Census(), *same])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        return model
+
+    def by_tensorflow():
+        return tf.data.Dataset.from_tensor_slices((np.eye(23, dtype="float32"),) * 2).shuffle(23).batch(6)
+
+    def by_chance():
+        def examples():
+            return ((row, row) for row in np.random.default_rng().permutation(np.eye(23, dtype="float32")))
+
+        return tf.data.Dataset.from_generator(examples, output_signature=(tf.TensorSpec((23,)),) * 2).batch(6)
+
+    for data, strategy in ((by_tensorflow, "dp=2"), (by_chance, "pp=2,micro_batch_size=3")):
+        run = whale.run(build, data, strategy=strategy, epochs=2)
+        assert run.losses == (0,) * 8
+        np.testing.assert_array_equal(run.model.layers[0].seen.numpy(), 2)
+
+
+def callbacks():
+    import keras
+
+    from tests import models
+
+    def fit(model, path):
+        watching = {"monitor": "val_loss", "patience": 1}
+        chosen = [
+            keras.callbacks.ReduceLROnPlateau(**watching, factor=0.5, min_delta=10),
+            keras.callbacks.EarlyStopping(**watching | {"patience": 2}, min_delta=10, restore_best_weights=True),
+            keras.callbacks.ModelCheckpoint(path),
+        ]
+        data = models.mlp_data()
+        return model.fit(data, epochs=9, validation_data=data, callbacks=chosen, verbose=0).history
+
+    folder = Path(os.environ["MARKS"])
+    keras.utils.set_random_seed(1)
+    stock = models.mlp()
+    keras.utils.set_random_seed(1 + RANK)  # a model that is built already starts from the first host's weights
+    ours = whale.parallelize(models.mlp(), strategy="tp=2")
+    found, expected = fit(ours, folder / "shared.keras"), fit(stock, folder / f"stock-{RANK}.keras")
+    assert found.keys() == expected.keys() and len(found["loss"]) == 3
+    np.testing.assert_allclose(list(found.values()), [expected[name] for name in found], rtol=1e-4)
+    saved = [keras.saving.load_model(folder / name) for name in ("shared.keras", f"stock-{RANK}.keras")]
+    for first, second in ((ours, stock), saved):
+        for a, b in zip(first.get_weights(), second.get_weights(), strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+    x = models.normal(7, 6)
+    np.testing.assert_allclose(ours.predict(x, verbose=0), stock.predict(x, verbose=0), rtol=1e-4, atol=1e-5)
+
+
+if __name__ == "__main__":
+    for check in sys.argv[1:]:
+        globals()[check]()
+        print(check)

@@ -1,0 +1,17 @@
+"""Queue an interrupted job again, to go on from its checkpoint."""
+
+from __future__ import annotations
+
+from whale.api.jobs.files import JobFolder
+from whale.store import jobs
+
+RESUMPTIONS = 3
+
+
+def resume(folder: JobFolder) -> bool:
+    """False if the job has no checkpoint, was cancelled, or has been resumed too often."""
+    count = len(folder.restarts.read_text()) if folder.restarts.exists() else 0
+    if count >= RESUMPTIONS or not any(folder.checkpoints.glob("step-*")):
+        return False
+    folder.restarts.write_text("\n" * (count + 1))
+    return jobs.requeue(folder.path.name, f"Interrupted; waiting to resume ({count + 1} of {RESUMPTIONS})")

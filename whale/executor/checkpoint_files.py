@@ -1,0 +1,175 @@
+"""Write and read a checkpoint's folder. Each host touches only its own shards, one at a time."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from whale.errors import InputError
+from whale.executor.network import Network, checksum
+from whale.executor.shards import Shards, slices, whole_box
+from whale.ir import records
+from whale.ir.checkpoint import FORMAT, Manifest, StoredPart, StoredVariable
+from whale.ir.layout import Box, extent
+from whale.profiler import keras_internals
+
+MANIFEST, UNFINISHED = "checkpoint.json", ".unfinished-"
+_READ_BYTES = 1 << 24
+
+
+def write(folder: Path, heading: Manifest, variables: Sequence[keras.Variable], shards: Shards) -> str | None:
+    """Make the folder appear whole or not at all. Return the cause if it did not, on every host."""
+    network, scratch = Network.current, folder.with_name(UNFINISHED + folder.name)
+    try:
+        own = {"parts": _write_own(scratch, variables, shards, network.rank)}
+    except OSError as error:
+        own = {"failure": error.strerror or str(error)}  # type: ignore[dict-item]
+    found = network.gather("checkpoint", own)
+    failure = next((report["failure"] for report in found if "failure" in report), None)
+    if network.rank == 0:
+        try:
+            if not failure:
+                _commit(scratch, folder, _manifest(heading, variables, [report["parts"] for report in found]))
+        except OSError as error:
+            failure = error.strerror or str(error)
+        shutil.rmtree(scratch, ignore_errors=True)
+    return network.gather("end of a checkpoint", failure)[0]
+
+
+def _write_own(folder: Path, variables: Sequence[keras.Variable], shards: Shards, rank: int) -> list[list[object]]:
+    folder.mkdir(exist_ok=True)
+    written: list[list[object]] = []
+    with (folder / f"host-{rank}.bin").open("wb") as file:
+        for variable in variables:
+            written.append([])
+            for part in (part for part in shards.parts(variable) if part.host == rank):
+                values = np.ascontiguousarray(part.read())
+                stored = StoredPart(part.bounds, rank, file.tell(), values.nbytes, checksum(values))
+                written[-1].append(records.to_json(stored))
+                file.write(values.reshape(-1).view(np.uint8).data)
+        file.flush()
+        os.fsync(file.fileno())
+    return written
+
+
+def _manifest(heading: Manifest, variables: Sequence[keras.Variable], by_host: list[list[list[object]]]) -> Manifest:
+    stored = []
+    for variable, lists in zip(variables, zip(*by_host, strict=True), strict=True):
+        parts = tuple(records.from_json(StoredPart, part, "A part") for found in lists for part in found)
+        dtype = keras_internals.storage_dtype(variable)
+        stored.append(StoredVariable(variable.path, tuple(variable.shape), dtype, parts))
+    return replace(heading, variables=tuple(stored))
+
+
+def _commit(scratch: Path, folder: Path, manifest: Manifest) -> None:
+    with (scratch / MANIFEST).open("w") as file:
+        json.dump(records.to_json(manifest), file)
+        file.flush()
+        os.fsync(file.fileno())
+    _sync(scratch)
+    shutil.rmtree(folder, ignore_errors=True)  # a damaged checkpoint of the same step
+    scratch.rename(folder)
+    _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> Checkpoint | None:
+        """Return None if it is damaged. The hosts share the work of checking its files."""
+        network = Network.current
+        try:
+            document = json.loads((folder / MANIFEST).read_bytes())
+        except (OSError, ValueError):
+            document = None
+        if isinstance(document, dict) and "format" in document:
+            records.check_format(document, FORMAT, f"The checkpoint {folder}")
+        try:
+            found = cls(folder, records.from_json(Manifest, document, f"The checkpoint {folder}"))
+            parts = [part for variable in found.manifest.variables for part in variable.parts]
+            is_whole = all(map(found._is_intact, parts[network.rank :: network.size]))
+        except (OSError, InputError):
+            is_whole = False
+        return found if all(said for (said,) in network.meet("check of a checkpoint", is_whole)) else None
+
+    def _is_intact(self, part: StoredPart) -> bool:
+        crc = 0
+        with (self.folder / f"host-{part.host}.bin").open("rb") as file:
+            file.seek(part.offset)
+            for start in range(0, part.size_bytes, _READ_BYTES):
+                crc = zlib.crc32(file.read(min(_READ_BYTES, part.size_bytes - start)), crc)
+        return crc == part.crc32
+
+    def check_fits(self, variables: Sequence[keras.Variable], optimizer: keras.Optimizer) -> None:
+        """Variables are matched by position, since Keras's automatic names depend on what was built before."""
+        stored, causes = self.manifest.variables, []
+        if self.manifest.optimizer != type(optimizer).__name__:
+            causes.append(f"its optimizer is {self.manifest.optimizer}, not {type(optimizer).__name__}")
+        for theirs, ours in zip(stored, variables, strict=False):
+            shape, dtype = tuple(ours.shape), keras_internals.storage_dtype(ours)
+            if (theirs.shape, theirs.dtype) != (shape, dtype):
+                causes.append(
+                    f"it has {theirs.name} as {theirs.dtype} {theirs.shape}, not {ours.path} as {dtype} {shape}"
+                )
+        if len(stored) != len(variables):
+            causes.append(f"it has {len(stored)} variables, not {len(variables)}")
+        if causes:
+            raise InputError(
+                f"The checkpoint {self.folder} is of another model: {causes[0]}. Use the model that wrote it, or "
+                "another --checkpoint-dir."
+            )
+
+    def load(self, variables: Sequence[keras.Variable], shards: Shards) -> None:
+        for variable, stored in zip(variables, self.manifest.variables, strict=True):
+            shards.load(variable, partial(self._read, stored))
+
+    def load_into(self, model: keras.Model) -> None:
+        """Put whole variables into a plain Keras model and its optimizer."""
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        variables = [*model.variables, *model.optimizer.variables]
+        self.check_fits(variables, model.optimizer)
+        for variable, stored in zip(variables, self.manifest.variables, strict=True):
+            keras_internals.store_value(variable, tf.constant(self._read(stored, whole_box(variable))))
+
+    def _read(self, variable: StoredVariable, wanted: Box) -> np.ndarray:
+        values = np.empty(extent(wanted), tf.as_dtype(variable.dtype).as_numpy_dtype)
+        filled = 0
+        for part in variable.parts:
+            shared = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(wanted, part.bounds, strict=True))
+            if all(start < stop for start, stop in shared):
+                path = self.folder / f"host-{part.host}.bin"
+                held = np.memmap(path, np.uint8, "r", part.offset, part.size_bytes).view(values.dtype)
+                piece = held.reshape(extent(part.bounds))[_within(shared, part.bounds)]
+                values[_within(shared, wanted)] = piece
+                filled += piece.size
+        if filled != values.size:
+            raise InputError(
+                f"The checkpoint {self.folder} lacks part of {variable.name}. Delete it to use an older one."
+            )
+        return values
+
+
+def _within(inner: Box, outer: Box) -> tuple[slice, ...]:
+    return slices(tuple((a[0] - b[0], a[1] - b[0]) for a, b in zip(inner, outer, strict=True)))

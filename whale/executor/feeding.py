@@ -1,0 +1,66 @@
+"""Give every host the same batches. Each reads the dataset itself, and a batch travels only if their reads differ."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from whale.executor.devices import HOST_DEVICE
+from whale.executor.network import Network, checksum
+from whale.profiler.batches import spec_of, tensors_of
+
+_log = logging.getLogger(__name__)
+_ENDED = -1
+
+
+def batch_checksum(batch: Any) -> int:
+    sums = [
+        (tuple(t.shape), zlib.crc32(_serialized(t)) if t.dtype == tf.string else checksum(t.numpy()))
+        for t in tensors_of(batch)
+    ]
+    return zlib.crc32(repr(sums).encode())
+
+
+def _serialized(tensor: tf.Tensor) -> bytes:
+    return bytes(tf.io.serialize_tensor(tensor).numpy())
+
+
+def same_batch(network: Network, purpose: str, batch: Any, like: Any) -> Any:
+    """Return the first host's batch, or None if it has no more. `like` has the structure and the dtypes."""
+    if network.size == 1:
+        return batch
+    if batch is not None:
+        spec_of(batch)  # refuses what has no checksum
+    found = network.meet(purpose, _ENDED if batch is None else batch_checksum(batch))
+    if len(set(found)) == 1:
+        return batch
+    _say_that_batches_differ()
+    if found[0] == (_ENDED,):
+        return None
+    tensors = []
+    own = keras.tree.flatten(like if batch is None else batch)
+    with tf.device(HOST_DEVICE):
+        for tensor, spec in zip(own, keras.tree.flatten(like), strict=True):
+            sent = _serialized(tensor) if network.rank == 0 and spec is not None else b""
+            tensors.append(None if spec is None else tf.io.parse_tensor(network.from_first(purpose, sent), spec.dtype))
+    return keras.tree.pack_sequence_as(like, tensors)
+
+
+@cache
+def _say_that_batches_differ() -> None:
+    _log.warning(
+        "Note: the hosts read different batches, so the first host's are sent to all, and only those are trained on. "
+        "Give every host the whole dataset, not a shard of it. A dataset whose order is repeatable is faster."
+    )
+
+
+def in_step(batches: Iterator[Any], like: Any) -> Iterator[Any]:
+    """One epoch, which ends on all hosts when it does on the first."""
+    while (batch := same_batch(Network.current, "next batch", next(batches, None), like)) is not None:
+        yield batch

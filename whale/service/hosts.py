@@ -1,0 +1,116 @@
+"""Start TensorFlow for a job of one host or several, and bring the hosts to one cluster, seed and plan."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from whale.costmodel.runtimes import require_executable
+from whale.errors import InputError
+from whale.inputs.strategy import Strategy
+from whale.inputs.tf_config import read_hosts
+from whale.inputs.units import format_bits_rate
+from whale.ir import records
+from whale.ir.cluster import Cluster
+from whale.ir.plan import Plan
+from whale.service import plans
+from whale.service.plans import ClusterSpec, PlanSpec, StrategySpec
+from whale.service.progress import report
+
+if TYPE_CHECKING:
+    from whale.executor.network import Network
+
+Choice = Strategy | Plan | None
+
+
+def is_first() -> bool:
+    return read_hosts().rank == 0
+
+
+def is_local(cluster: object, plan: object = None) -> bool:
+    """Whether each host is to use the devices that it finds on itself. Without a cluster, a plan keeps its own."""
+    if cluster is None:
+        return plan is None
+    return isinstance(cluster, str) and cluster.partition(":")[0].strip().lower() == "local"
+
+
+def start(
+    cluster: ClusterSpec | None, strategy: StrategySpec | None, plan: PlanSpec | None
+) -> tuple[Network, Choice, Cluster]:
+    """Under TF_CONFIG, `local` stands for what each host finds on itself."""
+    choice, devices = plans.read_choice(strategy, plan, cluster)
+    if isinstance(choice, Plan):
+        require_executable(choice)
+    cpus = [group for group in devices.groups if group.device.kind == "cpu"]
+    alone = len(read_hosts().addresses) == 1
+    network = join(sum(g.devices * g.count for g in cpus) if alone else max((g.devices for g in cpus), default=1))
+    if network.size > 1:
+        finds_its_own = is_local(cluster, plan)
+        with network.failing_together():
+            given = choice.id if isinstance(choice, Plan) else repr(choice)
+            described = "local" if finds_its_own else records.to_json(replace(devices, name=""))
+            agree(network, {"strategy or plan": given, "cluster": described})
+            devices = of_all_hosts(network, devices) if finds_its_own else devices
+    return network, choice, devices
+
+
+def join(cpu_devices: int) -> Network:
+    hosts = read_hosts()
+    report("Starting TensorFlow")
+    from whale.executor.network import Network
+    from whale.profiler.startup import reserve_cpu_devices
+
+    reserve_cpu_devices(max(1, cpu_devices))
+    if len(hosts.addresses) > 1:
+        report(f"Joining the job as {hosts.name(hosts.rank)}")
+    return Network.join(hosts)
+
+
+def of_all_hosts(network: Network, own: Cluster) -> Cluster:
+    from whale.executor.links import measure_network
+
+    report("Measuring the network")
+    link = measure_network(network)
+    found = [records.from_json(Cluster, one, "A host") for one in network.gather("devices", records.to_json(own))]
+    nodes = [replace(group, network=link) for cluster in found for group in cluster.groups]
+    groups = tuple(replace(node, count=len(list(equal))) for node, equal in groupby(nodes))
+    measured = f"The network is as measured between the first two hosts: {format_bits_rate(link.bytes_per_s)}."
+    assumptions = dict.fromkeys(line.replace("this machine", "a host") for one in found for line in one.assumptions)
+    return replace(own, name=f"{network.size} hosts", groups=groups, assumptions=(*assumptions, measured))
+
+
+def agree(network: Network, settings: Mapping[str, object]) -> None:
+    """Refuse, on every host, a setting that is not the same on all."""
+    if network.size == 1:
+        return
+    first, *others = network.gather("settings", {name: records.digest(value) for name, value in settings.items()})
+    for rank, theirs in enumerate(others, 1):
+        if name := next((name for name in first if theirs.get(name) != first[name]), None):
+            raise InputError(
+                f"The hosts disagree on the {name}: that of {network.hosts.name(rank)} is not that of "
+                f"{network.hosts.name(0)}. Start the same command, with the same files and versions, on every host."
+            )
+
+
+def settle_seed(network: Network, given: int | None, stored: int | None = None) -> tuple[int, bool]:
+    """Return one seed for all hosts and for every resumption, and whether it is set already."""
+    from whale.profiler.tf_cluster import global_seed
+
+    if None not in (given, stored) and given != stored:
+        raise InputError(f"The checkpoint was trained with the seed {stored}, not {given}. Leave --seed out.")
+    own = global_seed()
+    found = network.gather("seed", [None if own is None else int(own) % 2**32, secrets.randbelow(2**31)])
+    seed = next(seed for seed in (given, stored, *found[0]) if seed is not None)
+    return seed, given is None and all(theirs == seed for theirs, _ in found)
+
+
+def plan_on_first(network: Network, choose: Callable[[], Plan]) -> Plan:
+    """Only one host plans: a search that meets its time limit could end differently on another."""
+    if network.size == 1:
+        return choose()
+    text = json.dumps(choose().to_dict()) if network.rank == 0 else ""
+    return Plan.from_dict(json.loads(network.from_first("plan", text.encode())))

@@ -1,0 +1,148 @@
+"""From a request to train, to its model, its data and its plan."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from whale.errors import InputError
+from whale.inputs.models import Buildable, Config, StoredProfile, classify
+from whale.inputs.strategy import Strategy
+from whale.ir import records
+from whale.ir.cluster import Cluster
+from whale.ir.plan import Plan
+from whale.ir.profile import Profile
+from whale.planner.planning import require_fit
+from whale.service import hosts, plans
+from whale.service.plans import ClusterSpec, PlanSpec, StrategySpec
+from whale.service.profiles import Profiled, check_counts, precision_of, profile_source
+from whale.service.progress import report
+
+if TYPE_CHECKING:
+    import threading
+
+    from whale.executor.checkpoints import Checkpoints
+    from whale.executor.network import Network
+    from whale.profiler.batches import Batches
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `whale run`."""
+
+    model: Any
+    data: Any
+    cluster: ClusterSpec | None = None
+    strategy: StrategySpec | None = None
+    plan: PlanSpec | None = None
+    steps: int | None = None
+    epochs: int | None = None
+    seed: int | None = None
+    precision: str | None = None
+    local_batch_norm: bool = False
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    checkpoint_every: int | None = None
+    traces: bool = False
+
+    def __post_init__(self) -> None:
+        check_counts(steps=self.steps, epochs=self.epochs, checkpoint_every=self.checkpoint_every)
+        if self.steps and self.epochs:
+            raise InputError("Pass only one of --steps and --epochs.")
+        if self.seed is not None and not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        if self.checkpoint_every and self.checkpoint_dir is None:
+            raise InputError("--checkpoint-every has nowhere to write. Add --checkpoint-dir.")
+
+
+@dataclass(frozen=True)
+class Job:
+    network: Network
+    model: Any
+    batches: Batches
+    plan: Plan
+    checkpoints: Checkpoints | None
+
+
+def prepare(request: Request, stop: threading.Event | None = None) -> Job:
+    source = trainable(request.model, request.precision, request.plan)
+    network, choice, devices = hosts.start(request.cluster, request.strategy, request.plan)
+    from whale.executor.checkpoints import Checkpoints
+
+    with network.failing_together():
+        names = ("steps", "epochs", "seed", "local_batch_norm", "checkpoint_every", "traces")
+        settings = {f"setting {name}": getattr(request, name) for name in names}
+        hosts.agree(network, settings | {"use of checkpoints": request.checkpoint_dir is None})
+        checkpoints, seed = None, request.seed
+        if request.checkpoint_dir is not None:
+            report("Looking for a checkpoint")
+            checkpoints = Checkpoints(Path(request.checkpoint_dir).expanduser(), request.checkpoint_every, stop)
+        if checkpoints or network.size > 1:
+            stored = checkpoints.seed if checkpoints and checkpoints.latest else None
+            settled, is_set = hosts.settle_seed(network, seed, stored)
+            seed = None if is_set and not checkpoints else settled  # a resumption must start from the same state
+            if checkpoints:
+                checkpoints.seed = settled
+        built, batches = build(source, request.data, seed)
+        plan = Chooser(network, source, built, choice, devices, request.local_batch_norm)(batches.spec)
+    return Job(network, built, batches, plan, checkpoints)
+
+
+def trainable(model: Any, precision: str | None, plan: PlanSpec | None = None) -> Buildable:
+    """A config trains at the precision of its plan."""
+    source = classify(model, precision or (None if plan is None else precision_of(plans.read_plan(plan), model)))
+    if isinstance(source, Profile | StoredProfile):
+        raise InputError("A profile has no weights to train. Name the model itself, and its plan with --plan.")
+    return source
+
+
+def build(source: Buildable, data: Any, seed: int | None) -> tuple[Any, Batches]:
+    """Keep the order of a plain Keras script: the seed, the model, the data. Only a config needs the data first."""
+    from whale.executor.feeding import in_step
+    from whale.profiler.batches import Batches
+    from whale.profiler.models import load_model, set_seed
+
+    def read() -> Batches:
+        report("Reading the first batch")
+        return Batches(data, in_step)
+
+    batches = None
+    if isinstance(source, Config):
+        set_seed(seed)
+        batches = read()
+    set_seed(seed)
+    report("Building the model")
+    built = load_model(source, batches and batches.spec)
+    return built, batches or read()
+
+
+@dataclass(frozen=True)
+class Chooser:
+    """Gives the plan for a shape of batch, once the hosts are known to have one model."""
+
+    network: Network
+    source: Buildable
+    model: Any
+    choice: hosts.Choice
+    cluster: Cluster
+    local_batch_norm: bool
+
+    def __call__(self, spec: Any) -> Plan:
+        profiled = profile_source(self.source, self.model, spec, None, None)
+        if self.network.size > 1:
+            versions = {
+                f"version of {name}": metadata.version(name) for name in ("whale-planner", "tensorflow", "keras")
+            }
+            optimizer = self.model.optimizer.get_config() | {"name": type(self.model.optimizer).__name__}
+            model = records.to_json(profiled.profile.graph)
+            hosts.agree(self.network, versions | {"model": model, "optimizer": optimizer})
+        return hosts.plan_on_first(self.network, lambda: self._choose(profiled))
+
+    def _choose(self, profiled: Profiled) -> Plan:
+        if self.choice is None:
+            return plans.stored(plans.planner_for(profiled, self.cluster, self.local_batch_norm).find(Strategy(), None))
+        chosen = plans.priced(self.choice, profiled, self.cluster, self.local_batch_norm)
+        require_fit(chosen, searched=False)
+        return chosen

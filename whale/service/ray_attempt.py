@@ -1,0 +1,129 @@
+"""One attempt at a job on Ray: reserve the nodes, start a worker on each, and follow them to the end."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from whale.errors import InputError, WhaleError
+from whale.service.progress import report
+from whale.service.ray_nodes import Seat, live_nodes
+from whale.service.ray_worker import Failure, Worker
+
+_POLL_S = 0.25
+_SILENCE_S = 20  # after which a worker that does not answer counts as frozen
+_CAUSE_WITHIN_S = 3  # for the host that failed first to say why
+
+
+class Attempt:
+    def __init__(self, seats: Sequence[Seat], job: str) -> None:
+        self._seats, self._job = seats, job
+        self._workers: list[Any] = []
+
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Whatever happens inside, no worker and no reservation is left."""
+        bundles = [{"CPU": 1.0, "GPU": float(seat.gpus)} for seat in self._seats]
+        nodes = [{"ray.io/node-id": seat.node} for seat in self._seats]
+        self._group = ray.util.placement_group(bundles, bundle_label_selector=nodes)
+        try:
+            yield
+        finally:
+            if self._workers:
+                ray.wait([w.leave.remote() for w in self._workers], num_returns=len(self._workers), timeout=2)
+            for worker in self._workers:
+                ray.kill(worker)
+            ray.util.remove_placement_group(self._group)
+
+    def start_workers(self) -> list[Any]:
+        for index, seat in enumerate(self._seats):
+            place = PlacementGroupSchedulingStrategy(self._group, index)
+            actor = ray.remote(Worker).options(
+                num_cpus=1, num_gpus=seat.gpus, scheduling_strategy=place, max_concurrency=3
+            )
+            self._workers.append(actor.remote(self._job))
+        return self._workers
+
+    def run(
+        self,
+        number: int,
+        archive: Any,
+        request: bytes,
+        save: str | None,
+        listen: Callable[[int, str, Any], None],
+        stops: Callable[[], bool],
+    ) -> Failure | None:
+        while not self._group.wait(2):
+            report(f"Waiting for {len(self._seats)} Ray node{'s' * (len(self._seats) > 1)} to be free")
+            if stops():
+                return Failure("Stopped on request, before Ray's nodes were free.", is_final=True)
+            if not {seat.node for seat in self._seats} <= {node.id for node in live_nodes(ray.nodes())}:
+                return Failure("A Ray node was lost before the job could start on it.")
+        report("Starting the workers")
+        self.start_workers()
+        try:
+            versions, addresses = zip(*ray.get([w.settle.remote(archive, number) for w in self._workers]), strict=True)
+        except RayError as error:
+            cause = str(error).strip().splitlines()[-1].rstrip(".")
+            return Failure(f"Ray could not start the workers: {cause}. Check that whale-planner is on every node.")
+        if other := next((found for found in versions if found != metadata.version("whale-planner")), None):
+            raise InputError(f"A Ray node has whale-planner {other}, unlike this machine. Install one version on all.")
+        calls = [w.train.remote(request, list(addresses), rank, save) for rank, w in enumerate(self._workers)]
+        return self._follow(calls, addresses, listen, stops)
+
+    def _follow(
+        self,
+        calls: list[Any],
+        addresses: Sequence[str],
+        listen: Callable[[int, str, Any], None],
+        stops: Callable[[], bool],
+    ) -> Failure | None:
+        outcomes: dict[int, Failure | None] = {}
+        polls = [(worker.reports.remote(False), time.monotonic()) for worker in self._workers]
+        deadline = float("inf")
+        while len(outcomes) < len(calls) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+            for rank in (rank for rank in range(len(calls)) if rank not in outcomes):
+                name, (poll, asked_at) = f"host {rank} ({addresses[rank]})", polls[rank]
+                try:
+                    has_ended = _is_ready(calls[rank])
+                    if has_ended or _is_ready(poll):
+                        polls[rank] = self._workers[rank].reports.remote(stops()), time.monotonic()
+                        for kind, value in ray.get(poll) + (ray.get(polls[rank][0]) if has_ended else []):
+                            listen(rank, kind, value)
+                    elif time.monotonic() > asked_at + _SILENCE_S:
+                        outcomes[rank] = Failure(f"The job lost {name}: it has not answered for {_SILENCE_S} s.")
+                    if has_ended:
+                        outcomes[rank] = ray.get(calls[rank])
+                except RayError:
+                    outcomes[rank] = Failure(f"The job lost {name}: its process or its node is gone.")
+            if any(outcomes.values()):
+                deadline = min(deadline, time.monotonic() + _CAUSE_WITHIN_S)
+        return min(filter(None, outcomes.values()), key=lambda failure: failure.is_echo, default=None)
+
+    def fetch(self, folder: Path) -> None:
+        """Bring what the first host saved into a folder here, each file whole or not at all."""
+        for name in ray.get(self._workers[0].saved.remote()):
+            partial = folder / f".whale-{self._job}-{name}"
+            try:
+                with partial.open("wb") as file:
+                    while chunk := ray.get(self._workers[0].read.remote(name, file.tell())):
+                        file.write(chunk)
+                partial.replace(folder / name)
+            except (OSError, RayError) as error:
+                raise WhaleError(f"Cannot bring {name} to {folder}: {error}. Run the same command again.") from None
+            finally:
+                with suppress(OSError):
+                    partial.unlink()
+
+
+def _is_ready(reference: Any) -> bool:
+    return bool(ray.wait([reference], timeout=0)[0])

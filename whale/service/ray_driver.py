@@ -1,0 +1,181 @@
+"""Run a job on Ray, and restart it from its checkpoint on the nodes that are left. This never imports TensorFlow."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from whale.errors import InputError, UnsavedConfigError, WhaleError, with_status
+from whale.ir import records
+from whale.ir.plan import Plan
+from whale.ir.results import Run
+from whale.service import hosts, packing, plans, ray_nodes
+from whale.service.preparation import Request, trainable
+from whale.service.progress import report
+from whale.service.signals import setting_on_sigterm
+
+if TYPE_CHECKING:
+    from whale.service.runs import Watcher
+
+RESTARTS = 3
+
+_log = logging.getLogger(__name__)
+
+
+def run_on_ray(address: str, request: Request, destination: Path | None, watcher: Watcher) -> Run:
+    request = _portable(request)
+    with _connected(address) as ray, setting_on_sigterm(watcher.stop) if request.checkpoint_dir else nullcontext():
+        from whale.service.ray_attempt import Attempt
+
+        report("Packing the working folder")
+        archive, job, progress = ray.put(_archive(request)), secrets.token_hex(4), _Progress(watcher)
+        earlier = 0
+        for number in range(RESTARTS + 1):
+            seats, request = _seated(request, ray_nodes.live_nodes(ray.nodes()), earlier)
+            earlier, attempt = len(seats), Attempt(seats, job)
+            with attempt.reserved():
+                pickled, save = _pickled(request), destination.name if destination else None
+                failure = attempt.run(number, archive, pickled, save, progress.listen, watcher.stop.is_set)
+                if progress.run and destination and (failure is None or failure.is_final):
+                    report("Fetching the model")
+                    attempt.fetch(destination.parent)
+            if failure is None:
+                return progress.result()
+            if failure.is_final or request.checkpoint_dir is None:
+                unsaved = failure.is_final and progress.run is not None
+                raise (UnsavedConfigError if unsaved else with_status(failure.exit_status))(failure.message)
+            if number < RESTARTS:
+                _log.warning("%s\nRestart %d of %d, from the last checkpoint.", failure.message, number + 1, RESTARTS)
+            progress.causes.append(failure.message)
+    raise WhaleError(f"The job failed {RESTARTS + 1} times. The first cause: {progress.causes[0]}")
+
+
+class _Progress:
+    """What the workers have reported, over all attempts."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._losses: dict[int, float] = {}
+        self.run: Run | None = None
+        self.causes: list[str] = []
+
+    def listen(self, rank: int, kind: str, value: Any) -> None:
+        if kind == "step" and value.number not in self._losses:
+            self._losses[value.number] = value.loss
+            self._watcher.on_step(value)
+        elif kind == "progress" and rank == 0:
+            report(value)
+        elif kind == "plan" and rank == 0:
+            self._watcher.on_plan(plans.stored(Plan.from_dict(value)))
+        elif kind == "end" and rank == 0:
+            self.run = records.from_json(Run, value, "The workers' result")
+            self._watcher.on_end(self.run)
+
+    def result(self) -> Run:
+        """The last attempt's result, with the losses of those before it."""
+        assert self.run is not None
+        first, losses = self.run.resumed_at_step, self.run.losses
+        while first in self._losses:
+            first, losses = first - 1, (self._losses[first], *losses)
+        return replace(self.run, resumed_at_step=first, losses=losses)
+
+
+def _portable(request: Request) -> Request:
+    """Read here what only this machine has, and refuse now what every worker would."""
+    trainable(request.model, request.precision, request.plan)
+    choice, devices = plans.read_choice(request.strategy, request.plan, request.cluster)
+    plan = choice if isinstance(choice, Plan) else None
+    folder = None if request.checkpoint_dir is None else Path(request.checkpoint_dir).expanduser().absolute()
+    cluster: Any = request.cluster if hosts.is_local(request.cluster, plan) else devices
+    model, data = map(_in_working_folder, (request.model, request.data))
+    return replace(request, model=model, data=data, cluster=cluster, plan=plan, checkpoint_dir=folder)
+
+
+def _in_working_folder(given: Any) -> Any:
+    if any(kind.__module__.startswith(("keras.", "tensorflow.")) for kind in type(given).__mro__):
+        raise InputError(f"A {type(given).__name__} cannot be sent to Ray's nodes. Pass a function that builds it.")
+    return os.fspath(given).removeprefix(f"{Path.cwd()}/") if isinstance(given, str | os.PathLike) else given
+
+
+def _seated(request: Request, nodes: list[ray_nodes.Node], earlier: int) -> tuple[list[ray_nodes.Seat], Request]:
+    """`earlier` is the number of hosts in the last attempt, or 0."""
+    if hosts.is_local(request.cluster):
+        seats = ray_nodes.all_seats(nodes)[: earlier or None]
+    else:
+        wanted: Any = request.cluster
+        seats, cluster = ray_nodes.seats_for(wanted, nodes)
+        if cluster != wanted and not earlier:
+            raise InputError(
+                f"Ray has room for {len(seats)} of the {sum(group.count for group in wanted.groups)} nodes of "
+                f"{wanted.name}. Its nodes are: {ray_nodes.describe(nodes)}. Add nodes, or leave --cluster out."
+            )
+        request = replace(request, cluster=cluster)  # type: ignore[arg-type]
+    if not seats:
+        raise WhaleError(f"Ray has no node to train on. Its nodes are: {ray_nodes.describe(nodes)}. Add one.")
+    if len(seats) < earlier:
+        _log.warning("Only %d of the job's %d nodes are left, so it is planned again for those.", len(seats), earlier)
+        request = replace(request, strategy=None, plan=None)
+    return seats, request
+
+
+def _archive(request: Request) -> bytes:
+    contents, packed = packing.survey(Path.cwd(), request.checkpoint_dir), io.BytesIO()
+    for note in contents.notes:
+        _log.warning("Note: %s", note)
+    packing.write(contents, packed)
+    return packed.getvalue()
+
+
+def _pickled(request: Request) -> bytes:
+    from ray import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(request))
+    except Exception as error:
+        raise InputError(
+            f"The model's or the data's function cannot be sent to Ray's nodes: {error}. Let it make all that it uses."
+        ) from None
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    try:
+        import ray
+    except ImportError:
+        raise InputError('--ray needs Ray. Install Whale with its extra: pip install ".[ray]".') from None
+    if ray.is_initialized():
+        yield ray
+        return
+    _check_listens(address)
+    report(f"Connecting to Ray at {address}")
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot connect to Ray at {address}: {str(error).rstrip('.')}. Check the address.") from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _check_listens(address: str) -> None:
+    """Ray itself would try a wrong address for minutes."""
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    if address == "auto":
+        return
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError):
+        raise InputError(
+            f"No Ray cluster answers at {address}. Give the head's HOST:PORT, as `ray start --head` prints it, or auto."
+        ) from None
