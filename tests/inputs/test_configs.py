@@ -123,5 +123,5 @@ def test_what_cannot_be_built_faithfully_is_refused_by_name(settings, cause):
 def test_a_misspelt_preset_and_a_folder_without_a_config_are_explained(tmp_path):
     with pytest.raises(InputError, match="Did you mean llama3-8b"):
         read_architecture("llama-3-8b")
-    with pytest.raises(InputError, match=r"config\.json does not exist"):
+    with pytest.raises(InputError, match=r"has no config\.json"):
         read_architecture(tmp_path)

@@ -3,7 +3,6 @@ import os
 import pytest
 
 from whale.errors import InputError
-from whale.inputs import files
 from whale.inputs.files import read_json, read_text, write_text
 
 
@@ -15,13 +14,12 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert read_text(path, "file") == "a: 20 µs\nb\n"
 
 
-def test_what_is_not_a_text_file_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 100)
+def test_what_is_not_a_text_file_is_named(tmp_path):
     (tmp_path / "zip").write_bytes(b"PK\x03\x04\x00\x00\x08")
     (tmp_path / "big").write_text("a" * 101)
     for name, cause in [("gone", "does not exist"), (".", "is a folder"), ("zip", "not text"), ("big", "too large")]:
         with pytest.raises(InputError, match=cause):
-            read_text(tmp_path / name, "plan")
+            read_text(tmp_path / name, "plan", 100)
 
 
 @pytest.mark.parametrize(

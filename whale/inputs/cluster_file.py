@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from dataclasses import replace
 
 from whale.errors import InputError
@@ -12,11 +14,12 @@ from whale.ir.cluster import Cluster, Device, Link, NodeGroup
 
 FORMAT = 1
 MAX_DEVICES = 2**20
+MAX_ENTRIES = 4096
 
 _SPEED_KEYS = ("memory_bandwidth", "float32_tflops", "float16_tflops", "bfloat16_tflops")
 _NODE_KEYS = (
     *("device", "devices", "count", "link", "network", "memory", "price_per_hour"),
-    *("link_latency", "network_latency", "cores", *_SPEED_KEYS),
+    *("link_latency", "network_latency", "cores", "like", *_SPEED_KEYS),
 )
 _NODE_SYNONYMS = {
     "gpu": "device",
@@ -48,23 +51,48 @@ def cluster_from_content(content: object, where: str, default_name: str) -> Clus
         raise document.error("format", f"this version of Whale reads format {FORMAT}. Upgrade whale-planner.")
     if misplaced := [key for key in document.values if key in _NODE_KEYS]:
         raise InputError(f"{where}: {misplaced[0]} describes a node. Move it into an entry of the list under 'nodes'.")
-    document.only(("format", "name", "nodes"), {"hosts": "nodes", "version": "format"})
+    document.only(("format", "name", "nodes", "assumptions"), {"hosts": "nodes", "version": "format"})
     nodes = document.get("nodes")
     if not isinstance(nodes, list | tuple) or not nodes:
         raise document.error("nodes", "write a list with an entry for each kind of node, each starting '- device:'.")
+    if len(nodes) > MAX_ENTRIES:
+        raise document.error("nodes", f"it is over the limit of {MAX_ENTRIES} entries. Give equal nodes a count.")
 
-    assumptions: list[str] = []
-    groups = [_group(Fields(node, f"{where}, nodes[{index}]"), assumptions) for index, node in enumerate(nodes)]
+    assumptions = _stated_assumptions(document)
+    nodes = [Fields(node, f"{where}, nodes[{index}]") for index, node in enumerate(nodes)]
+    groups = [_group(node, assumptions) for node in nodes]
     if sum(group.count for group in groups) > 1:
         assumptions += [
             f"Each {group.device.name} node has a network of {format_bits_rate(group.network.bytes_per_s)}."
             for group, node in zip(groups, nodes, strict=True)
-            if node.get("network") is None
+            if "network" not in node
         ]
     cluster = Cluster(document.text("name", default_name), tuple(groups), tuple(dict.fromkeys(assumptions)))
+    return within_limit(cluster, where)
+
+
+def within_limit(cluster: Cluster, where: str) -> Cluster:
     if cluster.size > MAX_DEVICES:
         raise InputError(f"{where} has {cluster.size} devices, over the limit of {MAX_DEVICES}. Check each count.")
     return cluster
+
+
+def find_part(name: str, memory_bytes: int | None) -> tuple[Entry, tuple[str, ...]] | None:
+    """As `find_device`, with the memory to settle a vague name: an A100 with 79 GiB is the faster 80 GB part."""
+    found = find_device(name)
+    if not found or not found[1] or not memory_bytes:
+        return found
+    # The driver and ECC take up to a tenth of the nominal size.
+    gibibytes = memory_bytes / 2**30
+    sizes = range(math.floor(gibibytes), math.ceil(min(gibibytes / 0.9, 1024)) + 1)
+    return next(filter(None, (find_device(f"{name}-{size}GB") for size in sizes)), found)
+
+
+def _stated_assumptions(document: Fields) -> list[str]:
+    stated = document.get("assumptions", [])
+    if not isinstance(stated, list | tuple) or len(stated) > MAX_ENTRIES:
+        raise document.error("assumptions", "write a list of sentences, each starting '- '.")
+    return [Fields({"assumptions": sentence}, document.where).text("assumptions") for sentence in stated]
 
 
 def _group(node: Fields, assumptions: list[str]) -> NodeGroup:
@@ -79,6 +107,9 @@ def _group(node: Fields, assumptions: list[str]) -> NodeGroup:
         assumptions.append(f"{device.name} devices in a node are joined by {entry.link_name} at {rate}.")
     if "memory" not in node and device.kind == "cpu":
         assumptions.append(f"Each cpu device has {format_size(device.memory_bytes)} of memory.")
+    if re.search(r"\d\s*[gt]b\s*$", str(node.values.get("memory")), re.I):
+        size = format_size(device.memory_bytes)
+        assumptions.append(f"{node.text('memory')} of memory is decimal, so {size}. A GPU's nominal size is in GiB.")
     if "cores" in node and device.kind != "cpu":
         raise node.error("cores", "it counts the cores that cpu devices share. Remove it from a node of GPUs.")
     network = entry.network
@@ -97,11 +128,12 @@ def _group(node: Fields, assumptions: list[str]) -> NodeGroup:
 
 def _entry(node: Fields, assumptions: list[str]) -> Entry:
     name = node.text("device")
-    if found := find_device(name):
-        if found[1] and "memory" in node:
-            # "A100" with 80 GiB is the 80 GB part, whose memory is also faster.
-            sizes = (find_device(f"{name}-{round(_memory(node) / unit)}GB") for unit in (2**30, 1e9))
-            found = next(filter(None, sizes), found)
+    if "like" in node:
+        if not (found := find_device(node.text("like"))):
+            raise unknown_device(node.text("like"), f"{node.where}: like")
+        assumptions.append(f"{name} is priced like the catalogue's {found[0].device.name}.")
+        return replace(found[0], device=replace(found[0].device, name=name, source="assumed"))
+    if found := find_part(name, _memory(node) if "memory" in node else None):
         entry, notes = found
         assumptions += notes
         return entry

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from whale.errors import InputError
 from whale.inputs.catalogue import find_device, unknown_device
-from whale.inputs.cluster_file import MAX_DEVICES, cluster_from_content
+from whale.inputs.cluster_file import MAX_DEVICES, cluster_from_content, within_limit
 from whale.inputs.files import parse_json, read_text
 from whale.inputs.local_cluster import local_cluster, local_cpu_cluster
 from whale.inputs.units import format_bits_rate, format_bytes_rate
@@ -17,6 +18,8 @@ from whale.inputs.yaml_text import parse_yaml
 from whale.ir.cluster import Cluster, NodeGroup
 
 _FORMS = "Give local, local:4, a shorthand such as 64xA100-80GB or 8xV100-32GB+8xP100, or a YAML or JSON file."
+_MAX_BYTES = 2**20
+_MAX_SHORTHAND_CHARACTERS = 1000
 _TERM = re.compile(r"(-?\d{1,12})\s*[x*\u00d7]\s*(.+)", re.I)
 
 
@@ -28,12 +31,12 @@ def load_cluster(spec: str | os.PathLike[str] | Mapping[str, object] | Cluster) 
     if isinstance(spec, os.PathLike):
         return _from_file(Path(spec))
     if not isinstance(spec, str) or not spec.strip():
-        raise InputError(f"{spec!r} is not a cluster. {_FORMS}")
-    text = spec.strip()
+        raise InputError(f"{reprlib.repr(spec)} is not a cluster. {_FORMS}")
+    text = spec.lstrip("\ufeff").strip()
     if text.lower() == "local":
         return local_cluster()
     if "\n" in text or text.startswith("{"):
-        return _from_text(spec, "The cluster", "cluster")
+        return _from_text(spec.lstrip("\ufeff"), "The cluster", "cluster")
     if text.lower().startswith("local:"):
         return local_cpu_cluster(text.partition(":")[2])
     if os.path.isfile(text) or "/" in text or text.lower().endswith((".yaml", ".yml", ".json")):
@@ -42,11 +45,13 @@ def load_cluster(spec: str | os.PathLike[str] | Mapping[str, object] | Cluster) 
 
 
 def _from_file(path: Path) -> Cluster:
-    text = read_text(path, "cluster file")
+    text = read_text(path, "cluster file", _MAX_BYTES)
     return _from_text(text, f"The cluster file {path}", path.stem, is_json=path.suffix.lower() == ".json")
 
 
 def _from_text(text: str, where: str, name: str, *, is_json: bool = False) -> Cluster:
+    if re.search(r"NVIDIA-SMI \d|memory\.total|busbw +(#wrong|error)|^[^#\n]* slots=\d", text, re.M):
+        raise InputError(f"{where} is a tool's output or a hostfile. Make a cluster file with `whale cluster import`.")
     # YAML's parser reads most JSON, but explains its mistakes badly and refuses indentation with tabs.
     parse = parse_json if is_json or re.match(r'\s*\{\s*"', text) else parse_yaml
     return cluster_from_content(parse(text, where), where, name)
@@ -54,6 +59,8 @@ def _from_text(text: str, where: str, name: str, *, is_json: bool = False) -> Cl
 
 def _from_shorthand(text: str) -> Cluster:
     """Fill each device's usual nodes; what is left over makes one smaller node."""
+    if len(text) > _MAX_SHORTHAND_CHARACTERS:
+        raise InputError(f"The cluster is over the limit of {_MAX_SHORTHAND_CHARACTERS} characters. Write a file.")
     where = f"The cluster {text!r}"
     groups: list[NodeGroup] = []
     names: list[str] = []
@@ -80,4 +87,4 @@ def _from_shorthand(text: str) -> Cluster:
         if count > entry.devices_per_node or "+" in text:
             layout.append(f"a network of {format_bits_rate(entry.network.bytes_per_s)} for each node")
         assumptions += [*notes, f"{names[-1]} is {', '.join(layout)}."]
-    return Cluster("+".join(names), tuple(groups), tuple(dict.fromkeys(assumptions)))
+    return within_limit(Cluster("+".join(names), tuple(groups), tuple(dict.fromkeys(assumptions))), where)

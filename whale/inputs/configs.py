@@ -13,11 +13,14 @@ from whale.inputs.architecture import Architecture
 from whale.inputs.families import LEARNED_POSITIONS, MAX_POSITIONS, read_config
 from whale.inputs.fields import Fields
 from whale.inputs.files import read_json
+from whale.inputs.model_formats import refuse_other_formats
 
 __all__ = ["PRESETS", "Architecture", "read_architecture"]
 
 # Long-context models are mostly trained at this length or less, and attention's memory grows with its square.
 DEFAULT_SEQ_LEN_CAP = 8192
+
+_MAX_BYTES = 16 * 2**20  # a classifier's config lists its labels
 
 _CONFIGS: dict[str, dict[str, object]] = {
     "bert-large": {
@@ -84,14 +87,25 @@ def _read(source: str | os.PathLike[str] | Mapping[str, object]) -> Architecture
         if name in _CONFIGS:
             return read_config(Fields(_CONFIGS[name], name), name)
         if not name or not (name.endswith(".json") or os.path.exists(os.path.expanduser(source))):
-            close = difflib.get_close_matches(name, PRESETS, n=1)
+            close = difflib.get_close_matches(name[:100], PRESETS, n=1)
             guess = f" Did you mean {close[0]}?" if close else ""
             raise InputError(
                 f"{source!r} is neither a preset nor a file.{guess} The presets are {', '.join(PRESETS)}. "
                 "For another model, download its config.json and give the path."
             )
     path = Path(os.path.expanduser(source))
+    refuse_other_formats(path)
     if os.path.isdir(path):
-        path /= "config.json"
-    config = Fields(read_json(path, "config"), f"The config {path}")
-    return read_config(config, path.absolute().parent.name if path.stem == "config" else path.stem)
+        path = _config_in(path)
+    config = Fields(read_json(path, "config", _MAX_BYTES), f"The config {path}")
+    return read_config(config, path.absolute().parent.name if path.stem.lower() == "config" else path.stem)
+
+
+def _config_in(folder: Path) -> Path:
+    """A model's folder, or its folder in Hugging Face's cache, which keeps one for each revision."""
+    found = sorted(folder.glob("[Cc]onfig.json")) or sorted(folder.glob("snapshots/*/config.json"))
+    if not found:
+        raise InputError(f"The folder {folder} has no config.json. Name the model's own folder, or its file.")
+    if len({path.resolve() for path in found}) > 1:
+        raise InputError(f"The folder {folder} has several configs. Name one, such as {found[0]}.")
+    return found[0]

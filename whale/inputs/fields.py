@@ -6,21 +6,33 @@ import contextlib
 import difflib
 import math
 import numbers
+import os
+import re
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from whale.errors import InputError
+from whale.ir.records import plain_key
+
+MAX_KEYS = 1000
+MAX_NAME_CHARACTERS = 500
 
 
 class Fields:
-    """A mapping from a user. Null counts as left out, and a field without a default is required."""
+    """A mapping from a user. Keys match in any case, null counts as left out, and no default means required."""
 
     def __init__(self, content: object, where: str) -> None:
         if not isinstance(content, Mapping):
             raise InputError(f"{where} must hold keys with values, not {reprlib.repr(content)}. Write it as a mapping.")
-        self.values: dict[str, Any] = {str(key): value for key, value in content.items()}
+        if len(content) > MAX_KEYS:
+            raise InputError(f"{where} has {len(content):,} keys, over the limit of {MAX_KEYS:,}. Check the path.")
+        self.values: dict[str, Any] = {}
         self.where = where
+        for key, value in content.items():
+            if plain_key(key) in self.values:
+                raise InputError(f"{where}: the key {plain_key(key)!r} is repeated in another spelling. Keep one.")
+            self.values[plain_key(key)] = value
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -33,7 +45,7 @@ class Fields:
         """Refuse any other key, since a misspelt one would silently leave its field at the default."""
         for key in self.values:
             if key not in known:
-                close = difflib.get_close_matches(key.lower(), [*known, *synonyms], n=1)
+                close = difflib.get_close_matches(key, [*known, *synonyms], n=1)
                 guess = f" Did you mean {synonyms.get(close[0], close[0])!r}?" if close else ""
                 raise InputError(f"{self.where}: unknown key {key!r}.{guess} The keys are {', '.join(known)}.")
 
@@ -42,7 +54,7 @@ class Fields:
             return self.values[key]
         # Documents that allow other keys get no `only` check, so a near miss is caught here.
         for other in self.values:
-            if key not in self.values and difflib.SequenceMatcher(None, key, other.strip().lower()).ratio() > 0.93:
+            if key not in self.values and _is_slip(other, key):
                 raise InputError(f"{self.where}: unknown key {other!r}. Did you mean {key!r}?")
         if default is None:
             raise InputError(f"{self.where}: {key} is missing. Add it.")
@@ -50,13 +62,14 @@ class Fields:
 
     def text(self, key: str, default: str | None = None) -> str:
         value = self.get(key, default)
-        if not isinstance(value, str):
-            raise self.error(key, "write a name.")
-        return value.strip()
+        name = " ".join(value.split()) if isinstance(value, str) else ""
+        if not name or not name.isprintable() or len(name) > MAX_NAME_CHARACTERS:
+            raise self.error(key, f"write a name, in quotes if need be, of up to {MAX_NAME_CHARACTERS} characters.")
+        return name
 
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
-        word = str(value).strip().lower()
+        word = str(value).strip().lower() if isinstance(value, str) or value in (0, 1) else ""
         if word not in ("true", "false", "1", "0"):
             raise self.error(key, "write true or false.")
         return word in ("true", "1")
@@ -71,10 +84,19 @@ class Fields:
         given = self.get(key, default)
         value = _as_float(given)
         # "1.024" and "2.000" are thousands in much of the world, so text with a point is not guessed at.
-        grouped = isinstance(given, str) and len(given.strip().partition(".")[2]) == 3
+        grouped = isinstance(given, str) and re.search(r"\.\d{3}\s*$", given)
         if grouped or not (least <= value <= most and value.is_integer()):
             raise self.error(key, f"write a whole number from {least} to {most}, in digits only.")
         return int(value)
+
+
+def _is_slip(typed: str, key: str) -> bool:
+    """One letter is missing, added or wrong, or two are swapped. Short keys lie too close together to tell."""
+    if len(key) < 6 or abs(len(typed) - len(key)) > 1:
+        return False
+    at = len(os.path.commonprefix([typed, key]))
+    a, b = typed[at:], key[at:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
 
 
 def _as_float(value: object) -> float:

@@ -12,9 +12,12 @@ import shutil
 from pathlib import Path
 
 from whale.errors import InputError
+from whale.inputs.units import format_size
 
 # Room for the profile of the largest model, while a checkpoint named by mistake is not read into memory.
 MAX_BYTES = 256 * 2**20
+# Parsed, a value takes some 50 times the bytes of its text, so the size of a file is no bound on memory.
+MAX_JSON_VALUES = 10_000_000
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
@@ -22,30 +25,37 @@ _BYTE_ORDER_MARKS = (
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
     ((codecs.BOM_UTF8,), "utf-8-sig"),
 )
-_JSON_KEY_OR_BRACE = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[{}]')
+_JSON_KEY_OR_BRACE = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}]')
 
 
-def read_text(path: str | os.PathLike[str], what: str) -> str:
+def read_text(path: str | os.PathLike[str], what: str, most_bytes: int = MAX_BYTES) -> str:
     """Return a file's text with Unix line ends. `what` says what the file should be, such as "cluster file"."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except FileNotFoundError:
         raise InputError(f"The {what} {path} does not exist. Check the path; it starts from {Path.cwd()}.") from None
     except IsADirectoryError:
         raise InputError(f"The {what} {path} is a folder. Name the file inside it.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the {what} {path}: {_reason(error)}. Check the path and its rights.") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES // 2**20} MiB, too large for a {what}. Check the path.")
+    return to_text(data, f"The {what} {path}", most_bytes)
+
+
+def to_text(data: bytes, where: str, most_bytes: int) -> str:
+    if len(data) > most_bytes:
+        raise InputError(f"{where} is too large: the limit is {format_size(most_bytes)}. Check the path.")
     text = _decode(data)
     if text is None or "\0" in text:
-        raise InputError(f"The {what} {path} is not text. Check the path, or save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise InputError(f"{where} is not text. Check the path, or save the file as UTF-8.")
+    if text.startswith("version https://git-lfs"):
+        raise InputError(f"{where} is a pointer of Git LFS, not the file itself. Fetch it with `git lfs pull`.")
+    # Files that were joined keep their marks, and a second conversion to CRLF doubles the CR.
+    return text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: str | os.PathLike[str], what: str) -> object:
-    return parse_json(read_text(path, what), f"The {what} {path}")
+def read_json(path: str | os.PathLike[str], what: str, most_bytes: int = MAX_BYTES) -> object:
+    return parse_json(read_text(path, what, most_bytes), f"The {what} {path}")
 
 
 def parse_json(text: str, where: str) -> object:
@@ -55,11 +65,15 @@ def parse_json(text: str, where: str) -> object:
         result = dict(pairs)
         if len(result) < len(pairs):
             key, line = _first_repeat(text)
-            raise InputError(f"{where}, line {line}: the key {key!r} is repeated. Keep one of the two.")
+            raise InputError(f"{where}, line {line}: the key {key[:80]!r} is repeated. Keep one of the two.")
         return result
 
     if not text.strip():
         raise InputError(f"{where} is empty. Check the path, or write the file again.")
+    if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
+        raise InputError(f"{where} is too large: the limit is {MAX_JSON_VALUES:,} values. Check the path.")
+    if re.match(r"\s*<(!doctype|html)", text, re.I):
+        raise InputError(f"{where} is a web page. Download the raw file, not the page that shows it.")
     try:
         return json.loads(text, object_pairs_hook=unique)
     except InputError:

@@ -9,8 +9,8 @@ import reprlib
 from whale.errors import InputError
 
 _QUANTITY = re.compile(r"(?:(\d{1,4})\s*[x*\u00d7]\s*)?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([^\d.,]*)", re.I)
-_SIZE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bytes?)?", re.I)
-_RATE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bits?|bytes?)(/s|/sec|ps|e)", re.I)
+_SIZE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bytes?)?", re.I | re.A)
+_RATE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bits?|bytes?)(/s|/sec|ps|e)", re.I | re.A)
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
 # No device has less memory than this in bytes, or more in MiB, so a larger bare number can only be bytes.
 _LEAST_BARE_BYTES = 2**24
@@ -34,14 +34,17 @@ def parse_rate(value: object, what: str) -> float:
     match = _RATE_UNIT.fullmatch(unit)
     # Where a whole unit is in one case, the case of its b says nothing.
     if not match or re.fullmatch(r"[kmgt]b/s(ec)?|[KMGT]BPS", unit):
-        prefix = match[1].upper() if match else "G"
+        prefix = unit[0].upper() if re.match("[kmgtKMGT]", unit) else "G"
         raise _error(
             what,
             value,
             f"say whether it is bits or bytes a second: '{number:g} {prefix}bit/s' or '{number:g} {prefix}B/s'.",
         )
     in_bytes = match[3].lower().startswith("byte") or (match[3] == "B" and match[4].lower() != "e")
-    return number * _scale(match[1], binary=bool(match[2])) / (1 if in_bytes else 8)
+    rate = number * _scale(match[1], binary=bool(match[2])) / (1 if in_bytes else 8)
+    if not 1 <= rate <= 1e18:
+        raise _error(what, value, "no link or memory has such a rate. Check the number and its unit.")
+    return rate
 
 
 def parse_time(value: object, what: str) -> float:
@@ -68,7 +71,8 @@ def format_bits_rate(bytes_per_s: float) -> str:
 
 
 def _split(value: object, what: str, advice: str) -> tuple[float, str]:
-    match = _QUANTITY.fullmatch(str(value).strip()) if isinstance(value, str | int | float) else None
+    short = len(value) < 100 if isinstance(value, str) else isinstance(value, int | float) and abs(value) < 1e30
+    match = _QUANTITY.fullmatch(str(value).strip()) if short else None
     if not match:
         comma = " Use a point for decimals and nothing between thousands." if "," in reprlib.repr(value) else ""
         raise _error(what, value, f"it is not a positive number with a unit. {advice}{comma}")
