@@ -129,8 +129,23 @@ def test_measured_fields_override_the_catalogue():
     assert (group.link, group.shared_cores, group.device.memory_bytes) == (Link(3e9, 1e-3), 2, 8 * 2**30)
 
 
-def test_memory_settles_a_vague_name():
-    assert shape(one_node(device="A100", memory="80 GB")) == [("A100-80GB", 1, 2)]
+@pytest.mark.parametrize("memory", ["80 GB", "80G", "81251 MiB"])
+def test_memory_settles_a_vague_name(memory):
+    cluster = one_node(device="A100", memory=memory)
+    assert shape(cluster) == [("A100-80GB", 1, 2)]
+    assert any("decimal, so 74.51 GiB" in note for note in cluster.assumptions) == (memory == "80 GB")
+
+
+def test_keys_match_in_any_case_and_typeset_text_reads():
+    typed = YAML.replace("device:", "Device :").replace("price_per_hour", "Price per-hour").replace("nodes", "NODES")
+    pasted = "\ufeff" + YAML.replace("35 Gbit/s", "\u201c35\u202fGbit/s\u201d").replace("    ", "\u00a0" * 4)
+    assert load_cluster(typed) == load_cluster(pasted) == load_cluster(YAML)
+
+
+def test_a_device_can_be_priced_like_another_and_a_file_can_state_assumptions():
+    cluster = load_cluster({"nodes": [NODE | {"device": "Mine", "like": "a100-80gb"}], "assumptions": ["No fans."]})
+    assert cluster.groups[0].device.float16_flops_per_s == CATALOGUE["A100-80GB"].device.float16_flops_per_s
+    assert cluster.assumptions[:2] == ("No fans.", "Mine is priced like the catalogue's A100-80GB.")
 
 
 def test_a_device_outside_the_catalogue_can_be_described():
@@ -143,6 +158,7 @@ def test_a_device_outside_the_catalogue_can_be_described():
     ("fields", "cause"),
     [
         ({"netwrok": "1 Gbps"}, "Did you mean 'network'"),
+        ({"Devices": 8}, "'devices' is repeated in another spelling"),
         ({"gpus": 8}, "Did you mean 'devices'"),
         ({"devices": None}, "devices is missing"),
         ({"devices": 2.5}, "whole number"),

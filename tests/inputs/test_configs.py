@@ -125,3 +125,25 @@ def test_a_misspelt_preset_and_a_folder_without_a_config_are_explained(tmp_path)
         read_architecture("llama-3-8b")
     with pytest.raises(InputError, match=r"has no config\.json"):
         read_architecture(tmp_path)
+
+
+SMALL = {"model_type": "llama", "vocab_size": 64, "num_hidden_layers": 2, "hidden_size": 16}
+SMALL |= {"num_attention_heads": 4, "intermediate_size": 32}
+
+
+@pytest.mark.parametrize("typed", ["rope_thata", "rope_tehta", "rope_thet", "rope_thetas"])
+def test_a_slip_in_an_optional_key_is_not_ignored(typed):
+    with pytest.raises(InputError, match="Did you mean 'rope_theta'"):
+        read_architecture(SMALL | {typed: 500000})
+
+
+def test_a_folder_of_the_hub_cache_stands_for_its_config(tmp_path):
+    for revision in ("a1", "b2"):
+        (tmp_path / "snapshots" / revision).mkdir(parents=True)
+    (tmp_path / "snapshots/a1/config.json").write_text(json.dumps({key.upper(): SMALL[key] for key in SMALL}))
+    assert read_architecture(tmp_path).hidden == 16
+    (tmp_path / "snapshots/b2/config.json").write_text("<!DOCTYPE html>")
+    with pytest.raises(InputError, match="several configs"):
+        read_architecture(tmp_path)
+    with pytest.raises(InputError, match="Download the raw file"):
+        read_architecture(tmp_path / "snapshots/b2")

@@ -20,6 +20,7 @@ from whale.ir.cluster import Cluster, NodeGroup
 _FORMS = "Give local, local:4, a shorthand such as 64xA100-80GB or 8xV100-32GB+8xP100, or a YAML or JSON file."
 _MAX_BYTES = 2**20
 _MAX_SHORTHAND_CHARACTERS = 1000
+_TOOL_OUTPUT = re.compile(r"NVIDIA-SMI|memory\.total|CPU Affinity|busbw| slots=")
 _TERM = re.compile(r"(-?\d{1,12})\s*[x*\u00d7]\s*(.+)", re.I)
 
 
@@ -50,7 +51,7 @@ def _from_file(path: Path) -> Cluster:
 
 
 def _from_text(text: str, where: str, name: str, *, is_json: bool = False) -> Cluster:
-    if re.search(r"NVIDIA-SMI \d|memory\.total|busbw +(#wrong|error)|^[^#\n]* slots=\d", text, re.M):
+    if _TOOL_OUTPUT.search(text) and not re.search(r"nodes\W?\s?:", text, re.I):
         raise InputError(f"{where} is a tool's output or a hostfile. Make a cluster file with `whale cluster import`.")
     # YAML's parser reads most JSON, but explains its mistakes badly and refuses indentation with tabs.
     parse = parse_json if is_json or re.match(r'\s*\{\s*"', text) else parse_yaml

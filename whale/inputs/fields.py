@@ -6,7 +6,6 @@ import contextlib
 import difflib
 import math
 import numbers
-import os
 import re
 import reprlib
 from collections.abc import Collection, Mapping
@@ -94,7 +93,9 @@ def _is_slip(typed: str, key: str) -> bool:
     """One letter is missing, added or wrong, or two are swapped. Short keys lie too close together to tell."""
     if len(key) < 6 or abs(len(typed) - len(key)) > 1:
         return False
-    at = len(os.path.commonprefix([typed, key]))
+    at = next(
+        (at for at, pair in enumerate(zip(typed, key, strict=False)) if pair[0] != pair[1]), min(len(typed), len(key))
+    )
     a, b = typed[at:], key[at:]
     return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
 

@@ -48,10 +48,14 @@ def to_text(data: bytes, where: str, most_bytes: int) -> str:
     text = _decode(data)
     if text is None or "\0" in text:
         raise InputError(f"{where} is not text. Check the path, or save the file as UTF-8.")
-    if text.startswith("version https://git-lfs"):
-        raise InputError(f"{where} is a pointer of Git LFS, not the file itself. Fetch it with `git lfs pull`.")
+    refuse_pointer(text, where)
     # Files that were joined keep their marks, and a second conversion to CRLF doubles the CR.
     return text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def refuse_pointer(text: str, where: str) -> None:
+    if text.startswith("version https://git-lfs"):
+        raise InputError(f"{where} is a pointer of Git LFS, not the file itself. Fetch it with `git lfs pull`.")
 
 
 def read_json(path: str | os.PathLike[str], what: str, most_bytes: int = MAX_BYTES) -> object:

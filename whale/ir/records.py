@@ -11,6 +11,7 @@ import reprlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -54,7 +55,7 @@ def plain_key(key: object) -> str:
 
 @cache
 def _validator(kind: Any) -> SchemaValidator:
-    """Stop at a list's first fault, since a million faults take gigabytes to describe, and refuse NaN."""
+    """Stop at a list's first fault, since a million take gigabytes to describe. Refuse NaN, and true for 1."""
 
     def tighten(schema: Any) -> Any:
         if isinstance(schema, list):
@@ -66,24 +67,37 @@ def _validator(kind: Any) -> SchemaValidator:
             tightened["fail_fast"] = True
         if schema.get("type") == "float":
             tightened["allow_inf_nan"] = False
+        if schema.get("type") == "int":
+            tightened["strict"] = True
         return tightened
 
     return SchemaValidator(tighten(_adapter(kind).core_schema))
 
 
 def _tidied(kind: Any, value: Any, place: str) -> Any:
-    """Give keys and choices the record's own spelling."""
+    """Give keys, choices and whole numbers the record's own spelling."""
     origin, parts = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType) and len(parts) == 2 and parts[1] is NoneType:
         return _tidied(parts[0], value, place)
+    if kind is int:
+        return _as_whole(value)
     if origin is Literal and isinstance(value, str):
         return next((choice for choice in parts if plain_key(str(choice)) == plain_key(value)), value)
-    if origin is tuple and parts[1:] == (...,) and parts[0] not in (int, float, str) and isinstance(value, list):
+    if origin is tuple and parts[1:] == (...,) and isinstance(value, list):
         return [_tidied(parts[0], item, f"{place}{index}.") for index, item in enumerate(value)]
+    if hasattr(kind, "_fields") and isinstance(value, list) and len(value) == len(kind._fields):
+        return [_tidied(part, item, place) for part, item in zip(_hints(kind).values(), value, strict=True)]
     if dataclasses.is_dataclass(kind) and isinstance(value, dict):
         known = _known_fields(kind, value, place)
         return {key: _tidied(_hints(kind)[key], item, f"{place}{key}.") for key, item in known.items()}
     return value
+
+
+def _as_whole(value: Any) -> Any:
+    """8.0 and "8" are 8, but "8.000" may be thousands."""
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(-?[0-9]{1,30})(\.00?)?\s*", value)):
+        return int(match[1])
+    return int(value) if isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0 else value
 
 
 def _known_fields(kind: Any, given: dict[Any, Any], place: str, *, outermost: bool = False) -> dict[str, Any]:
@@ -115,9 +129,7 @@ def digest(value: object) -> str:
 
 def check_format(document: object, newest: int, what: str) -> None:
     items = document.items() if isinstance(document, dict) else ()
-    version = next((value for key, value in items if plain_key(key) == "format"), None)
-    if isinstance(version, str | float) and re.fullmatch(r"\s*[0-9]{1,6}(\.0)?\s*", str(version)):
-        version = int(float(version))
+    version = next((_as_whole(value) for key, value in items if plain_key(key) == "format"), None)
     if type(version) is not int or version < 1:
         raise InputError(f"{what} has no format number, so Whale did not write it. Write it again with -o.")
     if version > newest:

@@ -40,7 +40,7 @@ def load_function(reference: str) -> Callable[[], Any]:
     where, _, name = reference.rpartition(":")
     if not where or not name.isidentifier():
         raise InputError(f"{reference} names no function. Write it as {reference.rstrip(':')}:FUNCTION.")
-    module = _load_file(Path(where)) if where.endswith(".py") else _import(where)
+    module = load_file(Path(where)) if where.endswith(".py") else _import(where)
     function = getattr(module, name, None)
     if not callable(function):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
@@ -48,7 +48,7 @@ def load_function(reference: str) -> Callable[[], Any]:
     return function
 
 
-def _load_file(path: Path) -> ModuleType:
+def load_file(path: Path) -> ModuleType:
     path = path.expanduser()
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path, which starts from {Path.cwd()}.")

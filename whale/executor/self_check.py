@@ -1,0 +1,36 @@
+"""What `whale doctor` asks of TensorFlow: its devices, and one all-reduce by the code that training uses."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from whale.errors import WhaleError
+from whale.executor.collectives import all_reduce
+from whale.executor.routine import RoutineBuilder
+
+_ELEMENTS = 1024
+
+
+def describe_devices() -> str:
+    gpus = tf.config.list_physical_devices("GPU")
+    names = [tf.config.experimental.get_device_details(gpu).get("device_name", gpu.name) for gpu in gpus]
+    build = tf.sysconfig.get_build_info()
+    cuda = f"CUDA {build.get('cuda_version')} and cuDNN {build.get('cudnn_version')}"
+    return f"{', '.join(names) or 'no GPU'}; built {f'for {cuda}' if build.get('is_cuda_build') else 'without CUDA'}"
+
+
+def check_all_reduce() -> str:
+    gpus = len(tf.config.list_logical_devices("GPU"))
+    kind, count = ("GPU", gpus) if gpus > 1 else ("CPU", 2)
+    devices = [f"/device:{kind}:{index}" for index in range(count)]
+    builder, values = RoutineBuilder("self_check"), {}
+    for index, device in enumerate(devices):
+        with tf.device(device):
+            values["term", index] = tf.fill([_ELEMENTS], index + 1.0)
+    terms = [builder.take(key, tf.float32, [_ELEMENTS], device) for key, device in zip(values, devices, strict=True)]
+    with builder.graph.as_default():
+        builder.outputs.update((("sum", index), total) for index, total in enumerate(all_reduce(terms, devices)))
+    for device, total in zip(devices, builder.build()(values).values(), strict=True):
+        if not (total.numpy() == count * (count + 1) / 2).all():
+            raise WhaleError(f"The all-reduce gave {device} a wrong sum.")
+    return f"an all-reduce over {count} {kind} devices gave the right sum"

@@ -1,0 +1,173 @@
+"""Turn equal nodes into the entries of a cluster file, each figure with its source."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from whale.inputs.importer.census import Batch
+from whale.inputs.importer.evidence import Evidence, counted
+from whale.inputs.importer.machines import nearest
+from whale.inputs.importer.nccl_log import Run
+from whale.inputs.importer.nvidia_smi import Gpu
+from whale.inputs.importer.parts import Part, alike, identify, model_in
+from whale.inputs.importer.rates import Measurement, Unusable, measure
+from whale.inputs.units import format_size
+
+# One way. Links of other generations are slower, but there the catalogue's rate is the lesser and so decides.
+_NVLINK_BYTES_PER_S = 25e9
+_NVLINK_PORTS = 18
+_CATALOGUE = "assumed: the catalogue"
+
+
+@dataclass(frozen=True)
+class Figure:
+    key: str
+    value: str | int
+    source: str  # "measured", "given" or "assumed", a colon, and where it comes from
+
+    @property
+    def is_default(self) -> bool:
+        """Such a figure stays out of the file, so that every plan lists it among its assumptions."""
+        return self.source == _CATALOGUE
+
+
+@dataclass(frozen=True)
+class Entry:
+    figures: tuple[Figure, ...]
+    hosts: tuple[str, ...]
+
+
+def entries_of(batches: list[Batch], evidence: Evidence, network: str | None) -> list[Entry]:
+    measured: dict[int, list[Measurement]] = defaultdict(list)
+    for run in evidence.runs:
+        try:
+            for index, measurement in _measurements(run, batches, evidence):
+                measured[index].append(measurement)
+        except Unusable as reason:
+            evidence.remarks.append(f"{run.place}: this run of nccl-tests is not used: {reason}.")
+    entries = []
+    for index, batch in enumerate(batches):
+        by_name: dict[str, list[int]] = defaultdict(list)
+        for position, name in enumerate(batch.machine.kind):
+            by_name[name].append(position)
+        if len(by_name) > 1:
+            evidence.guesses.append(
+                f"{batch.machine.file} mixes {' and '.join(by_name)}. A node has one kind of device, so each kind is "
+                "a node of its own here. Remove any that only drives a display."
+            )
+        for positions in by_name.values():
+            part = min((identify(batch.machine.gpus[at]) for at in positions), key=lambda p: p.memory_bytes or 2**62)
+            evidence.guesses += part.guesses
+            figures = [
+                *_device(part, batch),
+                Figure("devices", len(positions), batch.devices_source),
+                Figure("count", batch.count, batch.count_source),
+                *_link(part, batch, positions, [found for found in measured[index] if found.nodes == 1], evidence),
+                *_network(part, [found for found in measured[index] if found.nodes > 1], network, evidence),
+            ]
+            entries.append(Entry(tuple(figures), tuple(batch.hosts)))
+    return entries
+
+
+def _measurements(run: Run, batches: list[Batch], evidence: Evidence) -> list[tuple[int, Measurement]]:
+    """What a run measured, with the index of each batch that it ran on."""
+    owners = _owners(run, batches)
+    found = measure(run, max(len(batches[index].machine.gpus) for index in owners))
+    if found.nodes == 1:
+        owners = [index for index in owners if len(batches[index].machine.gpus) <= found.ranks]
+        if not owners:
+            raise Unusable(f"it ran on only {found.ranks} of a node's GPUs, which may be joined better than all")
+    elif found.ranks < found.nodes * min(len(batches[index].machine.gpus) for index in owners):
+        evidence.guesses.append(f"{run.file} left GPUs idle, so it may have used only some of a node's network cards.")
+    evidence.understood.append(f"{run.file}: nccl-tests' {found}")
+    evidence.guesses += found.guesses
+    if run.skipped_lines:
+        skipped = counted(len(run.skipped_lines), "damaged row")
+        evidence.remarks.append(f"{run.file}, line {run.skipped_lines[0]}: {skipped} left out.")
+    return [(index, found) for index in owners]
+
+
+def _owners(run: Run, batches: list[Batch]) -> list[int]:
+    hosts, gpus = {rank.host for rank in run.ranks.values()}, {Gpu(rank.device) for rank in run.ranks.values()}
+    machines = [batch.machine for batch in batches]
+    if gpus:
+        same = [index for index, found in enumerate(machines) if any(alike(gpu, found.gpus[0]) for gpu in gpus)]
+        owners = [index for index in same if hosts.intersection(batches[index].hosts)] or same
+    else:
+        model = model_in(run.file)
+        near = [found for found in machines if model and model_in(found.kind[0]) == model] or nearest(
+            run.file, machines
+        )
+        owners = [index for index, found in enumerate(machines) if found in near]
+        if len({found.kind[0] for found in near}) > 1:
+            raise Unusable("it names no GPUs, and there are several kinds, so put the GPU's model in its file's name")
+    if not owners:
+        raise Unusable("no node has the GPUs that it ran on")
+    return owners
+
+
+def _device(part: Part, batch: Batch) -> list[Figure]:
+    machine = batch.machine
+    source = f"measured: {machine.file}" if machine.file else "given: --device, or a log"
+    sized = next((one.file for one in machine.listings if one.gpus[0].memory_bytes), machine.file)
+    figures = [Figure("device", part.name, source)]
+    if not part.is_known:
+        figures.append(
+            Figure("like", part.entry.device.name, "assumed: the catalogue lacks it, so give its own speeds")
+        )
+    if part.memory_bytes:
+        return [*figures, Figure("memory", f"{part.memory_bytes // 2**20} MiB", f"measured: {sized}")]
+    return [*figures, Figure("memory", format_size(part.entry.device.memory_bytes), _CATALOGUE)]
+
+
+def _link(part: Part, batch: Batch, gpus: list[int], measured: list[Measurement], evidence: Evidence) -> list[Figure]:
+    topology, nvlink = batch.machine.topology, part.entry.nvlink
+    if len(gpus) == 1:
+        return []
+    if measured:
+        best = _best(measured, evidence)
+        rate, source = best.bytes_per_s, f"measured: what each device sent in {best.run.file}"
+        if part.is_known and nvlink and rate > nvlink.bytes_per_s:
+            rate, source = nvlink.bytes_per_s, f"assumed: NVLink's peak, since the switch added in {best.run.file}"
+        return [Figure("link", f"{rate / 1e9:.4g} GB/s", source), *_latency("link_latency", measured)]
+    if not topology:
+        return [Figure("link", "nvlink" if nvlink else "pcie", _CATALOGUE)]
+    links = topology.links_of_each(gpus)
+    if not links:
+        if any(topology.nvlinks[one][other] for one in gpus for other in gpus):
+            evidence.guesses.append(f"NVLink joins only some GPUs in {topology.file}, so all are priced on PCIe.")
+        return [Figure("link", "pcie", f"measured: {topology.file}; its rate is assumed")]
+    rate = links * max(_NVLINK_BYTES_PER_S, nvlink.bytes_per_s / _NVLINK_PORTS if nvlink else 0)
+    source = f"measured: {counted(links, 'NVLink')} for each GPU in {topology.file}; their rate is assumed"
+    return [Figure("link", "nvlink" if nvlink and rate >= nvlink.bytes_per_s else f"{rate / 1e9:g} GB/s", source)]
+
+
+def _network(part: Part, measured: list[Measurement], given: str | None, evidence: Evidence) -> list[Figure]:
+    default = Figure("network", _bits(part.entry.network.bytes_per_s), _CATALOGUE)
+    stated = Figure("network", given, "given: --network") if given else None
+    if not measured:
+        return [stated or default]
+    best = _best(measured, evidence)
+    source = f"measured: each node sent at least this in {best.run.file}"
+    return [stated or Figure("network", _bits(best.bytes_per_s), source), *_latency("network_latency", measured)]
+
+
+def _best(measured: list[Measurement], evidence: Evidence) -> Measurement:
+    """Each run shows that the link carries at least so much."""
+    worst, best = (pick(measured, key=lambda found: found.bytes_per_s) for pick in (min, max))
+    if (ratio := best.bytes_per_s / worst.bytes_per_s) > 1.5:
+        evidence.guesses.append(f"{best.run.place} shows {ratio:.1f} times the rate of {worst.run.place}, and is used.")
+    return best
+
+
+def _bits(bytes_per_s: float) -> str:
+    return f"{bytes_per_s * 8 / 1e9:.4g} Gbit/s"
+
+
+def _latency(key: str, measured: list[Measurement]) -> list[Figure]:
+    timed = [(found.latency_s, found.run.file) for found in measured if found.latency_s]
+    return [
+        Figure(key, f"{seconds * 1e6:.3g} us", f"measured: small messages in {file}")
+        for seconds, file in sorted(timed)[:1]
+    ]
