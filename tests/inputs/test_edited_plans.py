@@ -30,7 +30,7 @@ def test_case_quoted_numbers_and_a_note_change_nothing(documents):
         ('"mesh"', '"Mesh": [2], "mesh"', r"stages\.0\.mesh is repeated"),
         ('"recompute"', '"recomupte"', "Did you mean 'recompute'"),
         ('"micro_batch_samples": 4,', "", "micro_batch_samples is missing"),
-        ('"micro_batch_samples": 4', '"micro_batch_samples": 2.5', "micro_batch_samples: .*not 2.5"),
+        ('"micro_batch_samples": 4', '"micro_batch_samples": 2.5', "micro_batch_samples is 2.5"),
         ('"micro_batch_samples": 4', '"micro_batch_samples": "4.000"', "micro_batch_samples.*'4.000'"),
         ('"micro_batch_samples": 4', '"micro_batch_samples": true', "micro_batch_samples.*True"),
         ('"latency_s": 5e-06', '"latency_s": NaN', "latency_s: .*finite"),

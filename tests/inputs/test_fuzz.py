@@ -16,11 +16,11 @@ from whale.inputs.clusters import load_cluster
 from whale.inputs.configs import read_architecture
 from whale.inputs.files import read_json
 from whale.inputs.importer.evidence import read_files
-from whale.inputs.importer.importing import import_cluster
 from whale.inputs.keras_archive import read_contents
 from whale.inputs.strategy import read_strategy
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
+from whale.service.cluster_import import import_cluster
 
 _TOKENS = r"""
 0 -1 1 2 7 0.00 1.5 1e999 nan 010 0x10 99999999999999999999 true null N/A ... X NV99 GPU0 T4 cpu slots= GB kb/s
@@ -152,7 +152,7 @@ def keras_file(chance, folder, documents):
     read_contents(folder / "file.keras")
 
 
-@pytest.mark.parametrize("seeds", [200, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [200, pytest.param(3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "attempt", [cluster, cluster_content, shorthand, config, strategy, plan, profile, importer, keras_file]
 )

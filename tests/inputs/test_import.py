@@ -6,10 +6,12 @@ from typer.testing import CliRunner
 
 from tests.inputs.outputs import A100, V100, labelled, log, query, table, topology
 from whale.cli.cluster import app
+from whale.costmodel.hardware import Site
 from whale.errors import InputError
 from whale.inputs.catalogue import CATALOGUE
 from whale.inputs.clusters import load_cluster
-from whale.inputs.importer.importing import import_cluster
+from whale.ir.layout import Mesh
+from whale.service.cluster_import import import_cluster
 
 GIB = 2**30
 
@@ -25,6 +27,10 @@ def imported(*texts, device=None, nodes=None, network=None, **named):
 
 def shape(cluster):
     return [(group.device.name, group.count, group.devices) for group in cluster.groups]
+
+
+def priced(cluster):
+    return Site(cluster, Mesh(tuple(range(cluster.size)), (cluster.size,)), cluster.size)
 
 
 def said(cluster, words):
@@ -167,10 +173,12 @@ def test_hosts_are_matched_to_kinds_by_name_or_slots():
 
 
 @pytest.mark.parametrize("old", [False, True])
-@pytest.mark.parametrize(("collective", "algbw"), [("all_reduce", 120), ("all_gather", 240), ("reduce_scatter", 240)])
-def test_a_run_in_one_node_measures_the_link(old, collective, algbw):
+@pytest.mark.parametrize(("collective", "algbw"), [("all_reduce", 80), ("all_gather", 160), ("reduce_scatter", 9)])
+def test_the_cost_model_gives_a_run_in_one_node_its_measured_time(old, collective, algbw):
     cluster = imported(log(algbw, collective=collective, old=old))
-    assert shape(cluster) == [("A100-80GB", 1, 8)] and cluster.groups[0].link.bytes_per_s == pytest.approx(210e9)
+    assert shape(cluster) == [("A100-80GB", 1, 8)]
+    price = priced(cluster).all_reduce_s if collective == "all_reduce" else priced(cluster).all_gather_s
+    assert price(GIB, (0,)) == pytest.approx(GIB / algbw / 1e9, rel=0.01)
     assert cluster.groups[0].network == CATALOGUE["A100-80GB"].network
 
 
@@ -184,9 +192,10 @@ def test_a_run_in_one_node_measures_the_link(old, collective, algbw):
     ],
 )
 def test_bus_bandwidth_is_not_taken_for_the_networks_rate(texts):
-    (group,) = imported(*texts).groups
+    cluster = imported(*texts)
+    (group,) = cluster.groups
     assert "75.00" in texts[0] and group.network.bytes_per_s == pytest.approx(40e9, rel=1e-3)
-    assert (group.count, group.devices, group.network.latency_s) == (2, 8, pytest.approx(6e-6))
+    assert (group.count, group.devices, priced(cluster).all_reduce_s(8, (0,))) == (2, 8, pytest.approx(48e-6, rel=0.01))
     assert group.link == CATALOGUE["A100-80GB"].link
 
 
@@ -269,7 +278,7 @@ def test_the_command_writes_and_echoes_each_figures_source(tmp_path, monkeypatch
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "smi.txt").write_text(table(), encoding="utf-16", newline="\r\n")
-    shown = whale("smi.txt ./smi.txt - -o lab.yaml", input=log(120)).stdout
+    shown = whale("smi.txt ./smi.txt - -o lab.yaml", input=log(80)).stdout
     assert shown == (tmp_path / "lab.yaml").read_text() and "table of 8 x NVIDIA A100" in shown
     marks = {line.split(":")[0].strip(" -#"): line.split("  # ")[-1].split(":")[0] for line in shown.splitlines()}
     assert [marks[key] for key in ("device", "memory", "link", "network")] == ["measured"] * 3 + ["assumed"]

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from whale.errors import WhaleError
 from whale.executor.collectives import all_reduce
-from whale.executor.routine import RoutineBuilder
+from whale.executor.routine import Key, RoutineBuilder
 
 _ELEMENTS = 1024
 
@@ -23,7 +23,8 @@ def check_all_reduce() -> str:
     gpus = len(tf.config.list_logical_devices("GPU"))
     kind, count = ("GPU", gpus) if gpus > 1 else ("CPU", 2)
     devices = [f"/device:{kind}:{index}" for index in range(count)]
-    builder, values = RoutineBuilder("self_check"), {}
+    builder = RoutineBuilder("self_check")
+    values: dict[Key, tf.Tensor] = {}
     for index, device in enumerate(devices):
         with tf.device(device):
             values["term", index] = tf.fill([_ELEMENTS], index + 1.0)

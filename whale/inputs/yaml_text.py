@@ -21,9 +21,9 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = self._values = 0
-        self._sizes: dict[yaml.Node | None, int] = {}
+        self._sizes: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         """Count an alias as all that it stands for: a few lines of them can stand for billions of values."""
         event, before = self.peek_event(), self._values
         self._depth += 1
@@ -68,7 +68,7 @@ def _refusal(problem: str, place: Any) -> yaml.MarkedYAMLError:
 
 # YAML 1.1 reads 010 as 8 and 1:30 as 90, so the reader of each field converts the text instead.
 for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", yaml.SafeLoader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_scalar)
 
 
 def parse_yaml(text: str, where: str) -> object:

@@ -8,12 +8,12 @@ import hashlib
 import json
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
@@ -36,7 +36,7 @@ def from_json(kind: type[T], value: object, what: str) -> T:
     """Read a record that a person may have edited. A misspelt key is refused, since it would leave a default."""
     if isinstance(value, dict) and dataclasses.is_dataclass(kind):
         value = _known_fields(kind, value, f"{what}: ", outermost=True)
-    validate = _validator(kind).validate_python
+    validate = _validator(cast(Hashable, kind)).validate_python
     with suppress(ValidationError):  # what Whale wrote needs no tidying, which is slow for a large profile
         return validate(value, extra="forbid")
     try:
@@ -76,17 +76,23 @@ def _validator(kind: Any) -> SchemaValidator:
 
 def _tidied(kind: Any, value: Any, place: str) -> Any:
     """Give keys, choices and whole numbers the record's own spelling."""
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType) and len(parts) == 2 and parts[1] is NoneType:
-        return _tidied(parts[0], value, place)
     if kind is int:
-        return _as_whole(value)
+        if type(whole := _as_whole(value)) is not int:
+            raise InputError(f"{place[:-1]} is {reprlib.repr(value)}. Write a whole number, in digits only.")
+        return whole
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType) and parts[1:] == (NoneType,):
+        return None if value is None else _tidied(parts[0], value, place)
     if origin is Literal and isinstance(value, str):
         return next((choice for choice in parts if plain_key(str(choice)) == plain_key(value)), value)
-    if origin is tuple and parts[1:] == (...,) and isinstance(value, list):
-        return [_tidied(parts[0], item, f"{place}{index}.") for index, item in enumerate(value)]
-    if hasattr(kind, "_fields") and isinstance(value, list) and len(value) == len(kind._fields):
-        return [_tidied(part, item, place) for part, item in zip(_hints(kind).values(), value, strict=True)]
+    if (
+        isinstance(value, list)
+        and (origin is tuple or hasattr(kind, "_fields"))
+        and parts[:1] not in ((float,), (str,))
+    ):
+        kinds = parts[:1] * len(value) if parts[1:] == (...,) else parts or tuple(_hints(kind).values())
+        if len(kinds) == len(value):
+            return [_tidied(kinds[index], item, f"{place}{index}.") for index, item in enumerate(value)]
     if dataclasses.is_dataclass(kind) and isinstance(value, dict):
         known = _known_fields(kind, value, place)
         return {key: _tidied(_hints(kind)[key], item, f"{place}{key}.") for key, item in known.items()}
@@ -97,7 +103,8 @@ def _as_whole(value: Any) -> Any:
     """8.0 and "8" are 8, but "8.000" may be thousands."""
     if isinstance(value, str) and (match := re.fullmatch(r"\s*(-?[0-9]{1,30})(\.00?)?\s*", value)):
         return int(match[1])
-    return int(value) if isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0 else value
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return int(value) if is_number and value % 1 == 0 else value
 
 
 def _known_fields(kind: Any, given: dict[Any, Any], place: str, *, outermost: bool = False) -> dict[str, Any]:

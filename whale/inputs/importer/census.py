@@ -16,6 +16,9 @@ from whale.inputs.importer.nvidia_smi import MAX_GPUS, Gpu
 from whale.inputs.importer.parts import alike, model_in
 from whale.inputs.importer.rates import Unusable, lists_every_rank, measure
 
+MAX_KINDS = 64
+_MOST_SLOTS = 16  # more count cores, not GPUs
+
 
 @dataclass
 class Batch:
@@ -42,6 +45,8 @@ def count_nodes(evidence: Evidence, device: str | None, nodes: int | None) -> li
     kinds: dict[Kind, list[Machine]] = defaultdict(list)
     for machine in machines:
         kinds[machine.kind].append(machine)
+    if len(kinds) > MAX_KINDS:
+        raise InputError(f"The files have {len(kinds)} kinds of node, over the limit of {MAX_KINDS}. Import fewer.")
     hosts = evidence.hosts or {name: Host(name, None, machine.file) for name, machine in logged.items()}
     owners = {machine.host: machine.kind for machine in machines if machine.host}
     examples_by_kind = [same[0] for same in kinds.values()]
@@ -78,7 +83,7 @@ def _given_machine(evidence: Evidence, device: str | None) -> Machine:
         )
     if not (found := find_device(name)):
         raise unknown_device(name, "--device" if device else evidence.runs[0].file)
-    slots = Counter(host.slots for host in evidence.hosts.values() if host.slots and host.slots <= MAX_GPUS)
+    slots = Counter(host.slots for host in evidence.hosts.values() if host.slots and host.slots <= _MOST_SLOTS)
     sizes = [len(topology.nvlinks) for topology in evidence.topologies] + [size for size, _ in slots.most_common(1)]
     return Machine((Gpu(name),) * (sizes[0] if sizes else found[0].devices_per_node), "")
 

@@ -25,6 +25,7 @@ class Figure:
     key: str
     value: str | int
     source: str  # "measured", "given" or "assumed", a colon, and where it comes from
+    measurement: Measurement | None = None  # where the value is a run's raw result, to be fitted to the cost model
 
     @property
     def is_default(self) -> bool:
@@ -36,6 +37,9 @@ class Figure:
 class Entry:
     figures: tuple[Figure, ...]
     hosts: tuple[str, ...]
+
+    def content(self) -> dict[str, str | int]:
+        return {figure.key: figure.value for figure in self.figures if not figure.is_default}
 
 
 def entries_of(batches: list[Batch], evidence: Evidence, network: str | None) -> list[Entry]:
@@ -127,16 +131,19 @@ def _link(part: Part, batch: Batch, gpus: list[int], measured: list[Measurement]
         return []
     if measured:
         best = _best(measured, evidence)
-        rate, source = best.bytes_per_s, f"measured: what each device sent in {best.run.file}"
-        if part.is_known and nvlink and rate > nvlink.bytes_per_s:
-            rate, source = nvlink.bytes_per_s, f"assumed: NVLink's peak, since the switch added in {best.run.file}"
-        return [Figure("link", f"{rate / 1e9:.4g} GB/s", source), *_latency("link_latency", measured)]
+        sent = f"{best.bytes_per_s / 1e9:.4g} GB/s"
+        source = f"measured: each device sent {sent} in {best.run.file}"
+        return [Figure("link", sent, source, best), *_latency("link_latency", measured)]
     if not topology:
         return [Figure("link", "nvlink" if nvlink else "pcie", _CATALOGUE)]
     links = topology.links_of_each(gpus)
     if not links:
         if any(topology.nvlinks[one][other] for one in gpus for other in gpus):
             evidence.guesses.append(f"NVLink joins only some GPUs in {topology.file}, so all are priced on PCIe.")
+        elif nvlink and part.is_known:
+            evidence.guesses.append(
+                f"{topology.file} shows no NVLink for {part.name}. Check that it is of topo -m, not -mp."
+            )
         return [Figure("link", "pcie", f"measured: {topology.file}; its rate is assumed")]
     rate = links * max(_NVLINK_BYTES_PER_S, nvlink.bytes_per_s / _NVLINK_PORTS if nvlink else 0)
     source = f"measured: {counted(links, 'NVLink')} for each GPU in {topology.file}; their rate is assumed"
@@ -166,8 +173,8 @@ def _bits(bytes_per_s: float) -> str:
 
 
 def _latency(key: str, measured: list[Measurement]) -> list[Figure]:
-    timed = [(found.latency_s, found.run.file) for found in measured if found.latency_s]
-    return [
-        Figure(key, f"{seconds * 1e6:.3g} us", f"measured: small messages in {file}")
-        for seconds, file in sorted(timed)[:1]
-    ]
+    best = min((found for found in measured if found.least_s), key=lambda found: found.least_s or 0, default=None)
+    if not best or not best.least_s:
+        return []
+    time = f"{best.least_s * 1e6:.3g} us"
+    return [Figure(key, time, f"measured: a small all_reduce took {time} in {best.run.file}", best)]

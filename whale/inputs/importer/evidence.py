@@ -17,7 +17,7 @@ from whale.inputs.importer.topology import Topology, read_topologies
 from whale.inputs.importer.transcript import sections_of
 
 MAX_BYTES = 32 * 2**20
-MAX_OUTPUTS = 4096
+MAX_OUTPUTS = 1024
 
 
 @dataclass

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import PurePath
 
 from whale.errors import InputError
@@ -59,13 +61,14 @@ def host_of_file(file: str, evidence: Evidence) -> str | None:
 
 def nearest(file: str, machines: Sequence[Machine]) -> list[Machine]:
     """The machines whose files are named most like `file`: a100-topo.txt goes with a100-smi.txt."""
-
-    def words(name: str) -> set[str]:
-        return set(re.findall(r"[a-z\d]+", str(PurePath(name).with_name(PurePath(name).stem or "_")).lower()))
-
-    scores = [(machine.file == file, len(words(file) & words(machine.file or "_"))) for machine in machines]
+    scores = [(machine.file == file, len(_words(file) & _words(machine.file))) for machine in machines]
     best = max(scores, default=None)
     return [machine for machine, score in zip(machines, scores, strict=True) if score == best]
+
+
+@lru_cache(maxsize=1024)
+def _words(file: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[a-z\d]+", os.path.splitext(file)[0].lower()))
 
 
 def attach_topologies(machines: list[Machine], evidence: Evidence) -> None:

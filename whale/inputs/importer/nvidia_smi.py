@@ -11,7 +11,7 @@ from typing import NamedTuple
 from whale.errors import InputError
 from whale.inputs.importer.transcript import Section
 
-MAX_GPUS = 1024  # in one machine
+MAX_GPUS = 128  # in one machine
 
 _BUS_ID = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d"
 _TABLE_GPU = re.compile(rf"\| *(\d{{1,4}}) ++([^|]++)\| *{_BUS_ID}", re.I)
@@ -46,7 +46,7 @@ class Listing:
 
 class _Row(NamedTuple):
     line: int
-    index: int | None
+    number: int | None
     gpu: Gpu
     uuid: str | None = None
     batch: object = None  # rows of one run have the same
@@ -63,7 +63,7 @@ def read_listings(section: Section) -> list[Listing]:
         Listing(
             form,
             tuple(row.gpu for row in rows),
-            tuple(row.index for row in rows),
+            tuple(row.number for row in rows),
             frozenset(row.uuid for row in rows if row.uuid),
             section.file,
             rows[0].line,
@@ -79,7 +79,7 @@ def _by_run(rows: Iterator[_Row], section: Section) -> list[list[_Row]]:
     runs: list[list[_Row]] = []
     seen: set[object] = set()
     for row in rows:
-        marks = {row.index, row.uuid} - {None}
+        marks = {row.number, row.uuid} - {None}
         if not runs or row.batch != runs[-1][-1].batch or marks & seen:
             runs.append([])
             seen = set()

@@ -38,6 +38,7 @@ def stem(gpu: Gpu) -> str:
     return gpu.name.rstrip(". \N{HORIZONTAL ELLIPSIS}") or gpu.name
 
 
+@lru_cache(maxsize=1024)
 def model_in(text: str) -> str | None:
     """The catalogue's model among the words of a GPU's, a host's or a file's name, as in "a100" of "gpu-a100-3"."""
     words = re.findall(r"[a-z]+\d+s?(?![a-wyz\d])", re.sub(r"(?<![a-z\d])\d+x", " ", text.lower()))

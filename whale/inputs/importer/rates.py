@@ -10,8 +10,8 @@ first, and a node then sends only S 2(N-1)/N. On two nodes of 8, busbw is nearly
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from math import ceil, log2
 
 from whale.inputs.importer.nccl_log import Run
 from whale.inputs.units import format_size
@@ -21,7 +21,7 @@ LARGE_BYTES = 32 * 2**20
 SMALL_BYTES = 4096
 
 _PRINTED_ERROR = 0.00501  # of a rate with two decimals
-_MOST_RANKS = 65_536
+_MOST_NODES = 1024  # that a ratio could tell apart
 _EVEN = ("all_gather", "reduce_scatter", "alltoall")
 
 
@@ -38,7 +38,7 @@ class Measurement:
     nodes: int
     ranks: int
     bytes_per_s: float
-    latency_s: float | None
+    least_s: float | None  # the time of a small all-reduce
     guesses: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ class Measurement:
 
 
 def lists_every_rank(run: Run) -> bool:
-    return bool(run.ranks) and max(run.ranks) == len(run.ranks) - 1 and _fits(run, len(run.ranks))
+    return bool(run.ranks) and max(run.ranks) == len(run.ranks) - 1 and bool(_fitting(run, [len(run.ranks)]))
 
 
 def measure(run: Run, node_size: int) -> Measurement:
@@ -75,10 +75,9 @@ def measure(run: Run, node_size: int) -> Measurement:
     if collective == "all_gather" and run.named != collective and nodes > 1:
         guesses.append(f"{run.file} does not name its collective, which is taken as all_gather and not alltoall.")
     smallest = [row.time_s for row in run.rows if 0 < row.size_bytes <= SMALL_BYTES]
-    # Up and down a tree. The other collectives go round a ring, whose latency the cost model does not use.
-    latency_s = min(smallest) / (2 * ceil(log2(ranks))) if smallest and collective == "all_reduce" else None
+    least_s = min(smallest) if smallest and collective == "all_reduce" else None
     rate = row.size_bytes / row.time_s * _share_sent(run, collective, ranks, nodes, node_size)
-    return Measurement(run, collective, nodes, ranks, rate, latency_s, tuple(guesses))
+    return Measurement(run, collective, nodes, ranks, rate, least_s, tuple(guesses))
 
 
 def _share_sent(run: Run, collective: str, ranks: int, nodes: int, node_size: int) -> float:
@@ -108,17 +107,18 @@ def _collective(run: Run) -> str:
     return run.named or ("broadcast" if run.has_root else "all_reduce")
 
 
-def _fits(run: Run, ranks: int) -> bool:
+def _fitting(run: Run, counts: Iterable[int]) -> list[int]:
+    """The counts of ranks that would give the printed ratio of busbw to algbw."""
     row, collective = run.largest, _collective(run)
+    factors = ((ranks, _factor(collective, ranks)) for ranks in counts if ranks > 1)
     if collective not in ("all_reduce", *_EVEN):
-        return ranks > 1
-    factor = _factor(collective, ranks)
-    return ranks > 1 and abs(row.algbw * factor - row.busbw) <= _PRINTED_ERROR * (1 + factor)
+        return [ranks for ranks, _ in factors]
+    return [ranks for ranks, factor in factors if abs(row.algbw * factor - row.busbw) <= _PRINTED_ERROR * (1 + factor)]
 
 
 def _ranks(run: Run, node_size: int) -> int:
-    whole_nodes = range(node_size, _MOST_RANKS, node_size)
-    fitting = [ranks for ranks in whole_nodes if ranks > max(run.ranks, default=0) and _fits(run, ranks)]
+    least_nodes = max(run.ranks, default=0) // node_size + 1
+    fitting = _fitting(run, range(least_nodes * node_size, (least_nodes + _MOST_NODES) * node_size, node_size))
     # Among many ranks, two decimals cannot tell a few more from a few less, and neither can the rate.
     if not fitting or fitting[-1] > 1.5 * fitting[0]:
         raise Unusable(

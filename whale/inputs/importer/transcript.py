@@ -38,6 +38,7 @@ def sections_of(text: str, file: str, hosts: Collection[str] = ()) -> list[Secti
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{file} is over the limit of {MAX_LINES:,} lines. Run the tool without NCCL_DEBUG or a loop.")
     sections: dict[str | None, Section] = {}
+    key: str | None
     heading = None
     for number, line in enumerate(text.split("\n"), 1):
         line = _ESCAPE.sub("", line[:_LINE_CHARACTERS]).replace("\N{NO-BREAK SPACE}", " ")

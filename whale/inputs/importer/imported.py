@@ -1,0 +1,48 @@
+"""An imported cluster, and its file, which says where each figure comes from."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from whale.inputs.cluster_file import FORMAT
+from whale.inputs.importer.entries import Entry
+
+_HOSTS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Imported:
+    entries: tuple[Entry, ...]
+    understood: tuple[str, ...]
+    assumptions: tuple[str, ...]
+    remarks: tuple[str, ...]
+
+    def content(self) -> dict[str, Any]:
+        stated = {"assumptions": list(self.assumptions)} if self.assumptions else {}
+        return {"format": FORMAT, "nodes": [entry.content() for entry in self.entries], **stated}
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = [{one.key: {"value": one.value, "source": one.source} for one in e.figures} for e in self.entries]
+        return {"cluster": self.content(), "figures": figures, "read": [*self.understood], "remarks": [*self.remarks]}
+
+    def to_yaml(self) -> str:
+        lines = [f"# Read {text}" for text in self.understood] + [f"# {text}" for text in self.remarks]
+        lines += [f"format: {FORMAT}", "nodes:"]
+        for entry in self.entries:
+            if entry.hosts:
+                more = f" and {len(entry.hosts) - _HOSTS_SHOWN} more" if len(entry.hosts) > _HOSTS_SHOWN else ""
+                lines.append(f"  # {', '.join(entry.hosts[:_HOSTS_SHOWN])}{more}")
+            for figure in entry.figures:
+                lead = "  - " if figure.key == "device" else "    # " if figure.is_default else "    "
+                lines.append(f"{f'{lead}{figure.key}: {_scalar(figure.value)}':<30}  # {figure.source}")
+        if self.assumptions:
+            lines += ["assumptions:", *(f"  - {_scalar(text)}" for text in self.assumptions)]
+        return "".join("".join(filter(str.isprintable, line)) + "\n" for line in lines)
+
+
+def _scalar(value: str | int) -> str:
+    is_plain = isinstance(value, int) or re.fullmatch(r"nvlink|pcie|(?=.*\d)\w[\w ./,;+-]*", value, re.A)
+    return str(value) if is_plain else json.dumps(value)
