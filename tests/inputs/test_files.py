@@ -14,6 +14,11 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert read_text(path, "file") == "a: 20 µs\nb\n"
 
 
+def test_a_markdown_fence_is_not_content(tmp_path):
+    (tmp_path / "a.json").write_text("```json\n[1]\n```\n")
+    assert read_json(tmp_path / "a.json", "plan") == [1]
+
+
 def test_what_is_not_a_text_file_is_named(tmp_path):
     (tmp_path / "zip").write_bytes(b"PK\x03\x04\x00\x00\x08")
     (tmp_path / "big").write_text("a" * 101)

@@ -99,6 +99,7 @@ def test_used_memory_is_not_taken_for_the_total():
 def test_outputs_of_one_machine_make_one_node_in_any_order():
     for texts in permutations([table(driver=470), query(), topology()]):
         assert shape(imported(*texts)) == shape(imported("".join(texts))) == [("A100-80GB", 1, 8)]
+    assert shape(imported("n1 slots=8\nn2 slots=8\nn3 slots=8\n" + table() + topology())) == [("A100-80GB", 3, 8)]
     assert shape(imported(table(), table())) == [("A100-80GB", 2, 8)]
 
 

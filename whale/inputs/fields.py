@@ -62,7 +62,7 @@ class Fields:
     def text(self, key: str, default: str | None = None) -> str:
         value = self.get(key, default)
         name = " ".join(value.split()) if isinstance(value, str) else ""
-        if not name or not name.isprintable() or len(name) > MAX_NAME_CHARACTERS:
+        if not name or not name.replace("\N{ZERO WIDTH JOINER}", "").isprintable() or len(name) > MAX_NAME_CHARACTERS:
             raise self.error(key, f"write a name, in quotes if need be, of up to {MAX_NAME_CHARACTERS} characters.")
         return name
 

@@ -50,7 +50,9 @@ def to_text(data: bytes, where: str, most_bytes: int) -> str:
         raise InputError(f"{where} is not text. Check the path, or save the file as UTF-8.")
     refuse_pointer(text, where)
     # Files that were joined keep their marks, and a second conversion to CRLF doubles the CR.
-    return text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    # Text copied from Markdown may keep its fence. Blanking it keeps the numbers of the lines.
+    return re.sub(r"(?m)^```\w*+ *+$", "", text) if text.startswith("```") else text
 
 
 def refuse_pointer(text: str, where: str) -> None:

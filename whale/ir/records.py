@@ -22,6 +22,7 @@ from whale.errors import InputError
 
 T = TypeVar("T")
 
+_LARGEST = 10**30  # above any real count or cost, and low enough that products of them stay finite
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
@@ -66,9 +67,9 @@ def _validator(kind: Any) -> SchemaValidator:
         if schema.get("type") in ("tuple", "list"):
             tightened["fail_fast"] = True
         if schema.get("type") == "float":
-            tightened["allow_inf_nan"] = False
+            tightened |= {"allow_inf_nan": False, "ge": -_LARGEST, "le": _LARGEST}
         if schema.get("type") == "int":
-            tightened["strict"] = True
+            tightened |= {"strict": True, "ge": -_LARGEST, "le": _LARGEST}
         return tightened
 
     return SchemaValidator(tighten(_adapter(kind).core_schema))

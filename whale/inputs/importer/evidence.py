@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -50,17 +51,23 @@ def gather(texts: dict[str, str]) -> Evidence:
     # A hostfile is any file that holds no tool's output. Its names then tell whose output the others hold.
     found = _outputs(texts, ())
     files = {output.file for outputs in (found.listings, found.topologies, found.runs) for output in outputs}
-    hostfiles = {file: read_hosts(text, file) for file, text in texts.items() if file not in files}
-    hosts = {host.name: host for listed in hostfiles.values() for host in listed}
+    listed = {file: _hostfile_lines(text) if file in files else text for file, text in texts.items()}
+    hostfiles = {file: read_hosts(text, file) for file, text in listed.items() if file not in files or text.strip()}
+    hosts = {host.name: host for own in hostfiles.values() for host in own}
     if hosts:
         found = _outputs({file: text for file, text in texts.items() if file in files}, hosts)
     found.hosts = hosts
-    found.understood += [f"{file}: a hostfile of {counted(len(listed), 'host')}" for file, listed in hostfiles.items()]
+    found.understood += [f"{file}: a hostfile of {counted(len(own), 'host')}" for file, own in hostfiles.items()]
     return found
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _hostfile_lines(text: str) -> str:
+    """Those that stand out among tools' output, each on its own line still."""
+    return "\n".join(line if re.match(r"\s*+[\w.-]++\s++slots=", line) else "" for line in text.split("\n"))
 
 
 def _outputs(texts: dict[str, str], hosts: Collection[str]) -> Evidence:

@@ -57,7 +57,7 @@ def sections_of(text: str, file: str, hosts: Collection[str] = ()) -> list[Secti
 
 
 def _host_named(line: str, hosts: Collection[str]) -> str | None:
-    if not hosts or re.search(r"\||\bRank\b|NCCL|mpirun|\bGPU\d", line):
+    if not hosts or re.search(r"\||\bRank\b|NCCL|mpirun|slots=|\bGPU\d", line):
         return None
     # The last, as in "login:~$ ssh node2 nvidia-smi".
     return next((name for name in map(short_name, reversed(re.findall(r"[\w.-]+", line))) if name in hosts), None)
