@@ -15,8 +15,8 @@ def describe_devices() -> str:
     gpus = tf.config.list_physical_devices("GPU")
     names = [tf.config.experimental.get_device_details(gpu).get("device_name", gpu.name) for gpu in gpus]
     build = tf.sysconfig.get_build_info()
-    cuda = f"CUDA {build.get('cuda_version')} and cuDNN {build.get('cudnn_version')}"
-    return f"{', '.join(names) or 'no GPU'}; built {f'for {cuda}' if build.get('is_cuda_build') else 'without CUDA'}"
+    versions = "".join(f", {key} {build[key]}" for key in ("cuda_version", "cudnn_version") if key in build)
+    return f"{', '.join(names) or 'no GPU'}; built {'with' if build.get('is_cuda_build') else 'without'} CUDA{versions}"
 
 
 def check_all_reduce() -> str:
