@@ -7,7 +7,6 @@ import pytest
 from whale.errors import InputError
 from whale.inputs.catalogue import CATALOGUE, find_device
 from whale.inputs.clusters import load_cluster
-from whale.ir.cluster import Link
 
 YAML = """\
 format: 1
@@ -126,7 +125,8 @@ def test_yaml_anchors_merge_and_a_leading_zero_is_not_octal():
 def test_measured_fields_override_the_catalogue():
     (group,) = one_node(device="cpu", cores=2, float32_tflops=0.1, link="3 GB/s", link_latency="1 ms").groups
     assert (group.device.float32_flops_per_s, group.device.source) == (1e11, "measured")
-    assert (group.link, group.shared_cores, group.device.memory_bytes) == (Link(3e9, 1e-3), 2, 8 * 2**30)
+    assert (group.link.bytes_per_s, group.link.latency_s) == (3e9, 1e-3)
+    assert (group.shared_cores, group.device.memory_bytes) == (2, 8 * 2**30)
 
 
 @pytest.mark.parametrize("memory", ["80 GB", "80G", "81251 MiB"])

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from whale.errors import WhaleError
 from whale.executor.collectives import all_reduce
-from whale.executor.routine import Key, RoutineBuilder
+from whale.profiler import tf_internals
 
 _ELEMENTS = 1024
 
@@ -23,15 +23,13 @@ def check_all_reduce() -> str:
     gpus = len(tf.config.list_logical_devices("GPU"))
     kind, count = ("GPU", gpus) if gpus > 1 else ("CPU", 2)
     devices = [f"/device:{kind}:{index}" for index in range(count)]
-    builder = RoutineBuilder("self_check")
-    values: dict[Key, tf.Tensor] = {}
-    for index, device in enumerate(devices):
-        with tf.device(device):
-            values["term", index] = tf.fill([_ELEMENTS], index + 1.0)
-    terms = [builder.take(key, tf.float32, [_ELEMENTS], device) for key, device in zip(values, devices, strict=True)]
-    with builder.graph.as_default():
-        builder.outputs.update((("sum", index), total) for index, total in enumerate(all_reduce(terms, devices)))
-    for device, total in zip(devices, builder.build()(values).values(), strict=True):
+    graph, terms = tf_internals.FunctionGraph("self_check", False), []
+    with graph.as_default():
+        for index, device in enumerate(devices):
+            with tf.device(device):
+                terms.append(tf.fill([_ELEMENTS], index + 1.0))
+        sums = all_reduce(terms, devices)
+    for device, total in zip(devices, graph.function(graph.get_operations(), [], sums, [])([]), strict=True):
         if not (total.numpy() == count * (count + 1) / 2).all():
             raise WhaleError(f"The all-reduce gave {device} a wrong sum.")
     return f"an all-reduce over {count} {kind} devices gave the right sum"
