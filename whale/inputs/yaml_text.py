@@ -66,9 +66,13 @@ def _refusal(problem: str, place: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
 
 
+def _as_typed(loader: Any, node: Any) -> str:
+    return loader.construct_scalar(node)
+
+
 # YAML 1.1 reads 010 as 8 and 1:30 as 90, so the reader of each field converts the text instead.
 for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: loader.construct_yaml_str(node))
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_typed)
 
 
 def parse_yaml(text: str, where: str) -> object:
