@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 from whale.api.errors import ApiError, blaming, over_limit
@@ -15,7 +15,8 @@ from whale.inputs.files import parse_json
 from whale.inputs.local_cluster import local_cpu_cluster
 from whale.inputs.yaml_text import parse_yaml
 from whale.ir import records
-from whale.ir.cluster import Cluster, NodeGroup
+from whale.ir.checks import check_cluster
+from whale.ir.cluster import Cluster
 from whale.ir.plan import Plan
 from whale.service import limits
 from whale.store import listings, queries
@@ -64,8 +65,7 @@ def cluster_of(given: Given | None, plan: Plan | None, local: Cluster, runtime: 
     field = "plan" if given is None and plan else "cluster"
     with blaming(field):
         cluster = (plan.cluster if plan else local) if given is None else _cluster(given, local)
-    if not cluster.groups or not all(map(_is_sound, cluster.groups)):
-        raise ApiError(422, "The cluster needs devices, and counts, sizes and rates above 0. Correct it.", field)
+        check_cluster(cluster, "The cluster")
     over_limit(field, cluster.size, limits.DEVICES, "devices")
     if runtime is None:
         return replace(cluster, runtime=runtimes.runtime_of_plan(plan)) if plan else cluster
@@ -92,19 +92,6 @@ def _cluster(given: Given, local: Cluster) -> Cluster:
             422, "The service reads no files. Send the cluster file's content in place of its path.", "cluster"
         )
     return _from_shorthand(text)
-
-
-def _is_sound(group: NodeGroup) -> bool:
-    """A `Cluster` record, unlike a cluster file, has been through no check of its values."""
-    links = (group.link, group.network)
-    amounts = [value for value in astuple(group.device) if isinstance(value, int | float)]
-    amounts += [group.devices, group.count, *(link.bytes_per_s for link in links)]
-    amounts += [] if group.shared_cores is None else [group.shared_cores]
-    return (
-        group.device.kind in ("cpu", "gpu")
-        and all(1 <= amount < 1e20 for amount in amounts)
-        and all(0 <= link.latency_s < 1e6 for link in links)
-    )
 
 
 def plan_of(given: Given | None, strategy: Given | None) -> Plan | None:

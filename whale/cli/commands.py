@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 import whale
-from whale.cli import jobs, planning, training
+from whale.cli import cluster, jobs, planning, training
+from whale.cli.doctor import doctor
 from whale.cli.serve import serve
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def _show_version(wanted: bool) -> None:
@@ -42,4 +43,6 @@ app.command(epilog="Example: whale export digits.py:model --checkpoint-dir check
 )
 app.command(epilog="Example: whale serve --port 8000")(serve)
 app.command(epilog="Example: whale submit digits.py:model --data digits.py:data --cluster local:2")(jobs.submit)
+app.command(epilog="Example: whale doctor --json")(doctor)
 app.add_typer(jobs.app, name="jobs")
+app.add_typer(cluster.app, name="cluster")

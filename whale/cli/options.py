@@ -12,7 +12,8 @@ Model = Annotated[
     typer.Argument(
         metavar="MODEL",
         show_default=False,
-        help="file.py:function, module:function, a .keras file, a config.json, a preset, or a profile's file or id.",
+        help="file.py:function, module:function, model.keras (or model.keras:layers.py, with its custom layers), "
+        "a config.json, a preset, or a profile's file or id.",
     ),
 ]
 _DATA = typer.Option("--data", metavar="DATA", help="file.py:function that returns the batched tf.data.Dataset.")

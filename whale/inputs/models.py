@@ -13,6 +13,7 @@ from typing import Any
 from whale.errors import InputError
 from whale.inputs.configs import PRESETS, read_architecture
 from whale.inputs.files import read_json
+from whale.inputs.model_formats import refuse_other_formats
 from whale.ir.profile import Profile
 
 _FORMS = (
@@ -65,7 +66,8 @@ def _classify(model: object, precision: str) -> Buildable | Profile | StoredProf
     if isinstance(model, Mapping):
         return Profile.from_dict(dict(model)) if "graph" in model else Config(model, precision)
     if not isinstance(model, str | os.PathLike):
-        if not callable(model):
+        # The profiler tells a tf.Module or a loaded SavedModel the way round.
+        if not (callable(model) or hasattr(model, "submodules") or hasattr(model, "signatures")):
             raise InputError(f"A {type(model).__name__} is not a model. {_FORMS}")
         return Code(model)
     text = os.fspath(model).strip()
@@ -90,5 +92,6 @@ def _classify(model: object, precision: str) -> Buildable | Profile | StoredProf
         return Config(text, precision)
     if re.fullmatch(r"[0-9a-f]{16}", text):
         return StoredProfile(text)
+    refuse_other_formats(path)
     close = difflib.get_close_matches(text.lower(), PRESETS, n=1)
     raise InputError(f"Unknown model {text!r}. {f'Did you mean {close[0]}? ' if close else ''}{_FORMS}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from whale.ir import records
+from whale.ir.checks import check_cluster
 from whale.ir.cluster import Cluster
 from whale.ir.schedule import ScheduleName
 from whale.ir.storage import Offload, Recompute, Zero
@@ -140,4 +141,6 @@ class Plan:
     @classmethod
     def from_dict(cls, document: object, what: str = "The plan") -> Plan:
         records.check_format(document, FORMAT, what)
-        return records.from_json(cls, document, what)
+        plan = records.from_json(cls, document, what)
+        check_cluster(plan.cluster, f"{what}: its cluster")
+        return plan

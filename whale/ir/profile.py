@@ -8,6 +8,7 @@ from typing import Any
 
 from whale.errors import InputError
 from whale.ir import records
+from whale.ir.checks import check_costs
 from whale.ir.graph import Graph, Op, elements, traffic_bytes
 from whale.ir.runtime import Fusion
 
@@ -133,6 +134,7 @@ class Profile:
         records.check_format(document, FORMAT, what)
         profile = records.from_json(cls, document, what)
         profile.graph.check()
+        check_costs(profile.graph, what)
         return profile
 
 
