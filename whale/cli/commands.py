@@ -8,6 +8,7 @@ import typer
 
 import whale
 from whale.cli import cluster, jobs, planning, training
+from whale.cli.calibrate import calibrate
 from whale.cli.doctor import doctor
 from whale.cli.serve import serve
 
@@ -41,6 +42,7 @@ app.command(epilog="Example: whale verify digits.py:model --data digits.py:data 
 app.command(epilog="Example: whale export digits.py:model --checkpoint-dir checkpoints --save digits.keras")(
     training.export
 )
+app.command(epilog="Example: whale calibrate -o machine.yaml")(calibrate)
 app.command(epilog="Example: whale serve --port 8000")(serve)
 app.command(epilog="Example: whale submit digits.py:model --data digits.py:data --cluster local:2")(jobs.submit)
 app.command(epilog="Example: whale doctor --json")(doctor)

@@ -17,7 +17,7 @@ from whale.inputs.models import Buildable, Config, StoredProfile, classify
 from whale.ir import records
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
-from whale.service.calibration import measure_ops
+from whale.service.op_timing import measure_ops
 from whale.service.progress import report
 from whale.store import queries
 
@@ -63,9 +63,9 @@ def profile_of(
     found = profiled.profile
     if attention in (None, found.attention):
         return profiled
-    if not find_attention(found.graph):
+    if not next(find_attention(found.graph, range(len(found.graph.ops))), None):
         raise InputError(f"{found.name} has no attention for a flash kernel to replace. Leave --attention out.")
-    return replace(profiled, profile=found.with_kernels(found.graph.fusion, attention == "flash"))
+    return replace(profiled, profile=found.with_kernels(flash_attention=attention == "flash"))
 
 
 def _profile_of(
@@ -116,6 +116,13 @@ def profile_source(source: Buildable, built: Any, spec: Any, batch_size: int | N
         key, seq_len = _key(records.to_json(architecture), source.precision), architecture.seq_len
         if stored := queries.load_profile(key):
             return Profiled(stored, batch_size, reused=True)
+        report(f"Tracing {architecture.name}")
+        from whale.profiler.profiling import deep_graph
+
+        if graph := deep_graph(architecture, source.precision):
+            profile = Profile(key, architecture.name, graph, False, seq_len)
+            queries.save_profile(profile)
+            return Profiled(profile, batch_size, reused=False)
 
     report("Building the model")
     from whale.profiler.batches import length_of, spec_from_model, tensors_of
