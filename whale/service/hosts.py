@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import json
+import os
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import groupby
+from math import isclose
 from typing import TYPE_CHECKING
 
+from whale.costmodel.collectives import efficiency_of
 from whale.costmodel.runtimes import require_executable
 from whale.errors import InputError
 from whale.inputs.strategy import Strategy
 from whale.inputs.tf_config import read_hosts
 from whale.inputs.units import format_bits_rate
 from whale.ir import records
-from whale.ir.cluster import Cluster
+from whale.ir.cluster import Cluster, NodeGroup
 from whale.ir.plan import Plan
 from whale.service import plans
+from whale.service.calibration import calibrated
 from whale.service.plans import ClusterSpec, PlanSpec, StrategySpec
 from whale.service.progress import report
 
@@ -71,16 +75,48 @@ def join(cpu_devices: int) -> Network:
 
 
 def of_all_hosts(network: Network, own: Cluster) -> Cluster:
+    """Put the hosts' descriptions of themselves together, with the network as it is measured now."""
     from whale.executor.links import measure_network
 
     report("Measuring the network")
     link = measure_network(network)
-    found = [records.from_json(Cluster, one, "A host") for one in network.gather("devices", records.to_json(own))]
+    on_gpus = own.groups[0].device.kind == "gpu"
+    rate = link.bytes_per_s / efficiency_of(link, on_gpus)
+    # NCCL's latency is not that of TensorFlow's own transfers.
+    link = replace(link, bytes_per_s=rate, latency_s=own.groups[0].network.latency_s if on_gpus else link.latency_s)
+    described = records.to_json(replace(calibrated(own), op_times=()))
+    found = [records.from_json(Cluster, one, "A host") for one in network.gather("devices", described)]
     nodes = [replace(group, network=link) for cluster in found for group in cluster.groups]
+    nodes = [next(other for other in nodes if _is_like(other, node)) for node in nodes]
     groups = tuple(replace(node, count=len(list(equal))) for node, equal in groupby(nodes))
-    measured = f"The network is as measured between the first two hosts: {format_bits_rate(link.bytes_per_s)}."
+    measured = f"The network is as measured over TCP between the first two hosts: {format_bits_rate(rate)}."
     assumptions = dict.fromkeys(line.replace("this machine", "a host") for one in found for line in one.assumptions)
     return replace(own, name=f"{network.size} hosts", groups=groups, assumptions=(*assumptions, measured))
+
+
+def _is_like(first: NodeGroup, second: NodeGroup) -> bool:
+    """Equal hosts stay equal, though their measurements differ a little."""
+    a, b = first.device, second.device
+    return (
+        (a.name, first.devices, first.shared_cores) == (b.name, second.devices, second.shared_cores)
+        and isclose(a.memory_bytes, b.memory_bytes, rel_tol=0.01)
+        and isclose(a.float32_flops_per_s, b.float32_flops_per_s, rel_tol=0.15)
+    )
+
+
+def measured_on_each(measure: Callable[[], Cluster]) -> Cluster:
+    """Under TF_CONFIG, let every host measure itself as if it were alone, and return the cluster of them all."""
+    network = join(1)
+    if network.size == 1:
+        return measure()
+    with network.failing_together():
+        listed = os.environ.pop("TF_CONFIG")
+        try:
+            own = measure()
+        finally:
+            os.environ["TF_CONFIG"], type(network).current = listed, network
+        network.meet("end of the measurements")
+        return of_all_hosts(network, own)
 
 
 def agree(network: Network, settings: Mapping[str, object]) -> None:
