@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from whale.ir.results import Run, Verification
     from whale.profiler.pins import replicate, split, stage
     from whale.service.parallel import parallelize
-    from whale.service.plans import estimate, plan, profile
+    from whale.service.plans import compare, estimate, plan, profile
     from whale.service.runs import run, use_cpu_devices, verify
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Run",
     "Verification",
     "WhaleError",
+    "compare",
     "estimate",
     "parallelize",
     "plan",
@@ -45,7 +46,7 @@ _MODULES = {
     "whale.ir.results": ("Run", "Verification"),
     "whale.profiler.pins": ("replicate", "split", "stage"),
     "whale.service.parallel": ("parallelize",),
-    "whale.service.plans": ("estimate", "plan", "profile"),
+    "whale.service.plans": ("compare", "estimate", "plan", "profile"),
     "whale.service.runs": ("run", "use_cpu_devices", "verify"),
 }
 

@@ -69,6 +69,15 @@ class _PricedRequest(ModelRequest):
 class PlanRequest(_PricedRequest):
     strategy: TextOrContent | None = Field(None, description="Pins. The other keys are searched.", examples=["pp=1"])
     time_limit: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds.", examples=[60])
+    minimize: Literal["time", "cost"] = "time"
+    steps: Count | None = Field(None, description="The amount of training, which a budget or a deadline needs.")
+    budget: float | None = Field(
+        None, gt=0, allow_inf_nan=False, description="In the currency of the cluster's prices."
+    )
+    deadline: Text | Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
+        None, description="Seconds, or a time such as 36h."
+    )
+    frontier: bool = Field(False, description="Also plan for smaller parts of the cluster.")
 
 
 class EstimateRequest(_PricedRequest):

@@ -14,11 +14,13 @@ from typing import Any, Literal
 from whale.api import inputs
 from whale.api.errors import ApiError, blaming, over_limit
 from whale.api.schemas import EstimateRequest, ModelRequest, PlanRequest, ProfileRequest, ProfileSummary
+from whale.inputs.aims import read_aim
 from whale.inputs.strategy import Strategy, read_strategy
 from whale.ir import records
 from whale.ir.cluster import Cluster
-from whale.ir.plan import Plan
+from whale.ir.plan import Aim, Plan
 from whale.ir.profile import Profile
+from whale.planner import economy
 from whale.service import limits, plans
 from whale.service.profiles import precision_of, profile_of
 from whale.store import listings, measurements, queries
@@ -36,6 +38,7 @@ class Task:
     plan: Plan | None = None
     local_batch_norm: bool = False
     time_limit: float | None = None
+    aim: Aim | None = None
     attention: str | None = None
     measure: bool = False
     measured_at: str | None = None  # the time of the latest measurement, since a new one changes the answer
@@ -89,7 +92,11 @@ def admit(body: ModelRequest, local: Cluster) -> Task:
         raise ApiError(422, "A plan needs the global batch size. Give batch_size.", "batch_size")
     if isinstance(body, PlanRequest):
         over_limit("time_limit", body.time_limit or 0, limits.SEARCH_S, "seconds")
-        return replace(task, kind="plan", time_limit=body.time_limit or limits.SEARCH_S)
+        with blaming("deadline" if body.steps else "steps"):
+            aim = read_aim(body.minimize, body.steps, body.budget, body.deadline, body.frontier)
+        with blaming("budget"):
+            economy.check(aim, cluster)
+        return replace(task, kind="plan", time_limit=body.time_limit or limits.SEARCH_S, aim=aim)
     if plan is None and body.strategy is None:
         raise ApiError(
             422, "There is nothing to estimate. Give strategy or plan, or search with /v1/plans.", "strategy"
@@ -110,7 +117,7 @@ def perform(task: Task) -> str:
     with blaming("plan" if task.plan else "strategy"):
         if task.kind == "plan":
             planner = plans.planner_for(profiled, task.cluster, task.local_batch_norm, strategy.layer_pins)
-            plan = plans.stored(planner.find(strategy, task.time_limit))
+            plan = plans.stored(planner.find(strategy, task.time_limit, task.aim))
         else:
             plan = plans.priced(task.plan or strategy, profiled, task.cluster, task.local_batch_norm)
     return json.dumps(plan.to_dict(), separators=(",", ":"))

@@ -50,12 +50,19 @@ def plan(
     strategy: options.Pins = None,
     local_batch_norm: options.LocalBatchNorm = False,
     time_limit: Annotated[float | None, typer.Option(help="Stop searching after so many seconds.")] = None,
+    minimize: Annotated[str, typer.Option(help="time, or cost: the step time by the price of the nodes.")] = "time",
+    steps: Annotated[int | None, typer.Option(help="The amount of training, for its total time and cost.")] = None,
+    budget: Annotated[float | None, typer.Option(help="The most that --steps may cost.")] = None,
+    deadline: Annotated[str | None, typer.Option(help="The longest that --steps may take, as in 36h.")] = None,
+    frontier: Annotated[
+        bool, typer.Option("--frontier", help="Also plan for smaller parts of the cluster, and show time against cost.")
+    ] = False,
     output: options.Output = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find the fastest plan that fits in the cluster's memory."""
+    """Find the fastest or the cheapest plan that fits in the cluster's memory."""
     with working(as_json):
-        found = _planner().plan(
+        found = planner().plan(
             model,
             cluster or "local",
             data=data,
@@ -67,6 +74,11 @@ def plan(
             strategy=strategy,
             local_batch_norm=local_batch_norm,
             time_limit=time_limit,
+            minimize=minimize,
+            steps=steps,
+            budget=budget,
+            deadline=deadline,
+            frontier=frontier,
         )
         write_document(output, found.to_dict)
     _show_plan(found, as_json)
@@ -89,7 +101,7 @@ def estimate(
 ) -> None:
     """Predict the step time and memory of a strategy or a plan."""
     with working(as_json):
-        found = _planner().estimate(
+        found = planner().estimate(
             model,
             cluster,
             strategy=strategy,
@@ -106,8 +118,8 @@ def estimate(
     _show_plan(found, as_json)
 
 
-def _planner() -> ModuleType:
-    """Both modules have `plan` and `estimate`."""
+def planner() -> ModuleType:
+    """Both modules have `plan`, `estimate` and `compare`."""
     if not os.environ.get("WHALE_SERVER", "").strip():
         return whale
     from whale.service import remote

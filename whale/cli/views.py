@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -12,12 +13,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from whale.inputs.aims import format_duration
 from whale.inputs.units import format_size
 
 if TYPE_CHECKING:
-    from whale.ir.plan import Estimate, Plan, Stage
+    from whale.ir.plan import Alternative, Plan, Stage
     from whale.ir.profile import Profile
 
+CANDIDATE_HEADERS = "|Strategy|Devices>|Step>|Compute>|Comm.>|Bubble>|Peak memory>"
 _MOST_ROWS = 12
 _TIMELINE_WIDTH = 96
 
@@ -85,21 +88,50 @@ def _ranges(found: Plan) -> list[Text]:
     return [Text(f"Expect {expected} ({setting}).\n")]
 
 
-def plan(found: Plan) -> RenderableType:
-    def candidate(name: str, strategy: str, devices: int, estimate: Estimate) -> list[str]:
-        times = map(duration, (estimate.step_time_s, estimate.compute_s, estimate.communication_s, estimate.bubble_s))
-        memory = format_size(estimate.peak_memory_bytes) + ("" if estimate.fits else " (no fit)")
-        return [name, strategy.replace(",", ", ").replace(",  ", ", "), str(devices), *times, memory]
+def candidate(name: str, found: Plan | Alternative) -> list[str]:
+    estimate = found.estimate
+    times = map(duration, (estimate.step_time_s, estimate.compute_s, estimate.communication_s, estimate.bubble_s))
+    memory = format_size(estimate.peak_memory_bytes) + ("" if estimate.fits else " (no fit)")
+    return [name, found.strategy.replace(",", ", ").replace(",  ", ", "), str(found.devices_used), *times, memory]
 
-    candidates = [candidate("* this plan", found.strategy, found.devices_used, found.estimate)]
-    candidates += [
-        candidate(a.name, a.strategy, a.devices_used, a.estimate) for a in found.runners_up + found.baselines
+
+def _totals(found: Plan) -> list[RenderableType]:
+    """Time and cost for the amount of training, of the plan and along its frontier."""
+    aim = found.search.aim
+    if aim is None or not (aim.steps or aim.frontier or aim.minimize == "cost"):
+        return []
+    steps, rows = aim.steps or 1000, []
+    points: list[Plan | Alternative] = [found, *found.frontier]
+    for point in (point for point in points if point is found or point.estimate != found.estimate):
+        total_s, price = steps * point.estimate.step_time_s, point.price_per_hour
+        cost = f"{total_s / 3600 * (point.devices_used if price is None else price):,.2f}"
+        rows.append(
+            (total_s, [*candidate("* this plan" * (point is found), point)[:3], format_duration(total_s), cost])
+        )
+    unit = "Device-hours" if found.price_per_hour is None else "Cost"
+    return [table(f"{steps:,} steps", f"|Strategy|Devices>|Time>|{unit}>", (row for _, row in sorted(rows)))]
+
+
+def _search(found: Plan) -> list[str]:
+    search = found.search
+    if search.gap is None:
+        return []
+    what = "cost" if search.aim and search.aim.minimize == "cost" else "step time"
+    result = f"is at most {search.gap:.1%} above the least" if search.gap >= 5e-4 else "is the least"
+    return [
+        f"Priced {search.candidates:,} candidates in {search.seconds:.1f} s. This plan's predicted {what} {result} in the search's space."
     ]
+
+
+def plan(found: Plan) -> RenderableType:
+    candidates = [candidate("* this plan", found), *(candidate(a.name, a) for a in found.runners_up + found.baselines)]
     splits = _splits(found)
     return Group(
         headline_of(found),
-        table("Predicted", "|Strategy|Devices>|Step>|Compute>|Comm.>|Bubble>|Peak memory>", candidates),
+        table("Predicted", CANDIDATE_HEADERS, candidates),
         *_ranges(found),
+        *([Text(f"Bottleneck. {found.bottleneck}\n")] if found.bottleneck else []),
+        *_totals(found),
         table("Stages", "Stage|Devices|Mesh|Layers", (_stage(n, stage) for n, stage in enumerate(found.stages))),
         *([table("Split weights", "Layers|Mesh axes split", splits)] if splits else []),
         table(
@@ -107,15 +139,14 @@ def plan(found: Plan) -> RenderableType:
             "Stage|Weights>|Gradients>|Optimizer>|Activations>|Workspace>|Peak>|Capacity>",
             (
                 [str(number), *map(format_size, vars(stage.estimate.memory).values())]
-                for number, stage in enumerate(found.stages)
+                for number, stage in enumerate(found.stages[: len({stage.devices for stage in found.stages})])
                 if stage.estimate
             ),
         ),
         *([_timeline(found)] if len(found.stages) > 1 else []),
         *notes_of(found),
         *(f"Assumed: {assumption}" for assumption in found.assumptions),
-        f"Priced {found.search.candidates} candidates in {found.search.seconds:.1f} s. "
-        f"A lower bound on any plan's predicted step time is {found.search.gap:.0%} below this one's.",
+        *_search(found),
     )
 
 
@@ -130,11 +161,13 @@ def notes_of(found: Plan) -> list[Text]:
 
 
 def _stage(number: int, stage: Stage) -> list[str]:
-    first, last = stage.devices[0], stage.devices[-1]
-    in_a_row = stage.devices == tuple(range(first, last + 1)) and first < last
+    rows = [[device for _, device in run] for _, run in groupby(enumerate(stage.devices), lambda at: at[1] - at[0])]
     ends = dict.fromkeys(layer.name.partition("#")[0] for layer in (stage.layers[0], stage.layers[-1]))
-    devices = f"{first}-{last}" if in_a_row else ", ".join(map(str, stage.devices))
-    return [str(number), devices, " x ".join(map(str, stage.mesh)), " to ".join(ends)]
+    devices = ", ".join(f"{row[0]}-{row[-1]}" if len(row) > 1 else str(row[0]) for row in rows)
+    runs = ([(weight, len(list(run))) for weight, run in groupby(weights)] for weights in stage.shares if weights)
+    shares = (" : ".join(f"{count} x {weight}" if count > 1 else str(weight) for weight, count in run) for run in runs)
+    mesh = ", ".join([" x ".join(map(str, stage.mesh)), *(f"shares {said}" for said in shares)])
+    return [str(number), devices, mesh, " to ".join(ends)]
 
 
 def _splits(found: Plan) -> list[list[str]]:
@@ -155,11 +188,13 @@ def _timeline(found: Plan) -> Table:
     """Each cell shows what fills most of its time."""
     rows = []
     scale = _TIMELINE_WIDTH / found.estimate.step_time_s
-    for number, events in enumerate(found.timeline):
+    meshes = len({stage.devices for stage in found.stages})
+    for number in range(meshes):  # interleaved stages share a row, as they share their devices
+        events = (event for stage in found.timeline[number::meshes] for event in stage)
         cells: list[dict[str, float]] = [defaultdict(float) for _ in range(_TIMELINE_WIDTH)]
         for kind, _, start_s, end_s in events:
             for cell in range(int(start_s * scale), min(int(end_s * scale) + 1, _TIMELINE_WIDTH)):
                 cells[cell][kind[0].upper()] += min(end_s * scale, cell + 1) - max(start_s * scale, cell)
         letters = (max(cell, key=cell.__getitem__) if sum(cell.values()) >= 0.5 else "." for cell in cells)
-        rows.append([str(number), "".join(letters)])
-    return table("Simulated step: Forward, Backward, Update, . idle", "Stage|", rows)
+        rows.append([str(number) + ", ..." * (len(found.stages) > meshes), "".join(letters)])
+    return table("Simulated step: Forward, Backward, Reduce, Update, . idle", "Stage|", rows)

@@ -35,9 +35,15 @@ def measured_speeds(pipeline: Pipeline, speeds: np.ndarray) -> np.ndarray:
         if part := seat.samples(pipeline.setting.rows) * seat.inner_share:
             pass_s = float(pipeline.table(seat).rough_s[0] @ pipeline.bench.folding.copies)
             found.setdefault(cluster.group_of(seat.mesh.devices[seat.rank]).device, part / pass_s)
-    known = [(found[group.device], speed) for group, speed in zip(cluster.groups, speeds, strict=True) if group.device in found]
+    known = [
+        (found[group.device], speed)
+        for group, speed in zip(cluster.groups, speeds, strict=True)
+        if group.device in found
+    ]
     scale = known[0][0] / known[0][1] if known else 1.0
-    return np.array([found.get(group.device, speed * scale) for group, speed in zip(cluster.groups, speeds, strict=True)])
+    return np.array(
+        [found.get(group.device, speed * scale) for group, speed in zip(cluster.groups, speeds, strict=True)]
+    )
 
 
 def fitting_rows(mesh: Mesh, seating: Seating, speeds: np.ndarray, batch_size: int) -> set[int]:
@@ -57,7 +63,9 @@ def within_memory(pipeline: Pipeline, memory: Sequence[Bytes], unseen_bytes: flo
     """
     (mesh,), bench = pipeline.setting.meshes, pipeline.bench
     groups = bench.seating.group[list(mesh.devices)].reshape(mesh.shape)
-    kinds = np.array([[group.device for group in bench.cluster.groups].index(g.device) for g in bench.cluster.groups])[groups]
+    kinds = np.array([[group.device for group in bench.cluster.groups].index(g.device) for g in bench.cluster.groups])[
+        groups
+    ]
     axis = int((kinds != kinds[:, :1]).any() and (kinds == kinds[:1]).all())
     total = (pipeline.setting.rows, _INNER_PARTS)[axis]
     weights = [along or (1,) * size for along, size in zip(mesh.shares or ((), ()), mesh.shape, strict=True)]

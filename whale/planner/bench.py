@@ -22,7 +22,6 @@ from whale.planner.seats import Seat, Seating
 from whale.planner.sharding import Solver
 from whale.planner.tables import Tables
 
-
 _FEW_OPS = 64
 
 
@@ -73,7 +72,9 @@ class Bench:
     def kinds(self) -> list[tuple[int, ...]]:
         """The devices of each kind: the fastest kind first, and in it the best connected nodes."""
         groups, found = self.cluster.groups, {}
-        order = sorted(range(len(groups)), key=lambda g: (-self.speeds[g], -groups[g].devices, -groups[g].network.bytes_per_s))
+        order = sorted(
+            range(len(groups)), key=lambda g: (-self.speeds[g], -groups[g].devices, -groups[g].network.bytes_per_s)
+        )
         for group in order:
             found.setdefault(groups[group].device, []).extend(self.cluster.devices_of(group))
         return [tuple(devices) for devices in found.values()]

@@ -24,7 +24,9 @@ from whale.planner.tables import Table
 _STRETCHES = 1.004 ** (np.arange(24) ** 1.7)  # step times that a sweep tries, as multiples of the least: 1 to 2.3
 
 
-def spread(columns: Sequence[np.ndarray] | np.ndarray, amounts: Sequence[float] | np.ndarray, copies: np.ndarray) -> float:
+def spread(
+    columns: Sequence[np.ndarray] | np.ndarray, amounts: Sequence[float] | np.ndarray, copies: np.ndarray
+) -> float:
     """The least load on the fullest of some kinds of holder, of which there are `amounts`, if units could be divided.
 
     `columns` has each unit's load on each kind. With several kinds this is a feasible point of the linear program's
@@ -68,7 +70,9 @@ def flights(schedule: ScheduleName, stages: int, count: int) -> np.ndarray:
 def receiving_s(seated: Seated, cuts: Cuts, stages: int) -> np.ndarray:
     """The least that each stage spends on transfers in a step."""
     size = cuts.least_crossing_bytes if stages > 1 and cuts.has_weights_for(stages) else 0
-    found = np.concatenate([seated.least_transfers_s(size)] * (stages // len(seated.seats))) if size else np.zeros(stages)
+    found = (
+        np.concatenate([seated.least_transfers_s(size)] * (stages // len(seated.seats))) if size else np.zeros(stages)
+    )
     found[0] = 0
     return found
 
@@ -103,7 +107,9 @@ class Floor:
         for mesh in (self._arrangement.meshes[at] for at in accumulate(seated.runs[1][:-1], initial=0)):
             replicas, width = mesh.shape
             groups, counts = np.unique(bench.seating.group[list(mesh.devices)], return_counts=True)
-            kinds = [bench.least_s(self._seats[group]).sum(axis=0) / (width * bench.batch_size) for group in groups.tolist()]
+            kinds = [
+                bench.least_s(self._seats[group]).sum(axis=0) / (width * bench.batch_size) for group in groups.tolist()
+            ]
             for number, table in enumerate(self._tables(mesh, groups, labels, savers) if labels else ()):
                 kinds[number], saved_s = table.floor_s / table.rows, max(saved_s, table.most_saved_s(cuts) / table.rows)
             totals = np.maximum(np.array(kinds) @ bench.folding.copies, 1e-30)
@@ -120,7 +126,10 @@ class Floor:
         if width > 1 and (nodes[:, 0] != nodes[:, -1]).any() and len(groups) > 1:
             return []
         rows = bench.batch_size - (not bench.micro_batch_obstacle and bench.batch_size > 1)
-        firsts = (bench.cluster.devices_of(group)[:width] if len(groups) > 1 else mesh.devices[:width] for group in groups.tolist())
+        firsts = (
+            bench.cluster.devices_of(group)[:width] if len(groups) > 1 else mesh.devices[:width]
+            for group in groups.tolist()
+        )
         seats = (bench.seating.seats(Mesh(tuple(devices), (1, width)), len(self._groups))[0] for devices in firsts)
         return [bench.tables.table(seat, rows, labels, savers) for seat in seats]
 
@@ -152,7 +161,9 @@ class Totals:
         one = one + table.accumulate_s if upkeep else one
         total = self._whole * one
         if self._whole < pipeline.count and not (seat.mesh.shares and seat.mesh.shares[1]):
-            total += bench.least_s(seat).sum(axis=0) * (seat.samples(pipeline.last_rows) / bench.batch_size * seat.inner_share)
+            total += bench.least_s(seat).sum(axis=0) * (
+                seat.samples(pipeline.last_rows) / bench.batch_size * seat.inner_share
+            )
         return ops, one, total
 
     def _saved_s(self, cuts: Cuts) -> float:
@@ -167,14 +178,18 @@ class Totals:
         return receiving_s(pipeline.seated, cuts, stages) * part + 2 * pipeline.call_s
 
     def _after_s(self, cuts: Cuts, stages: int) -> float:
-        return max(self._update_s, self._update_s and self._pipeline.ends_exchange_s(cuts, stages)) + self._pipeline.once_s
+        return (
+            max(self._update_s, self._update_s and self._pipeline.ends_exchange_s(cuts, stages)) + self._pipeline.once_s
+        )
 
     def balanced_s(self, cuts: Cuts) -> float:
         """The step time if each stage had its exact share."""
         pipeline, saved_s = self._pipeline, self._saved_s(cuts)
         runs, sizes = pipeline.runs
         calls_s = self._extra_s(cuts, len(pipeline.seats))
-        busy_s = in_runs(cuts, [_least([self._one[s] for s in run]) for run in runs], sizes, self._whole, calls_s - saved_s)
+        busy_s = in_runs(
+            cuts, [_least([self._one[s] for s in run]) for run in runs], sizes, self._whole, calls_s - saved_s
+        )
         if saved_s * pipeline.count > 0.1 * busy_s:
             busy_s = max(busy_s, in_runs(cuts, [self._ops[run[0]] for run in runs], sizes, self._whole, calls_s))
         if self._whole < pipeline.count:
@@ -184,7 +199,11 @@ class Totals:
 
     def along_s(self, spans: Spans) -> float:
         """The busiest mesh's time under these cuts, with its wait for the first stages of the meshes before it."""
-        pipeline, meshes, extra_s = self._pipeline, len(self._pipeline.seats), self._extra_s(spans.cuts, len(spans.starts))
+        pipeline, meshes, extra_s = (
+            self._pipeline,
+            len(self._pipeline.seats),
+            self._extra_s(spans.cuts, len(spans.starts)),
+        )
         ops_s, one_s, all_s = (spans.sum(_least(list(kind.values()))) for kind in (self._ops, self._one, self._all))
         saved_s = np.minimum(self._saved_s(spans.cuts), one_s - ops_s)
         one_s, all_s = one_s + (extra_s - saved_s), all_s + extra_s * self._whole - saved_s * pipeline.count
@@ -228,7 +247,10 @@ def _least(columns: list[np.ndarray]) -> np.ndarray:
 def least_excess_bytes(pipeline: Pipeline, spans: Spans) -> float:
     """How far the first mesh's weights, with what it keeps for its backward passes, are over its memory."""
     setting, seat, meshes = pipeline.setting, pipeline.seats[0][0], len(pipeline.seats)
-    table, held = pipeline.table(seat), in_flight_by_turn(setting.schedule, setting.interleave, meshes, pipeline.count, 0)
+    table, held = (
+        pipeline.table(seat),
+        in_flight_by_turn(setting.schedule, setting.interleave, meshes, pipeline.count, 0),
+    )
     kept_bytes = (held @ spans.sum(table.kept_bytes)[::meshes]).max()
     return float(spans.sum(table.static_bytes)[::meshes].sum() + kept_bytes - seat.room_bytes)
 

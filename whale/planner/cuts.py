@@ -43,6 +43,7 @@ class Cuts:
     def __init__(self, folding: Folding, units: np.ndarray, host_ops: frozenset[int]) -> None:
         self.folding, self.units, self.count = folding, units, len(units)
         structure = folding.structure
+        self.positions = np.append(folding.position[units[:-1]], 0)  # in the folding, of the unit after each cut
         self._piece_of_unit = np.repeat(np.arange(self.count - 1), np.diff(units))
         # For each cut, how many units before it each of the folding's stands for.
         self.counts = np.zeros((self.count, len(folding.copies)))
@@ -79,7 +80,9 @@ class Cuts:
 
     def is_in_last_stage(self, unit: int, stages: int) -> bool:
         piece = self._piece_of_unit[unit]
-        return piece == self.count - 2 or (self.weighted[piece + 1] == self.weighted[-1] and self.has_weights_for(stages))
+        return piece == self.count - 2 or (
+            self.weighted[piece + 1] == self.weighted[-1] and self.has_weights_for(stages)
+        )
 
     def has_weights_for(self, stages: int) -> bool:
         return self._weighted_pieces >= stages

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError, NoFitError
+from whale.inputs.aims import format_duration
 from whale.inputs.strategy import Strategy
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim, Alternative
-from whale.planner.explain import duration
 from whale.planner.goal import HOUR_S, Goal, devices_of, has_prices, price_per_hour
 from whale.planner.problem import Problem
 from whale.planner.report import alternative, describe
@@ -32,8 +32,8 @@ def out_of_reach(problem: Problem, pins: Strategy, aim: Aim, leanest: Simulation
         found = problem.search(problem.tree(pins), other).run(deadline) or leanest
         total_s, price = found.estimate.step_time_s * (aim.steps or 1), price_per_hour(cluster, devices_of(found))
         cost = "" if price is None else f" and costs {price * total_s / HOUR_S:,.2f}"
-        said.append(f"The {word}, {describe(found.program)}, takes {duration(total_s)}{cost}.")
-    limits = [f"{duration(aim.deadline_s)}"] if aim.deadline_s else []
+        said.append(f"The {word}, {describe(found.program)}, takes {format_duration(total_s)}{cost}.")
+    limits = [f"{format_duration(aim.deadline_s)}"] if aim.deadline_s else []
     limits += [f"a budget of {aim.budget:,.2f}"] if aim.budget is not None else []
     return NoFitError(
         f"No plan on {cluster.name} trains {aim.steps:,} steps within {' and '.join(limits)}. {' '.join(said)} "
@@ -46,7 +46,9 @@ def frontier(problem: Problem, pins: Strategy, best: Simulation, deadline: float
     cluster, found = problem.request.cluster, [best]
     for size in (cluster.size >> shift for shift in range(cluster.size.bit_length())):
         tree = problem.tree(pins)
-        found += filter(None, [problem.quickly(tree, deadline, lambda a, most=size: most // 2 < len(a.devices) <= most)])  # type: ignore[misc]
+        found += filter(
+            None, [problem.quickly(tree, deadline, lambda a, most=size: most // 2 < len(a.devices) <= most)]
+        )  # type: ignore[misc]
     goal, points, cheapest = Goal(cluster, Aim("cost")), [], float("inf")
     for simulation in sorted(found, key=lambda other: other.estimate.step_time_s):
         devices = devices_of(simulation)

@@ -5,19 +5,13 @@ from __future__ import annotations
 from collections import Counter
 
 from whale.costmodel.simulate import Simulation
+from whale.inputs.aims import format_duration
 from whale.inputs.units import format_size
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim
 from whale.planner.goal import devices_of
 
 _SMALL = 0.1  # of a step: less than this is no bottleneck
-
-
-def duration(seconds: float) -> str:
-    for limit, unit, size in ((0.9995, "ms", 1e-3), (999, "s", 1), (7200, "min", 60), (172800, "h", 3600)):
-        if seconds < limit:
-            return f"{seconds / size:.3g} {unit}"
-    return f"{seconds / 86400:,.1f} days"
 
 
 def bottleneck(simulation: Simulation, cluster: Cluster) -> str:
@@ -62,8 +56,8 @@ def left_out(best: Simulation, everyone: Simulation, cluster: Cluster, aim: Aim)
     estimate, count = everyone.estimate, len(devices_of(everyone))
     if count > len(used) and estimate.fits:
         text += (
-            f" Data parallelism on {count} takes {duration(estimate.step_time_s)} a step, of which "
-            f"{duration(estimate.communication_s)} is communication."
+            f" Data parallelism on {count} takes {format_duration(estimate.step_time_s)} a step, of which "
+            f"{format_duration(estimate.communication_s)} is communication."
         )
     elif count > len(used):
         text += f" Data parallelism on {count} does not fit in memory."

@@ -77,6 +77,11 @@ class Folding:
             pairs = zip(like, self._inputs(start, repeat.length), strict=True)
             if all(ours[0] == theirs[0] or ours[1] == theirs[1] for ours, theirs in pairs):
                 self.stand_in[start : start + repeat.length] = range(second, second + repeat.length)
+        graph, units = self.structure.graph, self.structure.units
+        for unit in range(repeat.stop - repeat.length, repeat.stop):  # what the last block hands on has other readers
+            made = (tensor for index in units[unit].ops for tensor in graph.ops[index].outputs)
+            if any(graph.consumers.get(tensor, [0])[-1] >= units[repeat.stop - 1].ops.stop for tensor in made):
+                self.stand_in[unit] = unit
 
     def _inputs(self, start: int, length: int) -> list[tuple[int, object]]:
         """What a block reads: each tensor, with where it comes from as seen from the block."""

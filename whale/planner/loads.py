@@ -74,7 +74,11 @@ class Load:
     def times(self) -> Times:
         """The devices of a mesh work in step, so each part takes as long as on the slowest."""
         by_seat = [self._times(seat) for seat in self._seats]
-        return Times(*(reduce(np.maximum, parts) for parts in zip(*by_seat, strict=True)))
+        times = Times(*(reduce(np.maximum, parts) for parts in zip(*by_seat, strict=True)))
+        if self._stage or len(by_seat) == 1:
+            return times
+        ends = (found.last_backward_s + found.reduce_s for found in by_seat)  # a fast device reduces while it waits
+        return times._replace(reduce_s=reduce(np.maximum, ends) - times.last_backward_s)
 
     @cached_property
     def busy_s(self) -> np.ndarray:
@@ -106,6 +110,8 @@ class Load:
     def _passes(self, table: Table, upkeep_s: float) -> tuple[np.ndarray, np.ndarray]:
         band, call_s = self._band, table.seat.site.call_s
         forward_s, backward_s = band.sum(table.forward_s) + call_s, band.sum(table.backward_s) + (call_s + upkeep_s)
+        if self._pipeline.stages > 1:
+            backward_s = backward_s - table.unreplayed_s[band.cuts.positions][band.last]
         if self._stage == 0:
             return forward_s, backward_s
         sent, saved = self._pipeline.transfers_s(self._stage, table, band.cuts), table.bridges_s(band.cuts)
@@ -212,11 +218,21 @@ class Pipeline:
 
     def second_holder(self, stage: int, seat: Seat, unit: int, variables: list[int]) -> VariableCost:
         setting, savers = self.setting, Savers(zero=self.setting.savers.zero, offload=self.setting.savers.offload)
-        key = (self.seated.pairs[1][stage % len(self.seats)], seat, self.count > 1, setting.labels, savers, variables[0])
+        key = (
+            self.seated.pairs[1][stage % len(self.seats)],
+            seat,
+            self.count > 1,
+            setting.labels,
+            savers,
+            variables[0],
+        )
         if key not in self.bench.holders:
             program = self._two_stages(0, stage, unit, seat, setting.rows, savers)
             held = (index for index in variables if 1 in program.holders(index))
             held = (index for index in held if index not in self.bench.structure.sparse_lookups)
-            costs = [VariableCost(0, 0, 0, 0, 0, 0), *(variable_cost(program, self._site(stage, seat), index, 1) for index in held)]
+            costs = [
+                VariableCost(0, 0, 0, 0, 0, 0),
+                *(variable_cost(program, self._site(stage, seat), index, 1) for index in held),
+            ]
             self.bench.holders[key] = VariableCost(*map(sum, zip(*costs, strict=True)))
         return self.bench.holders[key]

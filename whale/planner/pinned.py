@@ -58,7 +58,10 @@ def leanest(tree: Tree) -> Simulation:
     fitted = sorted((found for options in tried for found in options), key=lambda found: found[0])
     if not fitted:
         raise InputError(f"The strategy's pins leave no plan on {tree.bench.cluster.name}. Lower a degree.")
-    return min((tree.bench.simulate(pipeline.assignment(spans.starts)) for _, pipeline, spans in fitted[:2]), key=shortfall_bytes)
+    return min(
+        (tree.bench.simulate(pipeline.assignment(spans.starts)) for _, pipeline, spans in fitted[:2]),
+        key=shortfall_bytes,
+    )
 
 
 def shortfall_bytes(simulation: Simulation) -> int:

@@ -11,6 +11,7 @@ from math import inf
 
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError
+from whale.inputs.aims import format_duration
 from whale.inputs.strategy import LayerPin, Strategy
 from whale.ir import plan as documents
 from whale.ir.binding import bind
@@ -111,8 +112,8 @@ class Planner:
         local_s = min((other.estimate.step_time_s for other in found if other.estimate.fits), default=inf)
         if local_s * _WORTH_SAYING <= step_s:
             notes.append(
-                f"With --local-batch-norm, which changes the maths, a step would take {explain.duration(local_s)} or "
-                f"less, and not {explain.duration(step_s)}."
+                f"With --local-batch-norm, which changes the maths, a step would take {format_duration(local_s)} or "
+                f"less, and not {format_duration(step_s)}."
             )
         return notes
 
@@ -161,7 +162,11 @@ class Planner:
         return plan
 
     def _finish(
-        self, simulation: Simulation, notes: Sequence[str], baselines: Mapping[str, Simulation], search: documents.Search
+        self,
+        simulation: Simulation,
+        notes: Sequence[str],
+        baselines: Mapping[str, Simulation],
+        search: documents.Search,
     ) -> Plan:
         request = self._problem.request
         listed = tuple(alternative(name, found, request.cluster) for name, found in baselines.items())

@@ -90,7 +90,12 @@ class Rough(Generic[T]):
     """
 
     def __init__(
-        self, pricing: Pricing, listing: Listing[T], positions: Iterable[int], step_of: Callable[[T], Instruction], products: bool = True
+        self,
+        pricing: Pricing,
+        listing: Listing[T],
+        positions: Iterable[int],
+        step_of: Callable[[T], Instruction],
+        products: bool = True,
     ) -> None:
         """Without `products` those get their least time too, and no smaller micro-batch is then faster by the sample."""
         self._pricing, self._count, self._priced, cheap = pricing, len(listing.entries), [], []
@@ -108,7 +113,9 @@ class Rough(Generic[T]):
     def times(self, seat: Seat, rows: int, price: Callable[[T], object]) -> np.ndarray:
         """Equal shards get the very same array."""
         priced = self._pricing.measure("time", self._listing, seat, rows, price)
-        if (key := (id(priced), seat.engine, seat.samples(rows), seat.inner_share, rows * self._is_whole)) not in self._known:
+        if (
+            key := (id(priced), seat.engine, seat.samples(rows), seat.inner_share, rows * self._is_whole)
+        ) not in self._known:
             self._known[key] = self._times(seat, rows, priced)
         return self._known[key]
 
@@ -195,7 +202,9 @@ class Pricing:
         samples = (seat.samples(rows), rows < self.graph.batch_size)
         reaches = [(), samples, (samples, rows), (seat, rows)]
         intern, inner = self._kinds.setdefault, self._inner(seat)
-        return [intern((seat.engine, extra, reach, axis), len(self._kinds)) for reach in reaches for axis in (None, inner)]
+        return [
+            intern((seat.engine, extra, reach, axis), len(self._kinds)) for reach in reaches for axis in (None, inner)
+        ]
 
     def measure(
         self, what: str, listing: Listing[T], seat: Seat, rows: int, price: Callable[[T], object], extra: object = None

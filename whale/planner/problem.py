@@ -66,7 +66,9 @@ class Problem:
         goal = Goal(self.request.cluster, aim or Aim())
         return Search(tree, filter(keep, tree.arrangements(goal.weighs_cost)), goal, self.progress)
 
-    def quickly(self, tree: Tree, deadline: float = inf, keep: Callable[[Arrangement], bool] | None = None) -> Simulation | None:
+    def quickly(
+        self, tree: Tree, deadline: float = inf, keep: Callable[[Arrangement], bool] | None = None
+    ) -> Simulation | None:
         return self.search(tree, None, keep).run(deadline, _SIDE_EFFORT)
 
     def simulate(self, assignment: Assignment) -> Simulation:

@@ -96,4 +96,7 @@ def _smaller_batches(problem: Problem, pins: Strategy) -> Iterator[tuple[str, Pr
     """Of use only where micro-batches cannot do the same."""
     if (problem.bench.micro_batch_obstacle or pins.micro_batch_size) and not problem.request.profile.fixed_batch:
         for shift in range(1, problem.batch_size.bit_length()):
-            yield f"--batch-size {problem.batch_size >> shift}", replace(problem, batch_size=problem.batch_size >> shift)
+            yield (
+                f"--batch-size {problem.batch_size >> shift}",
+                replace(problem, batch_size=problem.batch_size >> shift),
+            )

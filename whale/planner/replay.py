@@ -93,5 +93,8 @@ def in_flight_by_turn(name: ScheduleName, turns: int, meshes: int, count: int, m
     forward, backward = turn_order(count, meshes, turns)
     ahead = warm_up(name, mesh, meshes, turns, count)
     passes = np.arange(min(len(forward) - ahead + 1, 2 * turns * meshes))
-    started, ended = (np.cumsum(np.eye(turns)[[turn for turn, _ in order[:stop]]], axis=0) for order, stop in ((forward, ahead + len(passes)), (backward, len(passes))))
+    started, ended = (
+        np.cumsum(np.eye(turns)[[turn for turn, _ in order[:stop]]], axis=0)
+        for order, stop in ((forward, ahead + len(passes)), (backward, len(passes)))
+    )
     return started[ahead - 1 + passes] - np.vstack([np.zeros(turns), ended])[passes]

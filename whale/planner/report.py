@@ -38,7 +38,12 @@ def describe(program: Program) -> str:
     if len(shapes) > 1 or program.axes > 2:
         runs = groupby("x".join(map(str, mesh.shape)) for mesh in dict.fromkeys(assignment.meshes))
         counted = ((shape, len(list(run))) for shape, run in runs)
-        words = ["meshes " + " | ".join(f"{count} of {shape}" if count > 2 else " | ".join([shape] * count) for shape, count in counted)]
+        words = [
+            "meshes "
+            + " | ".join(
+                f"{count} of {shape}" if count > 2 else " | ".join([shape] * count) for shape, count in counted
+            )
+        ]
     elif tp > 1 and any(split[1] == BATCH for split in assignment.splits.values()):
         split = [program.structure.units[i].name for i, found in assignment.splits.items() if ":" in found[1]]
         named = ", ".join(split) if 0 < len(split) <= 2 else f"{len(split)} layers"
@@ -57,7 +62,11 @@ def is_uniform_hybrid(simulation: Simulation) -> bool:
     assignment = simulation.program.assignment
     (dp, tp), *others = {(*mesh.shape,) for mesh in assignment.meshes}
     is_plain = not others and not any(mesh.shares for mesh in assignment.meshes)
-    return is_plain and assignment.devices_used > dp and (tp == 1 or all(split[1] != BATCH for split in assignment.splits.values()))
+    return (
+        is_plain
+        and assignment.devices_used > dp
+        and (tp == 1 or all(split[1] != BATCH for split in assignment.splits.values()))
+    )
 
 
 def alternative(name: str, simulation: Simulation, cluster: Cluster) -> Alternative:

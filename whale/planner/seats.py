@@ -87,8 +87,12 @@ class Seated:
             for at, (pair, mesh) in enumerate(zip(self.pairs[0], self._meshes, strict=True)):
                 if (pair, batch_bytes) not in known:
                     site = Site(self._seating.cluster, mesh, 1)
-                    known[pair, batch_bytes] = 2 * site.transfer_s(self._meshes[at - 1], batch_bytes / len(mesh.devices))
-                found.append(known[pair, batch_bytes] if batch_bytes and len(self._meshes) > 1 and not mesh.shares else 0.0)
+                    known[pair, batch_bytes] = 2 * site.transfer_s(
+                        self._meshes[at - 1], batch_bytes / len(mesh.devices)
+                    )
+                found.append(
+                    known[pair, batch_bytes] if batch_bytes and len(self._meshes) > 1 and not mesh.shares else 0.0
+                )
             self._transfers[batch_bytes] = np.array(found)
         return self._transfers[batch_bytes]
 

@@ -27,15 +27,20 @@ from whale.planner.stages import Cutter, Cutting, even_path
 # The stage DP first looks only at cuts that stay within these multiples of a perfect balance.
 SLACKS = (1.15, 1.6, np.inf)
 _LADDERS = {
-    name: dict(pairwise(get_args(levels))) for name, levels in (("zero", Zero), ("offload", Offload), ("recompute", Recompute))
+    name: dict(pairwise(get_args(levels)))
+    for name, levels in (("zero", Zero), ("offload", Offload), ("recompute", Recompute))
 }
 _MOST_SHIFTS = 4  # of shares, towards devices with room
 
 
 class Settings:
-    def __init__(self, bench: Bench, pins: Strategy, annotated: Annotated | None, offloads: bool, balances: bool) -> None:
+    def __init__(
+        self, bench: Bench, pins: Strategy, annotated: Annotated | None, offloads: bool, balances: bool
+    ) -> None:
         self._bench, self._pins, self.offloads, self._balances = bench, pins, offloads, balances
-        self._fixed = annotated.cuts if annotated else cuts_for_layers(bench.structure, pins.layers) if pins.layers else None
+        self._fixed = (
+            annotated.cuts if annotated else cuts_for_layers(bench.structure, pins.layers) if pins.layers else None
+        )
         self.are_chained = self._fixed is None  # each stage is known to wait for the one before
         self.count = 0
         self._seen: set[Setting] = set()
@@ -46,11 +51,15 @@ class Settings:
         structure = self._bench.structure
         if self._fixed is not None:
             return self._bench.cuts(*self._fixed.tolist())
-        return self._bench.cuts(*(candidate_cuts(structure, stages).tolist() if stages > 1 else (0, len(structure.units))))
+        return self._bench.cuts(
+            *(candidate_cuts(structure, stages).tolist() if stages > 1 else (0, len(structure.units)))
+        )
 
     @staticmethod
     def has_replicas(setting: Setting) -> bool:
-        return any(mesh.shape[0] > 1 or (mesh.shape[1] > 1 and BATCH_LABEL in setting.labels) for mesh in setting.meshes)
+        return any(
+            mesh.shape[0] > 1 or (mesh.shape[1] > 1 and BATCH_LABEL in setting.labels) for mesh in setting.meshes
+        )
 
     def branch(self, setting: Setting, upkeep: bool = False) -> Iterator[Branch]:
         """The first of a chain of ever closer looks at a setting and its schedules, unless it was seen before."""
@@ -105,7 +114,10 @@ class Settings:
                 yield self._along(pipeline, spans)
             return
         self._bench.spend(150 + 15 * pipeline.stages)
-        cuts, in_flight = self.cuts(pipeline.stages), flights(pipeline.setting.schedule, pipeline.stages, pipeline.count)
+        cuts, in_flight = (
+            self.cuts(pipeline.stages),
+            flights(pipeline.setting.schedule, pipeline.stages, pipeline.count),
+        )
         bound_s = totals.swept_s(cuts, balanced_s, in_flight)
         if bound_s > balanced_s and (free_s := totals.swept_s(cuts, balanced_s, None)) < bound_s:
             yield Branch(free_s, lambda _: self._relieved(pipeline.setting), Level.UPKEEP)
@@ -116,8 +128,10 @@ class Settings:
         if setting.schedule != (self._pins.schedule or "1f1b"):
             return
         useful = {"zero": self.has_replicas(setting), "offload": self.offloads, "recompute": activations}
-        for name, stronger in _LADDERS.items():
-            if (level := stronger.get(getattr(setting.savers, name))) and useful[name] and getattr(self._pins, name) is None:
+        steps = [(name, stronger.get(getattr(setting.savers, name))) for name, stronger in _LADDERS.items()]
+        steps += [("offload", "all")] * (not activations)  # which may be faster than offloading the optimizer alone
+        for name, level in steps:
+            if level and useful[name] and getattr(self._pins, name) is None:
                 savers = replace(setting.savers, **{name: level})
                 yield from self.branch(replace(setting, savers=savers, interleave=1), upkeep=True)
 
@@ -136,7 +150,9 @@ class Settings:
         slowest = [min(seats, key=lambda seat: -bench.least_s(seat).sum()) for seats in pipeline.seats]
         kinds = tuple((seat.engine, size / sizes[0]) for seat, size in zip(slowest, sizes, strict=True)) * turns
         if kinds not in bench.even:
-            columns = {kind: bench.least_s(seat).sum(axis=0) / kind[1] for kind, seat in zip(kinds, slowest, strict=False)}
+            columns = {
+                kind: bench.least_s(seat).sum(axis=0) / kind[1] for kind, seat in zip(kinds, slowest, strict=False)
+            }
             path = even_path(cuts, [columns[kind] for kind in kinds])
             bench.even[kinds] = bench.spans(cuts, path) if path else None
         return bench.even[kinds]
@@ -176,7 +192,12 @@ class Settings:
         if found.path:
             yield from self._around(pipeline, cutter, found)
         if limit_s < np.inf:
-            yield Branch(limit_s, partial(self._cut, pipeline, balanced_s, attempt + 1), Level.SCHEDULE, is_extra=bool(found.path))
+            yield Branch(
+                limit_s,
+                partial(self._cut, pipeline, balanced_s, attempt + 1),
+                Level.SCHEDULE,
+                is_extra=bool(found.path),
+            )
 
     def _run(self, cutter: Cutter, *arguments: object) -> Cutting:
         self._bench.spend(500 + len(cutter.loads) * (150 + cutter.band.last.size / 15))

@@ -85,7 +85,10 @@ class Shardings:
     def _usual_rows(self, seat: Seat) -> int:
         """The power of two that a replica would take if the whole cluster were replicas like it."""
         bench, width = self._bench, seat.mesh.shape[1]
-        most = min(bench.batch_size / max(bench.cluster.size // width, 1), width * seat.room_bytes / (bench.sample_bytes("none") or 1))
+        most = min(
+            bench.batch_size / max(bench.cluster.size // width, 1),
+            width * seat.room_bytes / (bench.sample_bytes("none") or 1),
+        )
         return bench.batch_size if bench.micro_batch_obstacle else 1 << max(int(most).bit_length() - 1, 0)
 
     def _solve(self, seat: Seat, rows: int, worthwhile: bool) -> Iterator[Labels | None]:
@@ -113,6 +116,8 @@ class Shardings:
         kept = zip(self._allowed, fastest, bench.folding.is_repeated, strict=True)
         barred = choices.barred(tuple((label,) if is_repeated else labels for labels, label, is_repeated in kept))
         held, sizes = bench.sample_bytes("full") * rows / len(seat.mesh.devices), upkeep["static_bytes"]
-        budget = (1 - _TEMPORARIES) * seat.room_bytes * self._arrangement.stages - held * bool(bench.micro_batch_obstacle)
+        budget = (1 - _TEMPORARIES) * seat.room_bytes * self._arrangement.stages - held * bool(
+            bench.micro_batch_obstacle
+        )
         if sizes[choices.relaxation.cells_of(fastest)].sum() > budget >= choices.relaxation.least(sizes + barred):
             yield solver.fastest(exposed_s + barred, (sizes, budget))

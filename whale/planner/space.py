@@ -93,7 +93,9 @@ def micro_batch_sizes(share: int) -> list[int]:
 class Space:
     """A mesh's inner axis takes neighbours, then its outer axis, then the stages: so heavier traffic stays nearer."""
 
-    def __init__(self, structure: Structure, cluster: Cluster, kinds: Sequence[tuple[int, ...]], pins: Strategy) -> None:
+    def __init__(
+        self, structure: Structure, cluster: Cluster, kinds: Sequence[tuple[int, ...]], pins: Strategy
+    ) -> None:
         """`kinds` lists the devices of each kind, the fastest kind first."""
         self._cluster, self._kinds, self._pins = cluster, kinds, pins
         self._batch_size, self._widest = structure.graph.batch_size, widest_split(structure)

@@ -91,6 +91,8 @@ class Retained:
         if savers.recompute != "full":
             self.kept, self.passing = index(kept), index(found.remade)
             self.replayed = _index([lowered.charged[step] for step in found.replayed])
+            spans = ((*lowered.charged[step], folding.position_of_op[op]) for step, op in found.replayed.items())
+            self.for_later = _index([(at, entry) for own, entry, last in spans for at in range(own + 1, last + 1)])
             return
         # A segment's input stays with the stage that made it: as a checkpoint, or until its gradient is back.
         checkpoints = {}
@@ -99,7 +101,7 @@ class Retained:
                 crosses = structure.segment_of_op(graph.consumers.get(tensor, [op])[-1]) > structure.segment_of_op(op)
                 if crosses and (buffer := memory.buffer_of(program, tensor, program.home(tensor, 0))):
                     checkpoints.setdefault(buffer, op)
-        self.kept, self.passing = index(checkpoints), index(kept)
+        self.kept, self.passing, self.for_later = index(checkpoints), index(kept), _index([])
         self.replayed = _index([at for step, at in lowered.charged.items() if memory.is_replayed(program, step)])
 
 
@@ -184,7 +186,10 @@ class Table:
         known, times = self._lowered.known, self._rough_times
         if (key := (id(times), self.savers.recompute)) not in known:
             both = times.sum(axis=0)
-            known[key] = self._sum(self._lowered.computes, both), self._sum(self._lowered.all, both) + self._replayed_s(times)
+            known[key] = (
+                self._sum(self._lowered.computes, both),
+                self._sum(self._lowered.all, both) + self._replayed_s(times),
+            )
         return known[key]
 
     @cached_property
@@ -193,12 +198,21 @@ class Table:
         times = self._lowered.floor.times(self.seat, self.rows, self._time)
         return self._sum(self._lowered.all, times.sum(axis=0)) + self._replayed_s(times)
 
+    @cached_property
+    def unreplayed_s(self) -> np.ndarray:
+        """The replays that a stage is spared if the next one starts at this unit, as only that one would need them."""
+        return self._spared_s(self._times)
+
+    def _spared_s(self, times: np.ndarray) -> np.ndarray:
+        index = self._retained.for_later if self._form.savers != Savers() else _index([])
+        return self._sum(index, times[0])
+
     def most_saved_s(self, cuts: Cuts) -> float:
-        """A bound on the time of the bridges that one cut replaces, in one micro-batch."""
+        """A bound on the time of the bridges and replays that one cut saves, in one micro-batch."""
         known = self._lowered.known
         if (key := (id(self._rough_times), self.savers.recompute, cuts)) not in known:
             dearest = np.sort(self.bridges_s(cuts, rough=True).sum(axis=0))[::-1]
-            known[key] = float(dearest[: cuts.most_crossing].sum())
+            known[key] = float(dearest[: cuts.most_crossing].sum() + self._spared_s(self._rough_times)[cuts.positions[1:-1]].max(initial=0))
         return known[key]
 
     def bridges_s(self, cuts: Cuts, rough: bool = False) -> np.ndarray:
@@ -206,7 +220,9 @@ class Table:
         reads, entries = self._lowered.replaced(cuts)
         times = (self._rough_times if rough else self._times)[:, entries]
         found = np.array([np.bincount(reads, seconds, len(cuts.reads)) for seconds in times], dtype=float)
-        found[1] += found[0] * (self.savers.recompute != "none" or self.savers.sequence_parallel)  # in case they are replayed
+        found[1] += found[0] * (
+            self.savers.recompute != "none" or self.savers.sequence_parallel
+        )  # in case they are replayed
         return found
 
     @cached_property

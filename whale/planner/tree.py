@@ -42,9 +42,7 @@ class _Line(NamedTuple):
 
 
 class Tree:
-    def __init__(
-        self, bench: Bench, pins: Strategy, annotated: Annotated | None, uniform: bool = False
-    ) -> None:
+    def __init__(self, bench: Bench, pins: Strategy, annotated: Annotated | None, uniform: bool = False) -> None:
         """With `uniform`, it holds only the plans that a strategy can name."""
         self.bench, self.pins, self._uniform = bench, pins, uniform
         self.annotated = None if pins.has_degrees else annotated
@@ -68,7 +66,11 @@ class Tree:
     def root(self, arrangement: Arrangement) -> Branch:
         floor = Floor(self.bench, arrangement)
         self.bench.spend(100)
-        return Branch(floor.step_s + 2 * floor.call_s + floor.once_s, partial(self._families, arrangement, floor), Level.ARRANGEMENT)
+        return Branch(
+            floor.step_s + 2 * floor.call_s + floor.once_s,
+            partial(self._families, arrangement, floor),
+            Level.ARRANGEMENT,
+        )
 
     def families(self, arrangement: Arrangement) -> list[Shardings]:
         bench, pins, width = self.bench, self.pins, arrangement.width
@@ -130,9 +132,17 @@ class Tree:
     def _sizes(self, line: _Line, step_s: float, _: float) -> Iterator[Branch]:
         bench, arrangement, floor, family = self.bench, line.arrangement, line.floor, line.family
         levels: Iterable[Recompute] = [self.pins.recompute] if self.pins.recompute else get_args(Recompute)
-        rooms, cuts, seated = floor.rooms(), self.settings.cuts(arrangement.stages), bench.seating.of(arrangement.meshes)
+        rooms, cuts, seated = (
+            floor.rooms(),
+            self.settings.cuts(arrangement.stages),
+            bench.seating.of(arrangement.meshes),
+        )
         shares = self._takes_shares(arrangement)
-        sent_s = receiving_s(seated, cuts, arrangement.stages) * (self.settings.are_chained and not shares) / bench.batch_size
+        sent_s = (
+            receiving_s(seated, cuts, arrangement.stages)
+            * (self.settings.are_chained and not shares)
+            / bench.batch_size
+        )
 
         @cache
         def runs(level: Recompute) -> tuple[list[np.ndarray], float]:
@@ -189,7 +199,9 @@ class Tree:
         if self._uniform or len(self.bench.kinds) == 1 or (len(arrangement.runs) > 1 and not self.annotated):
             return False
         mixes = {self.bench.seating.mix(mesh) for mesh in (arrangement.meshes[0], arrangement.meshes[-1])}
-        return any(len(mix) > 1 for mix in mixes) and (len(mixes) == 1 or self.annotated is not None or self.pins.has_degrees)
+        return any(len(mix) > 1 for mix in mixes) and (
+            len(mixes) == 1 or self.annotated is not None or self.pins.has_degrees
+        )
 
     def _balanced(self, setting: Setting) -> list[Setting]:
         """Shares by the devices' speeds at the shards that they would get, which are found by trial.
@@ -201,7 +213,11 @@ class Tree:
             return [replace(setting, meshes=self._shared[key])]
         found, trial = [setting.meshes], setting
         if len(setting.meshes) > 1:
-            trial = replace(setting, rows=min(setting.rows, 2 * setting.meshes[0].shape[0]), savers=replace(setting.savers, recompute="none"))
+            trial = replace(
+                setting,
+                rows=min(setting.rows, 2 * setting.meshes[0].shape[0]),
+                savers=replace(setting.savers, recompute="none"),
+            )
         for _ in range(1 + _REBALANCINGS):
             meshes = tuple(balance.with_speeds(mesh, bench.seating, speeds) for mesh in setting.meshes)
             if meshes in found:

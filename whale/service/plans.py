@@ -10,12 +10,14 @@ from typing import Any
 
 from whale.costmodel.runtimes import RuntimeSpec, load_runtime, runtime_of_plan
 from whale.errors import InputError
+from whale.inputs.aims import read_aim
 from whale.inputs.clusters import load_cluster
 from whale.inputs.files import read_json
 from whale.inputs.strategy import LayerPin, Strategy, read_strategy
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
+from whale.planner import comparison
 from whale.planner.planning import Planner
 from whale.planner.report import Request
 from whale.service.calibration import for_pricing
@@ -58,13 +60,22 @@ def plan(
     strategy: StrategySpec | None = None,
     local_batch_norm: bool = False,
     time_limit: float | None = None,
+    minimize: str | None = None,
+    steps: int | None = None,
+    budget: float | None = None,
+    deadline: str | float | None = None,
+    frontier: bool = False,
 ) -> Plan:
-    """Find the fastest plan that fits. The keys of `strategy` are pins. Raises `NoFitError` when none fits."""
+    """Find the fastest plan that fits, or with `minimize="cost"` the cheapest. The keys of `strategy` are pins.
+
+    `budget` and `deadline` limit what `steps` steps may take. Raises `NoFitError` when no plan fits or meets them.
+    """
+    aim = read_aim(minimize, steps, budget, deadline, frontier)
     if time_limit is not None and not time_limit > 0:
         raise InputError(f"--time-limit must be more than 0 seconds, not {time_limit}.")
     devices, pins = with_runtime(load_cluster(cluster), runtime), read_strategy(strategy)
     profiled = profile_of(model, data, batch_size, seq_len, precision, attention)
-    return stored(planner_for(profiled, devices, local_batch_norm, pins.layer_pins).find(pins, time_limit))
+    return stored(planner_for(profiled, devices, local_batch_norm, pins.layer_pins).find(pins, time_limit, aim))
 
 
 def estimate(
@@ -92,6 +103,25 @@ def estimate(
     if isinstance(choice, Plan):
         precision, attention = precision or precision_of(choice, model), attention or choice.attention
     return priced(choice, profile_of(model, data, batch_size, seq_len, precision, attention), devices, local_batch_norm)
+
+
+def compare(*plans: PlanSpec) -> comparison.Comparison:
+    """Rank plans, and say why each loses to the best. A file may have been edited, so it is priced again."""
+    if len(plans) == 1 and isinstance(plans[0], list | tuple):
+        return compare(*plans[0])
+    if len(plans) < 2:
+        raise InputError("A comparison needs two plans or more. Give their files or ids.")
+    found, stale = [], []
+    for given in plans:
+        found.append(read_plan(given))
+        if isinstance(given, Plan) or found[-1] == queries.load_plan(found[-1].id):
+            continue
+        if model := queries.load_profile(found[-1].model.profile):
+            found[-1] = estimate(model, plan=found[-1])
+        else:
+            stale.append(f"The profile of plan {found[-1].id} is not stored here, so its figures are the file's own.")
+    result = comparison.compare(found)
+    return replace(result, notes=(*result.notes, *stale))
 
 
 def with_runtime(cluster: Cluster, runtime: RuntimeSpec | None) -> Cluster:

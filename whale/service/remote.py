@@ -11,13 +11,15 @@ from typing import Any
 
 from whale.costmodel import runtimes
 from whale.errors import InputError
+from whale.inputs.aims import read_aim
 from whale.inputs.clusters import load_cluster
 from whale.inputs.configs import PRESETS
 from whale.inputs.models import Code, StoredProfile, classify
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.ir.plan import Plan
-from whale.service import packing
+from whale.planner.comparison import Comparison
+from whale.service import packing, plans
 from whale.service.client import Client, Document
 from whale.service.plans import read_plan
 from whale.service.preparation import trainable
@@ -28,6 +30,7 @@ from whale.store import queries
 
 def plan(model: str, cluster: str, **options: Any) -> Plan:
     """As `whale.plan`."""
+    read_aim(*(options.get(name) for name in ("minimize", "steps", "budget", "deadline", "frontier")))  # type: ignore[arg-type]
     return _planned("/v1/plans", model, cluster, **options)
 
 
@@ -39,6 +42,17 @@ def estimate(model: str, cluster: str | None, *, plan: str | None, **options: An
     if isinstance(given, dict):
         options["precision"] = options["precision"] or precision_of(Plan.from_dict(given), model)
     return _planned("/v1/estimates", model, cluster or (None if plan else "local"), plan=given, **options)
+
+
+def compare(*given: str) -> Comparison:
+    """As `whale.compare`. A plan that is not known here comes from the service."""
+    found = (
+        Plan.from_dict(Client().get(f"/v1/plans/{name}"), "The service's plan")
+        if isinstance(_plan(name), str)
+        else name
+        for name in given
+    )
+    return plans.compare(*found)
 
 
 def _planned(
@@ -83,7 +97,7 @@ def _plan(given: str | None) -> str | Document | None:
     if given is None or (re.fullmatch(r"[0-9a-f]{16}", given) and queries.plan_json(given) is None):
         return given
     # Its predictions are made again, and are most of its size.
-    return read_plan(given).to_dict() | {"timeline": [], "baselines": [], "runners_up": []}
+    return read_plan(given).to_dict() | {"timeline": [], "baselines": [], "runners_up": [], "frontier": []}
 
 
 def submit(client: Client, request: Document, key: str | None) -> Document:

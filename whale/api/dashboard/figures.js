@@ -32,23 +32,6 @@ export function nodesOf(cluster) {
 
 export const devicesOf = (node) => Array.from({ length: node.group.devices }, (_, index) => node.first + index);
 
-/** The hourly price of the nodes that a plan touches, each paid in full. Null where one has no price. */
-export function planPrice(plan) {
-  const used = new Set(plan.stages.flatMap((stage) => stage.devices));
-  return priceOf(nodesOf(plan.cluster).filter((node) => devicesOf(node).some((device) => used.has(device))));
-}
-
-/** An alternative says how many devices it uses but not which, so part of a mixed cluster has no known price. */
-export function alternativePrice(cluster, devices) {
-  if (cluster.groups.length > 1 && devices < clusterSize(cluster)) return null;
-  return priceOf(nodesOf(cluster).filter((node) => node.first < devices));
-}
-
-function priceOf(nodes) {
-  const prices = nodes.map((node) => node.group.price_per_hour);
-  return prices.every(Number.isFinite) ? prices.reduce((sum, price) => sum + price, 0) : null;
-}
-
 /** What a million samples take of something used by the hour: money, or devices. */
 export const perMillionSamples = (hourly, estimate) => (hourly * SAMPLES) / estimate.samples_per_s / 3600;
 
@@ -64,14 +47,16 @@ export function costs(candidates) {
   };
 }
 
-export const withPrice = (plan) => ({ ...plan, price: planPrice(plan) });
+export const withPrice = (plan) => ({ ...plan, price: plan.price_per_hour ?? null });
 
-/** The plan, then its runners-up and baselines. A baseline that is the plan itself is left out. */
+/** How many meshes a plan has. Interleaved stages go round them, and so share devices. */
+export const meshCount = (plan) => new Set(plan.stages.map((stage) => stage.devices[0])).size;
+
+/** The plan, then its runners-up, baselines and frontier. One that repeats an earlier one is left out. */
 export function candidatesOf(plan) {
-  const others = [...plan.runners_up, ...plan.baselines]
-    .filter((other) => other.strategy !== plan.strategy || other.estimate.step_time_s !== plan.estimate.step_time_s)
-    .map((other) => ({ ...other, price: alternativePrice(plan.cluster, other.devices_used) }));
-  return [{ ...withPrice(plan), name: "this plan" }, ...others];
+  const all = [{ ...plan, name: "this plan" }, ...plan.runners_up, ...plan.baselines, ...(plan.frontier ?? [])];
+  const same = (a, b) => a.strategy === b.strategy && a.estimate.step_time_s === b.estimate.step_time_s;
+  return all.filter((one, index) => all.findIndex((other) => same(one, other)) === index).map(withPrice);
 }
 
 /** A layer's split as one phrase for each mesh axis of more than one device. Null: it follows its input. */

@@ -6,17 +6,20 @@ import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
+from pydantic import Field
 
-from whale.api import schemas, tasks
+from whale.api import inputs, schemas, tasks
 from whale.api.errors import documented, found
 from whale.api.routes.parameters import Id, TheService, raw_json
 from whale.api.state import Service
 from whale.ir.plan import Plan
+from whale.planner.comparison import Comparison, compare
 from whale.service import limits
-from whale.store import requests
+from whale.store import queries, requests
 
 router = APIRouter(prefix="/v1")
 
+Ids = Annotated[list[Annotated[str, Field(pattern=f"^{inputs.ID}$")]], Query(min_length=2, max_length=8)]
 Wait = Annotated[float, Query(ge=0, le=limits.SEARCH_S, description="Seconds to wait before answering 202.")]
 _LATER: dict[int | str, dict[str, Any]] = {
     202: {"model": schemas.Pending, "description": "Not yet done. Poll the Location."},
@@ -27,7 +30,7 @@ _CREATES: dict[str, Any] = {"status_code": 201, "responses": _LATER | documented
 
 @router.post("/plans", tags=["plans"], response_model=Plan, **_CREATES)
 async def create_plan(body: schemas.PlanRequest, service: TheService, wait: Wait = 30) -> Response:
-    """Find the fastest plan that fits. When none does, the answer is 422 with the code `no_fit`."""
+    """Find the fastest or the cheapest plan that fits. When none does, the answer is 422 with the code `no_fit`."""
     return await _answer(body, service, wait)
 
 
@@ -41,6 +44,12 @@ async def create_estimate(body: schemas.EstimateRequest, service: TheService, wa
 async def create_profile(body: schemas.ProfileRequest, service: TheService, wait: Wait = 30) -> Response:
     """Profile a preset or a config, or store a profile that was made elsewhere."""
     return await _answer(body, service, wait)
+
+
+@router.get("/comparisons", tags=["plans"], responses=documented(404))
+def get_comparison(plan: Ids) -> Comparison:
+    """Rank stored plans, and say why each loses to the best. Repeat `plan` for each id."""
+    return compare([found(queries.load_plan(id), "plan", id) for id in plan])
 
 
 @router.get(

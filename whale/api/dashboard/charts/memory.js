@@ -1,10 +1,10 @@
 // The memory of each stage's fullest device, against that device's capacity.
 
-import { MEMORY_PARTS } from "../figures.js";
+import { MEMORY_PARTS, meshCount } from "../figures.js";
 import { figure, percent, plural, size, sizeUnit } from "../format.js";
 import { categoryAxis, chart, colour, grid, legend, tooltip, valueAxis } from "./chart.js";
 
-const memoriesOf = (plan) => plan.stages.map((stage) => stage.estimate.memory);
+const memoriesOf = (plan) => plan.stages.slice(0, meshCount(plan)).map((stage) => stage.estimate.memory);
 
 export const memoryLegend = () => legend([...MEMORY_PARTS, { name: "Capacity", colour: "bad", line: true }]);
 

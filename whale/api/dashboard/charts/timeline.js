@@ -7,6 +7,7 @@ import { categoryAxis, chart, colour, echarts, legend, tooltip, valueAxis } from
 const KINDS = [
   { kind: "forward", name: "Forward", colour: "forward" },
   { kind: "backward", name: "Backward", colour: "backward" },
+  { kind: "reduce", name: "Reduce", colour: "communication" },
   { kind: "update", name: "Update", colour: "update" },
 ];
 
@@ -25,7 +26,7 @@ export function timelineChart(plan) {
   const step = plan.estimate.step_time_s;
   const rows = plan.timeline.flatMap((events, stage) =>
     KINDS.map((kind) => ({ stage, kind, events: events.filter((event) => event[0] === kind.kind) })),
-  );
+  ).filter((row) => row.events.length);
   const pointer = { x: 0 };
   const describe = ({ dataIndex }) => {
     const { stage, kind, events } = rows[dataIndex];

@@ -19,18 +19,20 @@ export async function compareView({ query, signal }) {
     const pick = h("a.button.primary", { href: address("/plans", { picked: ids.join(",") }) }, "Pick plans");
     return emptyPage("Compare plans", `A comparison takes two to four plans, and this has ${ids.length}.`, pick);
   }
+  const first = await Promise.all(ids.map((id) => get(path`plans/${id}`, signal)));
+  const { ranking } = await get(`comparisons?${new URLSearchParams(ids.map((id) => ["plan", id]))}`, signal);
   const page = h("div.stack");
-  const draw = (plans) => fill(page, comparison(plans, rearrange));
+  const draw = (plans) => fill(page, comparison(plans, rearrange, ranking));
   const rearrange = (plans) => {
     remember({ plans: idsOf(plans).join(",") });
     draw(plans);
     page.querySelector(".contender a").focus({ preventScroll: true });
   };
-  draw(await Promise.all(ids.map((id) => get(path`plans/${id}`, signal))));
+  draw(first);
   return page;
 }
 
-function comparison(plans, rearrange) {
+function comparison(plans, rearrange, ranking) {
   const more = address("/plans", { picked: idsOf(plans).join(",") });
   const bars = plans.map((plan, index) => ({ ...plan, name: letter(index) }));
   const memory = (plan, index) => {
@@ -60,8 +62,24 @@ function comparison(plans, rearrange) {
         h("div.multiples", plans.map(memory)),
       ),
     ),
+    reasons(plans, ranking),
     h("div.card.flush", fieldTable(plans)),
   ];
+}
+
+/** The reasons are given against the best plan, so they go when that one is removed. */
+function reasons(plans, ranking) {
+  const place = (verdict) => idsOf(plans).indexOf(verdict.plan.name);
+  const lines = ranking
+    .filter((verdict) => place(verdict) >= 0 && verdict.reasons.length)
+    .map((verdict) => h("li", h("b", `Plan ${letter(place(verdict))}. `), verdict.reasons.join(" ")));
+  const best = place(ranking[0]);
+  return (
+    sameModel(plans) &&
+    best >= 0 &&
+    lines.length > 0 &&
+    card(`Why the others lose to plan ${letter(best)}`, "", h("ul.prose", lines))
+  );
 }
 
 /** Throughput ranks plans even when their batches differ. */

@@ -2,8 +2,8 @@
 
 import { remember } from "../address.js";
 import { fill, h } from "../dom.js";
-import { devicesOf, nodesOf, sharding } from "../figures.js";
-import { count, hardware, plural, ranges, size } from "../format.js";
+import { devicesOf, meshCount, nodesOf, sharding } from "../figures.js";
+import { count, hardware, percent, plural, ranges, size } from "../format.js";
 import { meter, table } from "../widgets.js";
 
 // Few enough to tell apart. They repeat along a deep pipeline, where neighbours still differ.
@@ -15,7 +15,7 @@ export function placement(plan, firstStage) {
   const select = (stage) => {
     list.querySelectorAll("input")[stage].checked = true;
     for (const cell of map.querySelectorAll("[data-stage]"))
-      cell.classList.toggle("chosen", cell.dataset.stage === `${stage}`);
+      cell.classList.toggle("chosen", cell.dataset.stage === `${stage % meshCount(plan)}`);
     fill(detail, layersOf(plan, stage));
   };
   const map = deviceMap(plan);
@@ -38,12 +38,14 @@ export function placement(plan, firstStage) {
 }
 
 function deviceMap(plan) {
-  const stageOf = new Map(plan.stages.flatMap((stage, number) => stage.devices.map((device) => [device, number])));
+  const meshes = plan.stages.slice(0, meshCount(plan));
+  const stageOf = new Map(meshes.flatMap((stage, number) => stage.devices.map((device) => [device, number])));
+  const later = plan.stages.length > meshes.length ? `, and then one in every ${meshes.length}` : "";
   const nodes = nodesOf(plan.cluster);
   const cell = (device) => {
     const stage = stageOf.get(device);
     if (stage === undefined) return h("i", { title: `Device ${device}: unused` });
-    return h("i", { title: `Device ${device}: stage ${stage}`, "data-stage": stage, style: stageColour(stage) });
+    return h("i", { title: `Device ${device}: stage ${stage}${later}`, "data-stage": stage, style: stageColour(stage) });
   };
   const group = (kind) => {
     const text = `${hardware(kind)}, ${size(kind.device.memory_bytes)} each`;
@@ -64,7 +66,7 @@ function stageList(plan, select) {
     const { peak_bytes: peak, capacity_bytes: capacity } = stage.estimate.memory;
     return h(
       "label",
-      { style: stageColour(number) },
+      { style: stageColour(number % meshCount(plan)) },
       h("input", { type: "radio", name: "stage", onchange: () => select(number) }),
       h("b", `Stage ${number}`),
       h("span.muted", `${stage.devices.length > 1 ? "Devices" : "Device"} ${ranges(stage.devices)}`),
@@ -87,6 +89,12 @@ function foldLayers({ layers, mesh }) {
   }
   const rank = ({ splits }) => (!splits ? 2 : splits.some((split) => split.kind === "weight") ? 0 : 1);
   return [...rows.values()].sort((a, b) => rank(a) - rank(b));
+}
+
+function sharesOf(weights) {
+  const total = weights.reduce((sum, weight) => sum + weight, 0);
+  const holders = (weight) => plural(weights.filter((other) => other === weight).length, "position");
+  return [...new Set(weights)].map((weight) => `${percent(weight / total)} each for ${holders(weight)}`).join(", ");
 }
 
 function layersOf(plan, number) {
@@ -113,6 +121,9 @@ function layersOf(plan, number) {
   return [
     h("h3", `Stage ${number}: ${plural(stage.layers.length, "layer")} on a mesh of ${stage.mesh.join(" × ")}`),
     h("p.muted", [...ends].join(" to ")),
+    (stage.shares ?? []).map(
+      (weights, axis) => weights.length > 0 && h("p.muted", `Axis ${axis} splits unevenly: ${sharesOf(weights)}.`),
+    ),
     table(`Layers of stage ${number}`, columns, foldLayers(stage)),
   ];
 }

@@ -8,7 +8,7 @@ import { timelineChart } from "../charts/timeline.js";
 import { tradeoffChart } from "../charts/tradeoff.js";
 import { h } from "../dom.js";
 import { candidatesOf, clusterSize, costs, microBatches, notesOf, withPrice } from "../figures.js";
-import { count, figure, parameters, percent, plural, seconds, size, strategy } from "../format.js";
+import { count, duration, figure, money, parameters, percent, plural, seconds, size, strategy } from "../format.js";
 import { badge, card, downloadButton, heading, notice, stat, table } from "../widgets.js";
 import { placement } from "./placement.js";
 
@@ -33,6 +33,7 @@ export async function planView({ id, query, signal }) {
     top,
     !estimate.fits && notice("bad", `This plan does not fit: its fullest device is predicted to lack ${shortfall}.`),
     stats(plan),
+    plan.bottleneck && h("p.muted", h("b", "Bottleneck. "), plan.bottleneck),
     notesOf(plan).map((note) => notice("warn", note)),
     card(
       "Layers on devices",
@@ -55,7 +56,7 @@ export async function planView({ id, query, signal }) {
       "",
       h(
         "ul.prose",
-        [...plan.assumptions, searchOf(plan)].map((line) => h("li", line)),
+        [...plan.assumptions, ...searchOf(plan)].map((line) => h("li", line)),
       ),
     ),
   ];
@@ -83,6 +84,7 @@ function stats(plan) {
       cost.format(cost.values[0]),
       cost.priced ? "Predicted, for whole nodes" : "Predicted; no price given",
     ),
+    training(plan),
     stat(
       "Devices",
       count(plan.devices_used),
@@ -96,18 +98,27 @@ function stats(plan) {
   );
 }
 
+function training({ search, estimate, price_per_hour: price }) {
+  const steps = search.aim?.steps;
+  if (!steps) return null;
+  const total = steps * estimate.step_time_s;
+  const cost = Number.isFinite(price) ? `, and a cost of ${money((price * total) / 3600)}` : "";
+  return stat("Predicted training time", duration(total), `For ${plural(steps, "step")}${cost}`);
+}
+
 function scheduleOf(plan) {
   const batches = plural(microBatches(plan), "micro-batch", "micro-batches");
   const schedule = plan.stages.length > 1 ? `, ${plan.schedule} schedule` : "";
-  const recompute = plan.recompute === "full" ? ", with recomputation" : "";
+  const recompute = plan.recompute !== "none" ? `, with ${plan.recompute} recomputation` : "";
   return `${batches} of ${plural(plan.micro_batch_samples, "sample")}${schedule}${recompute}. Gaps are idle time.`;
 }
 
 function searchOf({ search }) {
-  return (
-    `Priced ${plural(search.candidates, "candidate")} in ${seconds(search.seconds)}. ` +
-    `No plan can be more than ${percent(search.gap)} faster, by this cost model.`
-  );
+  if (search.gap === null) return [];
+  const what = search.aim?.minimize === "cost" ? "cheaper" : "faster";
+  const gap = search.gap < 5e-4 ? what : `more than ${percent(search.gap)} ${what}`;
+  const priced = `Priced ${plural(search.candidates, "candidate")} in ${seconds(search.seconds)}.`;
+  return [`${priced} No plan in the search's space is ${gap}, by this cost model.`];
 }
 
 function alternatives(candidates, charted, cost) {

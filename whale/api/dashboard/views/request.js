@@ -8,6 +8,7 @@ import { busy, card, choice, heading, notice, table } from "../widgets.js";
 
 const FILE = "file";
 const RUNTIMES = ["tensorflow", "xla", "megatron", "fsdp"];
+const SEARCH_FIELDS = ["time_limit", "minimize", "steps", "budget", "deadline", "frontier"];
 const MODES = {
   plans: {
     name: "Find the best plan",
@@ -29,8 +30,13 @@ const KEYS = [
   ["pp", "Pipeline stages"],
   ["micro_batch_size", "Samples in one replica's micro-batch"],
   ["schedule", "1f1b or gpipe"],
-  ["recompute", "none or full"],
+  ["interleave", "Stages that each mesh runs in turn"],
+  ["recompute", "none, selective or full"],
+  ["zero", "0 to 3: replicas share the optimizer's state, then gradients, then weights"],
+  ["offload", "none, optimizer or all: what the host's memory holds"],
+  ["sequence_parallel", "true: tp also splits the sequence, between its layers"],
   ["layers", "Blocks in each stage, as in 5:7:6:6"],
+  ["split, replicate, stage", "Pins by layer name, as in split=head:4"],
 ];
 
 export async function requestView({ query, signal }) {
@@ -123,12 +129,21 @@ function buildForm(presets, profiles, origin) {
       field("Runtime", runtime),
       field("Attention", attention),
       field("Time limit in seconds", number("time_limit", { placeholder: "The service's own" })),
+      field("Minimize", h("select", { name: "minimize" }, option("time"), option("cost"))),
+      field("Steps of training", number("steps", { placeholder: "For a budget or a deadline" })),
+      field("Budget", number("budget", { min: 0, step: "any", placeholder: "None" })),
+      field("Deadline", h("input", { name: "deadline", placeholder: "None, or as in 36h" })),
     ),
     field("Strategy", strategy),
     h(
       "label.check",
       h("input", { type: "checkbox", name: "local_batch_norm", checked: origin?.local_batch_norm }),
       "Let BatchNorm use one replica's micro-batch. This changes the maths.",
+    ),
+    h(
+      "label.check",
+      h("input", { type: "checkbox", name: "frontier" }),
+      "Also plan for smaller parts of the cluster, to show time against cost.",
     ),
     h("div.outcome"),
     h("div.actions", h("button.primary", { name: "send" })),
@@ -143,7 +158,7 @@ function adaptForm({ elements }, profiles) {
     file: elements.model.value === FILE,
     seq_len: !profiled,
     precision: !profiled,
-    time_limit: mode === MODES.plans,
+    ...Object.fromEntries(SEARCH_FIELDS.map((name) => [name, mode === MODES.plans])),
   };
   for (const [name, shown] of Object.entries(applies)) {
     elements[name].disabled = elements[name].parentElement.hidden = !shown;
@@ -156,7 +171,8 @@ function adaptForm({ elements }, profiles) {
 async function readForm(form, origin) {
   const { mode, file, ...given } = Object.fromEntries(new FormData(form));
   const body = Object.fromEntries(Object.entries(given).filter(([, value]) => value.trim()));
-  for (const name of ["batch_size", "seq_len", "time_limit"]) body[name] &&= Number(body[name]);
+  for (const name of ["batch_size", "seq_len", "time_limit", "steps", "budget"]) body[name] &&= Number(body[name]);
+  body.frontier &&= true;
   body.local_batch_norm = "local_batch_norm" in body;
   // A profile refuses any precision, and a file may be one, so the default goes unsaid.
   if (body.precision === "float32") delete body.precision;
