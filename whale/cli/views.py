@@ -118,9 +118,8 @@ def _search(found: Plan) -> list[str]:
         return []
     what = "cost" if search.aim and search.aim.minimize == "cost" else "step time"
     result = f"is at most {search.gap:.1%} above the least" if search.gap >= 5e-4 else "is the least"
-    return [
-        f"Priced {search.candidates:,} candidates in {search.seconds:.1f} s. This plan's predicted {what} {result} in the search's space."
-    ]
+    priced = f"Priced {search.candidates:,} candidates in {search.seconds:.1f} s."
+    return [f"{priced} This plan's predicted {what} {result} in the search's space."]
 
 
 def plan(found: Plan) -> RenderableType:

@@ -38,6 +38,10 @@ class Structure:
     def segments(self) -> tuple[int, ...]:
         return find_segments(self.units, self.repeats, self.crossing_bytes)
 
+    def has_batch(self, tensor: int) -> bool:
+        dims = range(len(self.graph.tensors[tensor].shape))
+        return any(self.dimensions.of((tensor, dim)) == self.batch for dim in dims)
+
     def segment_of_op(self, op: int) -> int:
         return bisect_right(self.segments, self.unit_of_op[op]) - 1
 

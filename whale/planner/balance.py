@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from whale.ir.cluster import Device
 from whale.ir.layout import Mesh, apportion
-from whale.planner.loads import Bytes, Pipeline
+from whale.planner.bench import Bench
+from whale.planner.loads import Bytes, Pipeline, Setting
 from whale.planner.seats import Seating
 
 _FASTEST = 100  # the weight of the fastest position on an axis
@@ -28,13 +30,23 @@ def _with_shares(mesh: Mesh, *weights: tuple[int, ...]) -> Mesh:
     return replace(mesh, shares=shares if any(shares) else ())
 
 
-def measured_speeds(pipeline: Pipeline, speeds: np.ndarray) -> np.ndarray:
+def trials(bench: Bench, setting: Setting, count: int) -> list[tuple[Mesh, ...]]:
+    """Shares by the devices' best speeds, and then again and again by their speeds at the shards that result."""
+    found, speeds = list[tuple[Mesh, ...]](), bench.speeds
+    for _ in range(count):
+        if found:
+            speeds = _measured_speeds(Pipeline(bench, replace(setting, meshes=found[-1])), speeds)
+        found.append(tuple(with_speeds(mesh, bench.seating, speeds) for mesh in setting.meshes))
+    return found
+
+
+def _measured_speeds(pipeline: Pipeline, speeds: np.ndarray) -> np.ndarray:
     """Each group's speed at the shards that it now has. Small shards run at less than a device's full speed."""
-    cluster, found = pipeline.bench.cluster, {}
+    cluster, found = pipeline.bench.cluster, dict[Device, float]()
     for seat in (seat for seats in dict.fromkeys(pipeline.seats) if len(seats) > 1 for seat in seats):
         if part := seat.samples(pipeline.setting.rows) * seat.inner_share:
             pass_s = float(pipeline.table(seat).rough_s[0] @ pipeline.bench.folding.copies)
-            found.setdefault(cluster.group_of(seat.mesh.devices[seat.rank]).device, part / pass_s)
+            found.setdefault(cluster.group_of(seat.mesh.devices[seat.rank]).device, part / (pass_s or 1))
     known = [
         (found[group.device], speed)
         for group, speed in zip(cluster.groups, speeds, strict=True)

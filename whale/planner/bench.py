@@ -8,7 +8,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from whale.costmodel.simulate import Simulation, simulate
-from whale.ir.cluster import Cluster
+from whale.ir.cluster import Cluster, Device
 from whale.ir.layout import Mesh
 from whale.ir.microbatches import CoupledError
 from whale.ir.program import Assignment
@@ -71,7 +71,7 @@ class Bench:
     @cached_property
     def kinds(self) -> list[tuple[int, ...]]:
         """The devices of each kind: the fastest kind first, and in it the best connected nodes."""
-        groups, found = self.cluster.groups, {}
+        groups, found = self.cluster.groups, dict[Device, list[int]]()
         order = sorted(
             range(len(groups)), key=lambda g: (-self.speeds[g], -groups[g].devices, -groups[g].network.bytes_per_s)
         )

@@ -44,21 +44,42 @@ def bubble_factor(stages: int, count: int) -> float:
     return stages / count / (1 - (1 - 1 / count) ** stages)
 
 
-def in_runs(cuts: Cuts, columns: Sequence[np.ndarray], stages: Sequence[int], count: int, extra_s: np.ndarray) -> float:
+def in_runs(
+    cuts: Cuts, columns: Sequence[np.ndarray], stages: Sequence[int], count: int | None, extra_s: np.ndarray
+) -> float:
     """The least time for `count` micro-batches, if runs of equal stages take consecutive parts of the model.
 
     A column has one micro-batch's time for each unit on a run's meshes, and `extra_s` what each stage adds to that.
+    Without a count they are a whole step's, and no stage waits for another.
     """
+    factors = [(count * bubble_factor(size, count) if count else 1) / size for size in stages]
     if len(columns) == 1:
-        return float(columns[0] @ cuts.counts[-1] + extra_s.sum()) / stages[0] * count * bubble_factor(stages[0], count)
+        return float(columns[0] @ cuts.counts[-1] + extra_s.sum()) * factors[0]
     before = np.array(columns) @ cuts.counts.T
-    waits = cuts.counts @ np.min(columns, axis=0) + np.minimum(extra_s, 0).sum()
-    best, extras_s = None, np.add.reduceat(extra_s, list(accumulate(stages[:-1], initial=0)))
-    for number, (totals, size) in enumerate(zip(before, stages, strict=True)):
-        first, last = slice(None) if number else slice(1), slice(-1, None) if number == len(stages) - 1 else slice(None)
-        loads = (totals[last] - totals[first, None] + extras_s[number]) * (count * bubble_factor(size, count) / size)
-        best = loads[0] if best is None else np.maximum(loads + waits[:, None], best[:, None]).min(axis=0)
-    return float(best[-1])  # type: ignore[index]
+    waits = (cuts.counts @ np.min(columns, axis=0) + np.minimum(extra_s, 0).sum()) * bool(count)
+    extras_s = np.add.reduceat(extra_s, list(accumulate(stages[:-1], initial=0)))
+    best = (before[0] + extras_s[0]) * factors[0]
+    for totals, more_s, factor in zip(before[1:-1], extras_s[1:-1], factors[1:-1], strict=True):
+        loads = ((totals + more_s) * factor) + (waits - totals * factor)[:, None]
+        best = np.maximum(loads, best[:, None]).min(axis=0)
+    return float(np.maximum(best, (before[-1, -1] - before[-1] + extras_s[-1]) * factors[-1] + waits).min())
+
+
+class Ending:
+    """What a step costs once, whatever its micro-batches: reducing the gradients, and the update."""
+
+    def __init__(self, pipeline: Pipeline, cuts: Cuts) -> None:
+        # Under shares, one device's part of ZeRO's update says nothing of the largest.
+        updates = [pipeline.table(seats[0]).update_s * (len(seats) == 1) for seats in pipeline.kinds]
+        update_s = spread(updates, list(pipeline.kinds.values()), pipeline.bench.folding.copies)
+        self.after_s = max(update_s, pipeline.ends_exchange_s(cuts, len(pipeline.seats))) + pipeline.once_s
+        self.reduce_s = [_least([pipeline.table(seats[0]).reduce_s for seats in run]) for run in pipeline.runs[0]]
+        self._cuts, self._stages = cuts, pipeline.runs[1]
+
+    def step_s(self, columns: Sequence[np.ndarray], count: int, extra_s: np.ndarray) -> float:
+        """With arguments as for `in_runs`. A reduction hides behind one micro-batch at most."""
+        totals = [(count - 1) * column + reduce_s for column, reduce_s in zip(columns, self.reduce_s, strict=True)]
+        return in_runs(self._cuts, totals, self._stages, None, (count - 1) * extra_s) + self.after_s
 
 
 @lru_cache(maxsize=4096)
@@ -67,13 +88,18 @@ def flights(schedule: ScheduleName, stages: int, count: int) -> np.ndarray:
     return np.array([warm_up(schedule, stage, stages, 1, count) for stage in range(stages)])
 
 
-def receiving_s(seated: Seated, cuts: Cuts, stages: int) -> np.ndarray:
-    """The least that each stage spends on transfers in a step."""
-    size = cuts.least_crossing_bytes if stages > 1 and cuts.has_weights_for(stages) else 0
-    found = (
-        np.concatenate([seated.least_transfers_s(size)] * (stages // len(seated.seats))) if size else np.zeros(stages)
-    )
-    found[0] = 0
+Entering = tuple[np.ndarray, np.ndarray]  # as from `Table.entering`
+
+
+def entering_s(seated: Seated, by_run: Sequence[Entering], turns: int = 1) -> np.ndarray:
+    """The least by which its cuts lengthen each stage's micro-batch: its transfers, less what they replace."""
+    if len(seated.seats) == 1:
+        return np.zeros(1)
+    stops = list(accumulate(seated.runs[1]))
+    spans = zip(by_run, [0, *stops], stops, strict=False)
+    parts = [(seated.byte_s[a:b, None] * sizes - saved_s).min(axis=1) for (sizes, saved_s), a, b in spans]
+    found = np.concatenate(parts * turns)
+    found[0] = -by_run[0][1].min()  # the first stage receives nothing, but may be spared replays
     return found
 
 
@@ -97,27 +123,35 @@ class Floor:
         sizes = [len(mesh.devices) for mesh in self._arrangement.meshes]
         return np.add.reduceat(by_group[self._groups], np.cumsum([0, *sizes[:-1]]))
 
-    def runs(self, labels: Labels | None, savers: Savers, cuts: Cuts, shares: bool) -> tuple[list[np.ndarray], float]:
-        """For each run of like meshes, each unit's least time for a sample; and what a cut may save of that.
+    def runs(
+        self, labels: Labels | None, savers: Savers, cuts: Cuts, shares: bool
+    ) -> tuple[list[np.ndarray], list[Entering]]:
+        """For each run of like meshes and one sample of a micro-batch: each unit's least time, and what cuts change.
 
         With `labels` it includes their bridges and replays. With `shares`, a mesh's replicas divide the batch freely.
         """
-        bench, columns, saved_s = self._bench, [], 0.0
-        seated = bench.seating.of(self._arrangement.meshes)
+        bench, columns, entering = self._bench, [], []
+        seated, nothing = bench.seating.of(self._arrangement.meshes), np.zeros(1)
         for mesh in (self._arrangement.meshes[at] for at in accumulate(seated.runs[1][:-1], initial=0)):
             replicas, width = mesh.shape
             groups, counts = np.unique(bench.seating.group[list(mesh.devices)], return_counts=True)
-            kinds = [
+            tables = self._tables(mesh, groups, labels, savers) if labels else []
+            least = (
                 bench.least_s(self._seats[group]).sum(axis=0) / (width * bench.batch_size) for group in groups.tolist()
-            ]
-            for number, table in enumerate(self._tables(mesh, groups, labels, savers) if labels else ()):
-                kinds[number], saved_s = table.floor_s / table.rows, max(saved_s, table.most_saved_s(cuts) / table.rows)
+            )
+            kinds = [table.floor_s / table.rows for table in tables] or list(least)
             totals = np.maximum(np.array(kinds) @ bench.folding.copies, 1e-30)
             if shares:  # as in `spread`
                 columns.append((kinds / totals[:, None]).min(axis=0) / (counts / width / totals).sum())
-            else:  # a later replica may have a sample less, so the first one counts
-                columns.append(kinds[int(np.searchsorted(groups, bench.seating.group[mesh.devices[0]]))] / replicas)
-        return columns, saved_s / min(run.shape[0] for run in self._arrangement.runs)
+            else:  # the slowest replica has its even share, but for rounding
+                rounding = 1 if len(kinds) == 1 else bench.batch_size // replicas * replicas / bench.batch_size
+                columns.append(kinds[int(totals.argmax())] * rounding / replicas)
+            entering.append((nothing, nothing))
+            if tables and cuts.count > 2:  # some replica has an even share or more, and the slowest no more than that
+                table = tables[int(totals.argmax())]
+                sizes, saved_s = (part / (table.rows * replicas) for part in table.entering(cuts))
+                entering[-1] = sizes * (not shares), saved_s
+        return columns, entering
 
     def _tables(self, mesh: Mesh, groups: np.ndarray, labels: Labels, savers: Savers) -> list[Table]:
         """For a lone replica on each group's first devices, unless the mesh's replicas span groups or nodes."""
@@ -160,22 +194,28 @@ class Totals:
         ops, one = table.rough_s
         one = one + table.accumulate_s if upkeep else one
         total = self._whole * one
-        if self._whole < pipeline.count and not (seat.mesh.shares and seat.mesh.shares[1]):
+        if self._whole < pipeline.count and not seat.is_uneven:
             total += bench.least_s(seat).sum(axis=0) * (
                 seat.samples(pipeline.last_rows) / bench.batch_size * seat.inner_share
             )
         return ops, one, total
 
-    def _saved_s(self, cuts: Cuts) -> float:
-        """A cut replaces bridges with transfers, but never shortens an op."""
-        return max(table.most_saved_s(cuts) for table in self._tables.values()) if cuts.count > 2 else 0.0
-
-    def _extra_s(self, cuts: Cuts, stages: int) -> np.ndarray:
-        """Each stage's calls and transfers in a whole micro-batch."""
+    def _extra_s(self, cuts: Cuts, turns: int = 1) -> np.ndarray:
+        """What each stage adds to its units' time in a whole micro-batch."""
         pipeline = self._pipeline
-        part = pipeline.setting.rows / pipeline.bench.batch_size
-        part *= cuts.count - 1 > stages  # given cuts need not have weights on both sides
-        return receiving_s(pipeline.seated, cuts, stages) * part + 2 * pipeline.call_s
+        if len(pipeline.seats) == 1:
+            return np.full(turns, 2 * pipeline.call_s)
+        by_run = []
+        for run in pipeline.runs[0]:
+            (sizes, saved_s), *others = (self._tables[seats].entering(cuts) for seats in run)
+            # Given cuts need not have weights on both sides, and then less may cross.
+            is_usual = cuts.count - 1 > len(pipeline.seats) * turns and cuts.has_weights_for(
+                len(pipeline.seats) * turns
+            )
+            by_run.append(
+                (sizes * is_usual, np.max([saved_s, *(other[1] for other in others)], axis=0) if others else saved_s)
+            )
+        return entering_s(pipeline.seated, by_run, turns) + 2 * pipeline.call_s
 
     def _after_s(self, cuts: Cuts, stages: int) -> float:
         return (
@@ -184,29 +224,23 @@ class Totals:
 
     def balanced_s(self, cuts: Cuts) -> float:
         """The step time if each stage had its exact share."""
-        pipeline, saved_s = self._pipeline, self._saved_s(cuts)
-        runs, sizes = pipeline.runs
-        calls_s = self._extra_s(cuts, len(pipeline.seats))
-        busy_s = in_runs(
-            cuts, [_least([self._one[s] for s in run]) for run in runs], sizes, self._whole, calls_s - saved_s
-        )
-        if saved_s * pipeline.count > 0.1 * busy_s:
-            busy_s = max(busy_s, in_runs(cuts, [self._ops[run[0]] for run in runs], sizes, self._whole, calls_s))
+        pipeline, (runs, sizes), extra_s = self._pipeline, self._pipeline.runs, self._extra_s(cuts)
+        columns = [_least([self._one[seats] for seats in run]) for run in runs]
+        busy_s = in_runs(cuts, columns, sizes, self._whole, extra_s)
+        if extra_s.min() * pipeline.count < -0.1 * busy_s:  # a cut may save bridges, but it never shortens an op
+            busy_s = max(busy_s, in_runs(cuts, [self._ops[run[0]] for run in runs], sizes, self._whole, 0 * extra_s))
         if self._whole < pipeline.count:
             total_s = spread(list(self._all.values()), self._amounts, self._copies)
-            busy_s = max(busy_s, total_s + self._whole * calls_s.min() - pipeline.count * saved_s)
-        return busy_s + self._after_s(cuts, len(pipeline.seats))
+            busy_s = max(busy_s, total_s + self._whole * extra_s.min())
+        step_s = busy_s + self._after_s(cuts, len(pipeline.seats))
+        return max(step_s, Ending(pipeline, cuts).step_s(columns, self._whole, extra_s)) if self._update_s else step_s
 
     def along_s(self, spans: Spans) -> float:
         """The busiest mesh's time under these cuts, with its wait for the first stages of the meshes before it."""
-        pipeline, meshes, extra_s = (
-            self._pipeline,
-            len(self._pipeline.seats),
-            self._extra_s(spans.cuts, len(spans.starts)),
-        )
+        meshes = len(self._pipeline.seats)
         ops_s, one_s, all_s = (spans.sum(_least(list(kind.values()))) for kind in (self._ops, self._one, self._all))
-        saved_s = np.minimum(self._saved_s(spans.cuts), one_s - ops_s)
-        one_s, all_s = one_s + (extra_s - saved_s), all_s + extra_s * self._whole - saved_s * pipeline.count
+        extra_s = np.maximum(self._extra_s(spans.cuts, len(one_s) // meshes), ops_s - one_s)
+        one_s, all_s = one_s + extra_s, all_s + extra_s * self._whole
         by_mesh = self._whole * one_s.reshape(-1, meshes).sum(axis=0)
         by_mesh[1:] += one_s[: meshes - 1].cumsum() * spans.is_chain
         busy_s = max(by_mesh.max(), all_s.reshape(-1, meshes).sum(axis=0).max())
@@ -219,7 +253,7 @@ class Totals:
         short if the last stage does not reach the model's end.
         """
         pipeline = self._pipeline
-        extra_s = self._extra_s(cuts, len(pipeline.seats)) - self._saved_s(cuts)
+        extra_s = self._extra_s(cuts)
         own_s = extra_s + (extra_s.cumsum() - extra_s) / self._whole  # with the wait for those before
         steps_s = least_s * _STRETCHES
         allowed = (steps_s - self._after_s(cuts, len(own_s))) / self._whole
@@ -227,11 +261,14 @@ class Totals:
         kinds = {}
         for seats, table in self._tables.items():
             times, static, kept = np.array([self._one[seats], table.static_bytes, table.kept_bytes]) @ cuts.counts.T
-            kinds[seats] = times, times - waits, static, kept, table.seat.room_bytes
+            reducing = (self._whole - 1) * times + cuts.counts @ table.reduce_s  # as in `Ending`
+            kinds[seats] = times, times - waits, reducing, static, kept, table.seat.room_bytes
         reach = np.zeros(len(steps_s), dtype=int)
         for stage, (seats, taken_s) in enumerate(zip(pipeline.seats, own_s.tolist(), strict=True)):
-            times, starts, static, kept, room = kinds[seats]
+            times, starts, reducing, static, kept, room = kinds[seats]
             stops = times.searchsorted(starts[reach] + (allowed - taken_s), "right")
+            left_s = self._whole * allowed - (self._whole - 1) * extra_s[stage]
+            stops = np.minimum(stops, reducing.searchsorted(reducing[reach] + left_s, "right"))
             if in_flight is not None:
                 held = static + in_flight[stage] * kept
                 stops = np.minimum(stops, held.searchsorted(held[reach] + room, "right"))

@@ -138,7 +138,7 @@ class Choices:
         steps, variables = (np.unique(at[reached[cell]]) for cell, at, _ in (self._step_terms, self._variable_terms))
         bridges = steps[self._is_bridge[steps]]
         rough = Rough(self._pricing, self._steps, steps.tolist(), lambda example: example[1])
-        parts = [(steps, self._steps), (bridges, self._steps), (variables, self._variables)]
+        parts: list[Part] = [(steps, self._steps), (bridges, self._steps), (variables, self._variables)]
         return _Open(np.where(reached, 0, np.inf), rough, *((at, listing.part(at)) for at, listing in parts))
 
     def _real(self, seat: Seat, rows: int) -> Callable[[int], Program]:

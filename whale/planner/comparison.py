@@ -47,7 +47,7 @@ def compare(plans: Sequence[Plan]) -> Comparison:
 
 
 def _differing_inputs(plans: Sequence[Plan]) -> Iterator[str]:
-    inputs = {
+    inputs: dict[str, set[object]] = {
         "models": {(plan.model.name, plan.model.fingerprint) for plan in plans},
         "sequence lengths": {plan.seq_len for plan in plans},
         "clusters": {(plan.cluster.name, plan.cluster.groups) for plan in plans},
@@ -129,21 +129,21 @@ def _compute(plan: Plan, best: Plan) -> Iterator[str]:
             break
     if _split_weights(plan)[1] > _split_weights(best)[1]:
         yield "every device of a split repeats the ops that are not split"
-    if (
-        _micro_batches(plan) * best.devices_used * _meshes(best)
-        > _micro_batches(best) * plan.devices_used * _meshes(plan) * 2
-        and plan.devices_used >= best.devices_used
-    ):
-        yield f"its {_micro_batches(plan)} micro-batches make for smaller kernels"
+    if _samples_per_pass(plan) * 2 <= _samples_per_pass(best):
+        yield "each device's kernels are smaller"
+
+
+def _samples_per_pass(plan: Plan) -> float:
+    return plan.micro_batch_samples / len(plan.stages[0].devices)
 
 
 def _communication(plan: Plan, best: Plan) -> Iterator[str]:
     (layers, ways), (best_layers, best_ways) = _split_weights(plan), _split_weights(best)
     if layers > best_layers or (layers and ways > best_ways):
-        yield f"{layers} layer{'s' * (layers > 1)} split {ways} ways exchange{'s' * (layers == 1)} activations in every pass"
-    if layers < best_layers or ways < best_ways or _meshes(plan) < _meshes(best):
-        size = format_size(plan.estimate.memory.weight_bytes)
-        yield f"each device reduces the gradients of {size} of weights, not of {format_size(best.estimate.memory.weight_bytes)}"
+        yield f"splitting {layers} layer{'s' * (layers > 1)} {ways} ways exchanges activations in every pass"
+    ours, theirs = (found.estimate.memory.weight_bytes for found in (plan, best))
+    if ours > 1.1 * theirs and plan.devices_used > ways * _meshes(plan):
+        yield f"each device reduces the gradients of {format_size(ours)} of weights, not of {format_size(theirs)}"
     if len(plan.stages) > len(best.stages):
         yield f"activations travel between {len(plan.stages)} stages"
     if plan.zero > best.zero:

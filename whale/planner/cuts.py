@@ -60,19 +60,22 @@ class Cuts:
         self.crossings = self._find_crossings(host_ops)
 
     @cached_property
-    def least_crossing_bytes(self) -> int:
-        """Of the whole batch's activations with a gradient, what any stage but the first must receive."""
-        graph, (cut, piece, read, is_first) = self.folding.structure.graph, self.crossings
-        dimensions, batch = self.folding.structure.dimensions, self.folding.structure.batch
+    def entries(self) -> np.ndarray:
+        """For each sort of inner cut and each read: how often a stage that starts there surely has it, and at most."""
+        cut, piece, read, is_first = self.crossings
+        counts = np.zeros((self.count, 2, len(self.reads)))
+        np.add.at(counts, (cut, 0, read), is_first * (piece <= self.first_reader[cut]))
+        np.add.at(counts, (cut, 1, read), 1)
+        inner = (self.weighted > 0) & (self.weighted < self.weighted[-1]) & (self.first_reader < self.count)
+        return np.unique(counts[inner if inner.any() else slice(1, -1)], axis=0) if self.reads else counts[:1]
+
+    @cached_property
+    def sample_bytes(self) -> np.ndarray:
+        """For each read, the bytes of one sample that travel forwards and back."""
+        structure, graph = self.folding.structure, self.folding.structure.graph
         tensors = [graph.ops[op].inputs[position] for op, position in self.reads]
-        grows = [any(dimensions.of((t, dim)) == batch for dim in range(len(graph.tensors[t].shape))) for t in tensors]
-        sizes = np.array([graph.tensors[t].bytes * (t in graph.differentiated) for t in tensors]) * grows
-        if not len(sizes):
-            return 0
-        received = np.bincount(cut, sizes[read] * is_first * (piece <= self.first_reader[cut]), self.count)
-        # A first stage has weights, and so has a last one.
-        inside = (self.weighted > 0) & (self.weighted < self.weighted[-1]) & (self.first_reader < self.count)
-        return int(received[inside].min()) if inside.any() else 0
+        sizes = [graph.tensors[t].bytes * (1 + (t in graph.differentiated)) * structure.has_batch(t) for t in tensors]
+        return np.array(sizes) / graph.batch_size
 
     def is_in_first_stage(self, unit: int) -> bool:
         """Whether it is there under any cuts, given that every stage has weights."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError, NoFitError
 from whale.inputs.aims import format_duration
@@ -11,6 +13,7 @@ from whale.ir.plan import Aim, Alternative
 from whale.planner.goal import HOUR_S, Goal, devices_of, has_prices, price_per_hour
 from whale.planner.problem import Problem
 from whale.planner.report import alternative, describe
+from whale.planner.space import Arrangement
 
 
 def check(aim: Aim, cluster: Cluster) -> None:
@@ -41,14 +44,15 @@ def out_of_reach(problem: Problem, pins: Strategy, aim: Aim, leanest: Simulation
     )
 
 
+def _is_about(size: int, arrangement: Arrangement) -> bool:
+    return size // 2 < len(arrangement.devices) <= size
+
+
 def frontier(problem: Problem, pins: Strategy, best: Simulation, deadline: float) -> tuple[Alternative, ...]:
     """The fastest plan on all devices, on half of them and so on, without those that another beats in both ways."""
     cluster, found = problem.request.cluster, [best]
     for size in (cluster.size >> shift for shift in range(cluster.size.bit_length())):
-        tree = problem.tree(pins)
-        found += filter(
-            None, [problem.quickly(tree, deadline, lambda a, most=size: most // 2 < len(a.devices) <= most)]
-        )  # type: ignore[misc]
+        found += filter(None, [problem.quickly(problem.tree(pins), deadline, partial(_is_about, size))])
     goal, points, cheapest = Goal(cluster, Aim("cost")), [], float("inf")
     for simulation in sorted(found, key=lambda other: other.estimate.step_time_s):
         devices = devices_of(simulation)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
+from whale.costmodel.fusion import charge_of
 from whale.ir.blocks import Repeat
 from whale.ir.structure import Structure
 from whale.ir.units import BATCH, NOTHING
@@ -37,6 +39,7 @@ class Folding:
         self.is_repeated = np.bincount(self._decision_of_unit[structure.leaders]) > 1
         self._decision_of_op: list[int] = self._decision_of_unit[structure.unit_of_op].tolist()
 
+        self._segment_ends = dict(pairwise(structure.segments))
         self.stand_in = np.arange(len(units))
         for repeat in repeats:
             self._fold(repeat)
@@ -75,13 +78,22 @@ class Folding:
         like = self._inputs(second, repeat.length)
         for start in range(second + repeat.length, repeat.stop, repeat.length):
             pairs = zip(like, self._inputs(start, repeat.length), strict=True)
-            if all(ours[0] == theirs[0] or ours[1] == theirs[1] for ours, theirs in pairs):
+            is_wired_alike = all(ours[0] == theirs[0] or ours[1] == theirs[1] for ours, theirs in pairs)
+            if is_wired_alike and self._is_fused_alike(second, start, repeat.length):
                 self.stand_in[start : start + repeat.length] = range(second, second + repeat.length)
         graph, units = self.structure.graph, self.structure.units
         for unit in range(repeat.stop - repeat.length, repeat.stop):  # what the last block hands on has other readers
             made = (tensor for index in units[unit].ops for tensor in graph.ops[index].outputs)
             if any(graph.consumers.get(tensor, [0])[-1] >= units[repeat.stop - 1].ops.stop for tensor in made):
                 self.stand_in[unit] = unit
+
+    def _is_fused_alike(self, first: int, second: int, length: int) -> bool:
+        """Ops are fused within a segment, so blocks that are one each need no closer look."""
+        structure, units = self.structure, self.structure.units
+        if self._segment_ends.get(first) == first + length and self._segment_ends.get(second) == second + length:
+            return True
+        ours, theirs = (range(units[at].ops.start, units[at + length - 1].ops.stop) for at in (first, second))
+        return all(charge_of(structure, a) == charge_of(structure, b) for a, b in zip(ours, theirs, strict=True))
 
     def _inputs(self, start: int, length: int) -> list[tuple[int, object]]:
         """What a block reads: each tensor, with where it comes from as seen from the block."""

@@ -56,7 +56,7 @@ class Bytes(NamedTuple):
     passing: np.ndarray
     working: np.ndarray
     updating: np.ndarray
-    room: float
+    room: np.ndarray | float
 
     def excess(self, held: np.ndarray) -> np.ndarray:
         """How far over its capacity a device is, if its micro-batches in flight hold so much."""

@@ -7,6 +7,7 @@ what it holds is then priced for any seat and size. Equal things with equal shar
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -40,8 +41,9 @@ class Form(NamedTuple):
 
 @cache
 def _form(sliced: bool, outer: bool, inner: bool, savers: Savers) -> Form:
-    zero, offload = 3 if savers.zero == 3 else 0, "all" if savers.offload == "all" else "none"
-    return Form(sliced, outer, inner, Savers(savers.recompute, zero, offload, savers.sequence_parallel and inner))  # type: ignore[arg-type]
+    savers = replace(savers, sequence_parallel=savers.sequence_parallel and inner)
+    savers = savers if savers.zero == 3 else replace(savers, zero=0)
+    return Form(sliced, outer, inner, savers if savers.offload == "all" else replace(savers, offload="none"))
 
 
 class VariableCost(NamedTuple):
@@ -86,7 +88,7 @@ class Listing(Generic[T]):
 class Rough(Generic[T]):
     """Lower bounds on some of a listing's instructions, for a fraction of the work of pricing them.
 
-    Products and bridges between devices are priced. The many ops that only pass over memory get their share of their least time.
+    Products and bridges are priced. The many ops that only pass over memory get their share of their least time.
     """
 
     def __init__(
@@ -97,13 +99,15 @@ class Rough(Generic[T]):
         step_of: Callable[[T], Instruction],
         products: bool = True,
     ) -> None:
-        """Without `products` those get their least time too, and no smaller micro-batch is then faster by the sample."""
+        """Without `products` those get their least time too, which then holds for any smaller micro-batches."""
         self._pricing, self._count, self._priced, cheap = pricing, len(listing.entries), [], []
         for position in positions:
             step = step_of(listing.entries[position][2])
             if isinstance(step, Compute) and not (products and pricing.graph.ops[step.op].rule.family == "product"):
                 is_sliced = any(home.row_dim is not None for home in step.homes)
-                cheap.append((position, step.op, bool(step.splits[0]), is_sliced, bool(step.splits[1])))
+                cheap.append(
+                    (position, step.op, bool(step.splits[0]), is_sliced, step.splits[1].parts if step.splits[1] else 0)
+                )
             elif isinstance(step, Compute) or step.source.stage != HOST:
                 self._priced.append(position)
         self._cheap, self._listing = np.array(cheap, dtype=int).reshape(-1, 5).T, listing.part(self._priced)
@@ -122,7 +126,9 @@ class Rough(Generic[T]):
     def _times(self, seat: Seat, rows: int, priced: np.ndarray) -> np.ndarray:
         positions, ops, outer, sliced, inner = self._cheap
         samples = np.where(outer, seat.samples(rows), np.where(sliced, rows, self._pricing.graph.batch_size))
-        shares = samples / self._pricing.graph.batch_size * np.where(inner, seat.inner_share, 1)
+        parts = np.where(inner == _ANY_ROWS, samples, inner)
+        least = np.maximum(seat.inner_share - 2 / np.maximum(parts, 1), 0) if seat.is_uneven else seat.inner_share
+        shares = samples / self._pricing.graph.batch_size * np.where(inner, least, 1)
         found = np.zeros((self._count, 2))
         found[positions] = self._pricing.least_s(seat)[ops] * shares[:, None]
         found[self._priced] = priced.reshape(-1, 2)

@@ -61,7 +61,7 @@ class Spans(_Ranges):
     @cached_property
     def _reads(self) -> np.ndarray:
         cut, piece, read, is_first = self.cuts.crossings
-        stage = np.searchsorted(self.last, piece, side="right")
+        stage = np.asarray(np.searchsorted(self.last, piece, side="right"))
         own, found = self.first[stage] == cut, np.zeros((2, len(self.first), len(self.cuts.reads)))
         np.add.at(found[0], (stage[own], read[own]), is_first[own])
         np.add.at(found[1], (stage[own], read[own]), 1)

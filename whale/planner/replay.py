@@ -64,7 +64,7 @@ class Replay:
 
     def first_memory(self) -> list[Bytes]:
         """By seat, the first stage's."""
-        return [Bytes(*(part[0] for part in held[:-1]), held.room) for held in self._loads[0].memory]
+        return [Bytes._make([*(part[0] for part in held[:-1]), held.room]) for held in self._loads[0].memory]
 
     @property
     def _key(self) -> tuple[ScheduleName, tuple[bool, ...], int, int]:

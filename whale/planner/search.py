@@ -65,35 +65,47 @@ class Search:
         """Search until the best plan is proved, or has a good gap after `effort` times the usual work."""
         start, extra = self._bench.effort, 0.0
         budget = effort * _EFFORT * (1 + len(self._bench.structure.graph.ops) / 10_000)
+        next_dive = budget / 2
         while self.bound < self.value * _TIE:
             before, is_good = self._bench.effort, self.bound * (1 + GOOD_GAP) >= self.value
             queue = self._open if self._open and self._open[0].value < self.value * _TIE else self._extra
             self.ran_out_of_time = time.monotonic() > deadline
             patience = 1 if is_good else _PATIENCE
-            is_spent = before - start > budget * patience or (queue is self._extra and extra > _EXTRA_EFFORT * patience)
-            if self.best is None and (self.ran_out_of_time or before - start > budget):
-                if not (self.dive() or self.dive(budget)):
+            is_spent = before - start > budget * patience
+            if self.best is None and (self.ran_out_of_time or before - start > 2 * budget):
+                if not self.dive(budget):
                     break
-            elif self.ran_out_of_time or (is_spent and self.best):
+            elif (
+                self.ran_out_of_time
+                or is_spent
+                or (self.best and queue is self._extra and extra > _EXTRA_EFFORT * patience)
+            ):
                 break
+            elif before - start > next_dive and not is_good:
+                self.dive(budget / 4, better=True)
+                next_dive = 2 * (self._bench.effort - start)
             else:
                 self._expand(heapq.heappop(queue))
                 extra += (self._bench.effort - before) * (queue is self._extra or extra > 0)
         return self.best
 
-    def dive(self, effort: float = _DIVE_EFFORT) -> bool:
-        """Find a plan in an arrangement that has none yet, without proving anything. Return whether there is one.
+    def dive(self, effort: float = _DIVE_EFFORT, better: bool = False) -> bool:
+        """Look for a `better` plan, or else for one in an arrangement that has none yet. Return whether it found one.
 
         Branches that have come further down count as better than their bounds, and the more so the longer it takes.
         """
-        known = len(self.found)
+        known, value = len(self.found), self.value
+
+        def has_found() -> bool:
+            return self.value < value if better else len(self.found) > known
+
         for haste in _HASTES:
             stop, aside = self._bench.effort + effort / len(_HASTES), []
             waiting = [(node.value * haste**node.branch.level, node.order, node) for node in self._open]
             heapq.heapify(waiting)
-            while waiting and len(self.found) == known and self._bench.effort < stop:
+            while waiting and not has_found() and self._bench.effort < stop:
                 self._open, node = [], heapq.heappop(waiting)[2]
-                if self.found and _key(node.arrangement.meshes) in self.found:
+                if node.value >= value if better else self.found and _key(node.arrangement.meshes) in self.found:
                     aside.append(node)
                     continue
                 self._expand(node)
@@ -101,7 +113,7 @@ class Search:
                     heapq.heappush(waiting, (child.value * haste**child.branch.level, child.order, child))
             self._open = aside + [node for _, _, node in waiting]
             heapq.heapify(self._open)
-        return len(self.found) > known
+        return has_found()
 
     def _push(self, branch: Branch, arrangement: Arrangement, least: float) -> None:
         rate, longest_s = self._rates[arrangement]
@@ -122,7 +134,8 @@ class Search:
             memories = (stage.memory for stage in simulation.stages)
             argument = max(held.peak_bytes - held.capacity_bytes for held in memories)
         for child in branch.expand(argument):
-            self._push(child, arrangement, node.value)
+            # A branch back up the tree changes a saver or the shares, so its parent's bound says nothing of it.
+            self._push(child, arrangement, node.value * (child.level > min(branch.level, Level.UPKEEP)))
         return None
 
     def offer(self, simulation: Simulation) -> None:

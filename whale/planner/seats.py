@@ -14,6 +14,8 @@ from whale.ir.cluster import Cluster, Device
 from whale.ir.layout import REPLICATED, Mesh, Placement, shard
 from whale.ir.members import members
 
+_LARGE_BYTES = 1 << 40
+
 
 @dataclass(frozen=True, eq=False)
 class Seat:
@@ -32,6 +34,11 @@ class Seat:
         shares = self.mesh.shares and self.mesh.shares[1]
         probes = (self.site.all_reduce_s(size, (1,)) for size in (1 << 10, 1 << 26))
         return self.mesh.shape[1], shares, self.place[1], *probes
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether the inner axis has shares, so that rounding may leave a shard less than its own."""
+        return bool(self.mesh.shares and self.mesh.shares[1])
 
     @property
     def inner_share(self) -> float:
@@ -60,7 +67,6 @@ class Seated:
 
     def __init__(self, seating: Seating, meshes: tuple[Mesh, ...]) -> None:
         self._seating, self._meshes = seating, meshes
-        self._transfers: dict[int, np.ndarray] = {}
         used = sum(len(mesh.devices) for mesh in meshes)
         self.seats = [seating.seats(mesh, used) for mesh in meshes]
         self.kinds = Counter(self.seats)
@@ -77,24 +83,16 @@ class Seated:
         count = len(self.seats)
         return [self._pair(at - 1, at) for at in range(count)], [self._pair(0, at) for at in range(count)]
 
-    def least_transfers_s(self, batch_bytes: int) -> np.ndarray:
-        """For each mesh, the least time to receive so much from the one before and to send its gradient back.
-
-        Each device takes at least its even part, and smaller messages are no faster.
-        """
-        if batch_bytes not in self._transfers:
-            known, found = self._seating.transfers, []
-            for at, (pair, mesh) in enumerate(zip(self.pairs[0], self._meshes, strict=True)):
-                if (pair, batch_bytes) not in known:
-                    site = Site(self._seating.cluster, mesh, 1)
-                    known[pair, batch_bytes] = 2 * site.transfer_s(
-                        self._meshes[at - 1], batch_bytes / len(mesh.devices)
-                    )
-                found.append(
-                    known[pair, batch_bytes] if batch_bytes and len(self._meshes) > 1 and not mesh.shares else 0.0
+    @cached_property
+    def byte_s(self) -> np.ndarray:
+        """For each mesh, the least time for each of its devices to receive a byte from the mesh before."""
+        known = self._seating.byte_s
+        for at, (pair, mesh) in enumerate(zip(self.pairs[0], self._meshes, strict=True)):
+            if pair not in known:
+                known[pair] = (
+                    Site(self._seating.cluster, mesh, 1).transfer_s(self._meshes[at - 1], _LARGE_BYTES) / _LARGE_BYTES
                 )
-            self._transfers[batch_bytes] = np.array(found)
-        return self._transfers[batch_bytes]
+        return np.array([known[pair] for pair in self.pairs[0]])
 
     def _pair(self, source: int, target: int) -> object:
         ours, theirs = (self._seating.nodes(self._meshes[at]) for at in (source, target))
@@ -113,7 +111,7 @@ class Seating:
         self._by_mesh: dict[object, tuple[Seat, ...]] = {}
         self._by_form: dict[object, tuple[Seat, ...]] = {}
         self._by_pipeline: dict[tuple[Mesh, ...], Seated] = {}
-        self.transfers: dict[object, float] = {}
+        self.byte_s: dict[object, float] = {}
         self._engines: dict[object, int] = {}
 
     def seats(self, mesh: Mesh, devices_used: int) -> tuple[Seat, ...]:

@@ -112,7 +112,7 @@ class Shardings:
                 fastest = found if found and fastest is plain else fastest
             if worthwhile and is_hidden:
                 break
-        # Repeated blocks keep their choice when weights do not fit: memory savers and `tp` are the ways to shrink those.
+        # Repeated blocks keep their choice when weights do not fit. Memory savers and `tp` shrink those.
         kept = zip(self._allowed, fastest, bench.folding.is_repeated, strict=True)
         barred = choices.barred(tuple((label,) if is_repeated else labels for labels, label, is_repeated in kept))
         held, sizes = bench.sample_bytes("full") * rows / len(seat.mesh.devices), upkeep["static_bytes"]

@@ -101,6 +101,7 @@ class Space:
         self._batch_size, self._widest = structure.graph.batch_size, widest_split(structure)
         self._blocks = max((repeat.count for repeat in structure.repeats), default=1)
         self._most_stages = min(max(structure.weighted_units // (pins.interleave or 1), 1), MOST_STAGES)
+        self._kind_of = {device: number for number, kind in enumerate(kinds) for device in kind}
         self._node = max(group.devices for group in cluster.groups)
 
     def uniform(self, every_size: bool = False) -> Iterator[Arrangement]:
@@ -114,9 +115,16 @@ class Space:
         if count <= _FEW_KINDS:
             pools = [pool for size in range(count, 0, -1) for pool in combinations(self._kinds, size)]
         found = [arrangement for pool in pools for arrangement in self._equal_meshes(pool, every_size)]
+        found = [arrangement for arrangement in found if self._pins.has_degrees or self._is_tidy(arrangement)]
         for pool in (pool for pool in pools if len(pool) > 1):
             found += [*self._stages_by_kind(pool), *self._kinds_in_each_stage(pool)]
         return list({arrangement.runs: arrangement for arrangement in found}.values())
+
+    def _is_tidy(self, arrangement: Arrangement) -> bool:
+        """Whether each of its stages has one kind of device, or its lone mesh mixes kinds along one axis only."""
+        (devices, (outer, inner)), kind = arrangement.runs[0], self._kind_of
+        step = outer * inner if arrangement.stages > 1 else inner if outer > 1 else 1
+        return all(kind[devices[at]] == kind[devices[at + step - 1]] for at in range(0, len(devices), step))
 
     def _stage_counts(self, size: int) -> list[int]:
         counts = {*divisors(size, self._blocks), *range(2, size + 1 if size <= _FEW_DEVICES else 5)}

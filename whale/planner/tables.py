@@ -13,6 +13,7 @@ import numpy as np
 
 from whale.costmodel import memory
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
+from whale.ir.layout import REPLICATED
 from whale.ir.program import Program
 from whale.ir.storage import Savers
 from whale.planner.cuts import Cuts
@@ -95,7 +96,7 @@ class Retained:
             self.for_later = _index([(at, entry) for own, entry, last in spans for at in range(own + 1, last + 1)])
             return
         # A segment's input stays with the stage that made it: as a checkpoint, or until its gradient is back.
-        checkpoints = {}
+        checkpoints: dict[memory.Buffer, int] = {}
         for op in folding.ops:
             for tensor in graph.ops[op].outputs if op not in program.timing.host_ops else ():
                 crosses = structure.segment_of_op(graph.consumers.get(tensor, [op])[-1]) > structure.segment_of_op(op)
@@ -142,8 +143,7 @@ class Table:
 
     @cached_property
     def _rough_times(self) -> np.ndarray:
-        is_uneven = self.seat.mesh.shares and self.seat.mesh.shares[1]  # a shard may then be less than its share
-        return self._times if is_uneven else self._lowered.rough.times(self.seat, self.rows, self._time)
+        return self._lowered.rough.times(self.seat, self.rows, self._time)
 
     @cached_property
     def _upkeep(self) -> tuple[Index, np.ndarray]:
@@ -207,12 +207,26 @@ class Table:
         index = self._retained.for_later if self._form.savers != Savers() else _index([])
         return self._sum(index, times[0])
 
-    def most_saved_s(self, cuts: Cuts) -> float:
-        """A bound on the time of the bridges and replays that one cut saves, in one micro-batch."""
+    def entering(self, cuts: Cuts) -> tuple[np.ndarray, np.ndarray]:
+        """For each sort of cut at which a stage may start: the least bytes that a device receives and sends back in a
+        micro-batch, and the most time that bridges and replays then no longer take."""
         known = self._lowered.known
         if (key := (id(self._rough_times), self.savers.recompute, cuts)) not in known:
-            dearest = np.sort(self.bridges_s(cuts, rough=True).sum(axis=0))[::-1]
-            known[key] = float(dearest[: cuts.most_crossing].sum() + self._spared_s(self._rough_times)[cuts.positions[1:-1]].max(initial=0))
+            seat, computes = self.seat, (self._lowered.program.compute(op).homes[at] for op, at in cuts.reads)
+            # A library sends each device of a replica a slice, whatever it then needs.
+            is_whole = np.array([home.layout[1] == REPLICATED for home in computes], bool) & (
+                self._pricing.graph.fusion != "library"
+            )
+            sizes = (
+                cuts.sample_bytes
+                * seat.samples(self.rows)
+                * np.where(is_whole, 1, seat.inner_share * (not seat.is_uneven))
+            )
+            spared_s = self._spared_s(self._rough_times)[cuts.positions[1:-1]].max(initial=0)
+            known[key] = (
+                cuts.entries[:, 0] @ sizes,
+                cuts.entries[:, 1] @ self.bridges_s(cuts, rough=True).sum(axis=0) + spared_s,
+            )
         return known[key]
 
     def bridges_s(self, cuts: Cuts, rough: bool = False) -> np.ndarray:
@@ -262,9 +276,7 @@ class Table:
     @property
     def kept_batch_bytes(self) -> float:
         """The model's total of those that grow with the batch."""
-        structure, examples = self._pricing.structure, (example for _, _, example in self._retained.buffers.entries)
-        dims = ([(t, dim) for dim in range(len(structure.graph.tensors[t].shape))] for t, _ in examples)
-        grows = [structure.batch in map(structure.dimensions.of, found) for found in dims]
+        grows = [self._pricing.structure.has_batch(tensor) for _, _, (tensor, _) in self._retained.buffers.entries]
         return float(self._sum(self._retained.kept, self._buffer_bytes * grows) @ self._pricing.folding.copies)
 
     @cached_property

@@ -19,7 +19,7 @@ from whale.ir.storage import Recompute, Savers
 from whale.planner import balance, shardings, space
 from whale.planner.annotated import Annotated
 from whale.planner.bench import Bench
-from whale.planner.bounds import Floor, bubble_factor, flights, in_runs, receiving_s
+from whale.planner.bounds import Ending, Floor, bubble_factor, entering_s, flights, in_runs
 from whale.planner.branch import Branch, Level
 from whale.planner.folding import Labels
 from whale.planner.loads import Pipeline, Setting
@@ -28,7 +28,7 @@ from whale.planner.shardings import Shardings
 from whale.planner.space import Arrangement
 
 _INTERLEAVES = (2, 3, 4, 6, 8)
-_REBALANCINGS = 2
+_REBALANCING_GAIN = 0.9  # other shares are tried for a mesh that would be the best if they saved it this much
 
 
 class _Line(NamedTuple):
@@ -138,16 +138,15 @@ class Tree:
             bench.seating.of(arrangement.meshes),
         )
         shares = self._takes_shares(arrangement)
-        sent_s = (
-            receiving_s(seated, cuts, arrangement.stages)
-            * (self.settings.are_chained and not shares)
-            / bench.batch_size
-        )
+        labels = None if bench.is_small or family.is_hybrid else family.fastest(bench.batch_size)[0]
+        endings = self._endings(arrangement, labels, family.sequence_parallel) if labels else []
 
         @cache
-        def runs(level: Recompute) -> tuple[list[np.ndarray], float]:
-            labels = None if bench.is_small or family.is_hybrid else family.fastest(bench.batch_size)[0]
-            return floor.runs(labels, Savers(level, sequence_parallel=family.sequence_parallel), cuts, shares)
+        def runs(level: Recompute, turns: int) -> tuple[list[np.ndarray], np.ndarray]:
+            savers = Savers(level, sequence_parallel=family.sequence_parallel)
+            columns, entering = floor.runs(labels, savers, cuts, shares)
+            extra_s = entering_s(seated, entering)
+            return columns, np.minimum(extra_s * cuts.has_weights_for(arrangement.stages * turns), extra_s * turns)
 
         for rows in self.row_counts(arrangement):
             count, whole = -(-bench.batch_size // rows), bench.batch_size // rows
@@ -158,12 +157,27 @@ class Tree:
             sized, bound_s = line._replace(rows=rows, recompute=least), step_s + 2 * floor.call_s * count
             turns = self._interleaves(sized)
             if self.settings.are_chained and (floor.is_plain or turns == [1]):
-                columns, saved_s = runs(least)
-                extra_s = (sent_s - saved_s * turns[-1]) * rows + 2 * floor.call_s
-                piped_s = in_runs(cuts, [rows * found for found in columns], seated.runs[1], whole, extra_s)
+                columns, extra_s = runs(least, turns[-1])
+                extra_s = extra_s * rows + 2 * floor.call_s
+                columns = [rows * column for column in columns]
+                piped_s = in_runs(cuts, columns, seated.runs[1], whole, extra_s)
                 bound_s = max(bound_s, piped_s / bubble_factor(arrangement.stages, whole) if turns[-1] > 1 else piped_s)
-            bench.spend(60)
+                if endings:
+                    ended_s = (max(bound_s + found.after_s, found.step_s(columns, whole, extra_s)) for found in endings)
+                    bound_s = min(ended_s) - floor.once_s
+            bench.spend(120)
             yield Branch(bound_s + floor.once_s, partial(self._shardings, sized), Level.SIZE)
+
+    def _endings(self, arrangement: Arrangement, labels: Labels, sequence_parallel: bool) -> list[Ending]:
+        """For each level of ZeRO that is always tried. Only a mixed cluster has so many plans that this pays."""
+        bench = self.bench
+        if len(bench.kinds) == 1 or not self.settings.are_chained:
+            return []
+        bench.spend(300)
+        rows, savers = self.row_counts(arrangement)[-1], Savers(sequence_parallel=sequence_parallel)
+        levels = dict.fromkeys(self.pins.savers(found) for found in (savers, replace(savers, zero=1)))
+        pipelines = (Pipeline(bench, Setting(arrangement.meshes, rows, labels, found)) for found in levels)
+        return [Ending(pipeline, self.settings.cuts(arrangement.stages)) for pipeline in pipelines]
 
     def _interleaves(self, line: _Line) -> list[int]:
         stages, count = line.arrangement.stages, -(-self.bench.batch_size // line.rows)
@@ -191,8 +205,13 @@ class Tree:
         savers = self.pins.savers(Savers(line.recompute, sequence_parallel=line.family.sequence_parallel))
         arrangement, turns = line.arrangement, tuple(self._interleaves(line))
         setting = Setting(arrangement.meshes, line.rows, labels, savers, self.pins.schedule or "1f1b", turns=turns)
-        for balanced in self._balanced(setting) if self._takes_shares(arrangement) else [setting]:
-            yield from self.settings.branch(balanced)
+        if not self._takes_shares(arrangement):
+            yield from self.settings.branch(setting)
+            return
+        for branch in self.settings.branch(replace(setting, meshes=self._balanced(setting))):
+            yield branch
+            if arrangement.stages == 1:
+                yield Branch(branch.bound_s * _REBALANCING_GAIN, partial(self._rebalanced, setting), Level.ROUGH)
 
     def _is_mixed_alike(self, arrangement: Arrangement) -> bool:
         """Whether its meshes are mixed, and all in the same way."""
@@ -203,27 +222,16 @@ class Tree:
             len(mixes) == 1 or self.annotated is not None or self.pins.has_degrees
         )
 
-    def _balanced(self, setting: Setting) -> list[Setting]:
-        """Shares by the devices' speeds at the shards that they would get, which are found by trial.
+    def _balanced(self, setting: Setting) -> tuple[Mesh, ...]:
+        """The meshes with shares by the devices' speeds in a small micro-batch, for use with every size."""
+        if (key := (setting.meshes, setting.labels, setting.savers.sequence_parallel)) not in self._shared:
+            rows = self.bench.batch_size if self.bench.micro_batch_obstacle else 2 * setting.meshes[0].shape[0]
+            savers = replace(setting.savers, recompute="none")
+            trial = replace(setting, rows=min(rows, self.bench.batch_size), savers=savers)
+            self._shared[key] = balance.trials(self.bench, trial, 2)[-1]
+        return self._shared[key]
 
-        A lone mesh tries every step of that, from even shares on. A pipeline takes the last, for all micro-batches.
-        """
-        bench, speeds = self.bench, self.bench.speeds
-        if (key := (setting.meshes, setting.labels, setting.savers.sequence_parallel)) in self._shared:
-            return [replace(setting, meshes=self._shared[key])]
-        found, trial = [setting.meshes], setting
-        if len(setting.meshes) > 1:
-            trial = replace(
-                setting,
-                rows=min(setting.rows, 2 * setting.meshes[0].shape[0]),
-                savers=replace(setting.savers, recompute="none"),
-            )
-        for _ in range(1 + _REBALANCINGS):
-            meshes = tuple(balance.with_speeds(mesh, bench.seating, speeds) for mesh in setting.meshes)
-            if meshes in found:
-                break
-            found.append(meshes)
-            speeds = balance.measured_speeds(Pipeline(bench, replace(trial, meshes=meshes)), speeds)
-        if len(setting.meshes) > 1:
-            self._shared[key] = found[-1]
-        return [replace(setting, meshes=meshes) for meshes in (found[-1:] if len(setting.meshes) > 1 else found)]
+    def _rebalanced(self, setting: Setting, _: float) -> Iterator[Branch]:
+        """A lone mesh also tries even shares, and those for this very micro-batch."""
+        for meshes in (setting.meshes, *balance.trials(self.bench, setting, 3)):
+            yield from self.settings.branch(replace(setting, meshes=meshes))
