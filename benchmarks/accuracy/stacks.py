@@ -25,22 +25,25 @@ from whale.ir.cluster import Cluster
 DOUBTFUL_TIMES = ("nanotron", "sailor", "megatron_2024")
 
 _FACTORS = {"product_factor": (1, 0.15), "traffic_factor": (1.1, 0.3), "collective_factor": (1.1, 0.3)}
-_HOST = {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
+_NETWORK = {"network_factor": (1.5, 0.5)}
+_HOST = _NETWORK | {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
 # Each constant's prior, and its spread as a logarithm.
 TIME = {
     "tensorflow": _FACTORS,
-    "xla": _FACTORS | {"call_s": (1e-3, 1), "update_factor": (1.5, 0.5), "gradient_overlap": (0.7, 0.5)},
+    "xla": _FACTORS | _NETWORK | {"call_s": (1e-3, 1), "update_factor": (1.5, 0.5), "gradient_overlap": (0.7, 0.5)},
     "megatron": _FACTORS
     | _HOST
     | {
-        "collective_launch_s": (1e-4, 1),
+        "collective_launch_s": (1.5e-4, 1),
+        "launch_overlap": (0.3, 1),
         "call_s": (1e-3, 1),
         "step_s": (3e-3, 1),
         "gradient_overlap": (0.2, 1),
-        "tensor_overlap": (0.3, 1),
+        "tensor_overlap": (0.5, 0.7),
         "attention_factor": (0.8, 0.5),
     },
     "fsdp": _FACTORS | _HOST | {"weight_overlap": (0.7, 0.3)},
+    "any": {"batched_factor": (1.3, 0.5)},
     "V100": {"sustained_factor": (1, 0.1)},
     "A100": {"sustained_factor": (1, 0.1), "attention_factor": (1.6, 0.4)},
     "H100": {"sustained_factor": (1, 0.1), "attention_factor": (1.6, 0.4)},
@@ -59,8 +62,9 @@ _PRIORS, _SPREADS = np.array(
     [prior for table in (TIME, MEMORY) for keys in table.values() for prior in keys.values()]
 ).T
 _IS_MEMORY = np.array([key in MEMORY.get(owner, ()) for owner, key in NAMES])
-_PULL = 0.03  # a constant one spread from its prior costs as much as 0.05% of error in one source
+_PULL = (0.12, 0.03)  # a constant one spread from its prior costs as much as 0.7% of error in one source's times
 _STEP = 0.05
+_MOST = np.where(["overlap" in key for _, key in NAMES], np.log(0.9 / _PRIORS), np.inf)  # nothing is wholly hidden
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +76,7 @@ class Lowered:
 
 def _constants(values: np.ndarray, headroom: float = 0.0) -> list[float]:
     """`values` has each constant's logarithm, less its prior's."""
-    pairs = zip(NAMES, _PRIORS * np.exp(values), strict=True)
-    limited = (min(value, 0.95) if "overlap" in key else value for (_, key), value in pairs)
-    return [float(f"{value:.4g}") for value in (*limited, headroom)]
+    return [float(f"{value:.4g}") for value in (*_PRIORS * np.exp(values), headroom)]
 
 
 def shipped() -> list[float]:
@@ -129,7 +131,7 @@ class Linearised:
         self.slopes = np.zeros((len(runs), len(NAMES)))
         for at, (owner, _) in enumerate(NAMES):
             column = int(_IS_MEMORY[at])
-            owned = [owner in (one.run.runtime, chip_of(one.cluster.groups[0].device)) for one in lowered]
+            owned = [owner in ("any", one.run.runtime, chip_of(one.cluster.groups[0].device)) for one in lowered]
             rows = np.flatnonzero(np.array(owned) & (_IS_MEMORY[at] | ~np.isnan(self.measured[:, 0])))
             moved = predict(
                 [lowered[row] for row in rows], as_numbers(_constants(values + _STEP * np.eye(len(NAMES))[at]))
@@ -146,9 +148,9 @@ class Linearised:
             weights = np.array([_weight(source) / counts[source] for source in sources])
             errors = (self.predicted - self.measured)[rows, column]
             values[free] += solve_linear(
-                errors, self.slopes[rows][:, free], weights, _PULL / _SPREADS[free], values[free], 0.02
+                errors, self.slopes[rows][:, free], weights, _PULL[column] / _SPREADS[free], values[free], 0.02
             )
-        return values
+        return np.minimum(values, _MOST)
 
     def constants(self, taught: np.ndarray) -> list[float]:
         """The constants, with the headroom at which the fewest runs are wrongly said to fit or not to."""
@@ -167,5 +169,5 @@ def converge(lowered: Sequence[Lowered], rounds: int) -> Linearised:
     found = Linearised(lowered, np.log(shipped()[:-1] / _PRIORS))
     for _ in range(rounds):
         change = found.solve(np.ones(len(lowered), bool)) - found.values
-        found = Linearised(lowered, found.values + np.clip(change, -0.7, 0.7))
+        found = Linearised(lowered, np.minimum(found.values + np.clip(change, -0.7, 0.7), _MOST))
     return found

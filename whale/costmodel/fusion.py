@@ -59,6 +59,8 @@ class _Segment:
     def __init__(self, structure: Structure, ops: range) -> None:
         self._graph = graph = structure.graph
         self._ops, self._rows = ops, structure.row_gradient_ops
+        # Whale's executor leaves random numbers to TensorFlow's own kernels, so XLA reads them from memory.
+        self._drawn = {graph.ops[index].outputs[0] for index in ops if "RandomUniform" in graph.ops[index].type}
         self.charges = {index: self._alone(index) for index in ops}
         attentions = list(find_attention(graph, ops))
         self._attending = {index for found in attentions for index in found.between}
@@ -92,11 +94,16 @@ class _Segment:
 
     def _is_generated(self, tensor: int) -> bool:
         """Constants, masks of positions and random numbers, which a fused kernel makes as it goes."""
-        return tensor not in self._graph.from_data and tensor not in self._graph.from_weights
+        graph = self._graph
+        if graph.fusion == "compiler" and tensor in self._drawn:
+            return False
+        return tensor not in graph.from_data and tensor not in graph.from_weights
 
     def _fuses(self, index: int) -> bool:
         op = self._graph.ops[index]
         if index not in self._ops or (self._graph.fusion == "library" and prepares_weights(self._graph, op)):
+            return False
+        if self._graph.fusion == "compiler" and op.outputs[0] in self._drawn:
             return False
         has_own = op.rule.family in ("product", "whole") or any(word in op.type for word in _OWN_KERNELS)
         return self._is_generated(op.outputs[0]) or not has_own
@@ -105,7 +112,7 @@ class _Segment:
         graph, sets = self._graph, UnionFind[int]()
         members = [index for index in self._ops if self._fuses(index)]
         reducing = {graph.ops[i].layer for i in members if graph.ops[i].rule.family == "reduction"}
-        random = {graph.ops[i].layer for i in members if "Random" in graph.ops[i].type}
+        random = {graph.ops[graph.producer[tensor]].layer for tensor in self._drawn}
         for index in members:
             op = graph.ops[index]
             for tensor in op.inputs:
@@ -162,7 +169,9 @@ class _Segment:
                 charge.saves += [position] * saved
         for index, position in kept:
             tensor = graph.ops[index].operands[position]
-            if graph.tensors[tensor].dtype == "bool" and any("Random" in op.type for op in ops):  # dropout's mask
+            if graph.tensors[tensor].dtype == "bool" and any(
+                self._drawn.intersection(op.inputs) for op in ops
+            ):  # dropout's mask
                 self.charges[index].forward[position] = self.charges[index].backward[position] = 1.0
                 self.charges[index].saves.append(position)
         if graph.fusion == "compiler":  # the passes are compiled apart, so all that a gradient reads is kept

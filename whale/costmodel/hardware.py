@@ -38,6 +38,8 @@ class Site:
         self.overlaps = self.on_gpu  # a CPU's copies take its own cores
         self.call_s = runtime.call_s if self.on_gpu else CALL_S
         self.launch_s = runtime.launch_s if self.on_gpu else CPU_LAUNCH_S / min(self.speed, 1)
+        if self.on_gpu and prod(mesh.shape[1:]) > 1:  # the rest is in the collectives' own launch time
+            self.launch_s *= 1 - runtime.launch_overlap
         # The allocator's waste is charged to the capacity, so that the planner can add up plain tensors.
         self.waste = 1 + runtime.fragmentation * self.on_gpu
         self.usable_bytes = round(self.device.memory_bytes * (1 - runtime.headroom * self.on_gpu))
@@ -84,8 +86,9 @@ class Site:
             return 0.0
         if axes not in self._topologies:
             self._topologies[axes] = _along(_wiring(self.cluster), self.mesh, axes)
-        seconds = collective_s(kind, size_bytes, self._topologies[axes])
-        return seconds * self.runtime.collective_factor if self.on_gpu else seconds
+        where, runtime = self._topologies[axes], self.runtime
+        factor = runtime.network_factor if where.nodes > 1 else runtime.collective_factor
+        return collective_s(kind, size_bytes, where) * (factor if self.on_gpu else 1)
 
     def transfer_s(self, source: Mesh, size_bytes: float) -> float:
         """Each device reads so much from its counterpart in another mesh, all at once."""

@@ -146,7 +146,11 @@ def product_s(rates: Rates, product: Product) -> float:
     if not (rates.floor_s and seconds):
         return seconds
     seconds *= correction(_LAYERS, rates, product)
-    return max(seconds, product.flops / rates.flops_per_s * _UNALIGNED_SLOWDOWN) if _is_unaligned(rates, product) else seconds
+    return (
+        max(seconds, product.flops / rates.flops_per_s * _UNALIGNED_SLOWDOWN)
+        if _is_unaligned(rates, product)
+        else seconds
+    )
 
 
 def _is_unaligned(rates: Rates, product: Product) -> bool:

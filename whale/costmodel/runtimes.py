@@ -25,7 +25,9 @@ STACKS = {
     "tensorflow": Runtime("tensorflow"),
     "xla": Runtime("xla", "compiler"),
     "megatron": Runtime("megatron", "library", weight_bits=16, collective_bits=16),
-    "fsdp": Runtime("fsdp", "library", fused_loss=True, collective_bits=16, reserve_bytes=2**29, headroom=0.03, fragmentation=0.05),
+    "fsdp": Runtime(
+        "fsdp", "library", fused_loss=True, collective_bits=16, reserve_bytes=2**29, headroom=0.03, fragmentation=0.05
+    ),
 }
 RUNTIMES = {name: replace(runtime, **NUMBERS["runtimes"].get(name, {})) for name, runtime in STACKS.items()}
 EXECUTED = ("tensorflow", "xla")  # by Whale's own executor

@@ -71,6 +71,8 @@ def _modelled(task: Kernels, site: Site) -> tuple[float, float]:
     if site.runtime.fusion != "none" and product.role == "matrix" and max(product.n, product.k) > 1024:
         product = _padded(product)
     factor = site.product_factor / task.siblings
+    if product.batch > 1 and rates.tensor_cores:  # no such kernel was timed alone, so this comes from whole runs
+        factor *= kernels.chip_number(site.device, "batched_factor")
     backward_s = sum(kernels.product_s(rates, product.gradient(min(operand, 1))) for operand in task.gradients)
     return floors[0] + kernels.product_s(rates, product) * factor, floors[1] + backward_s * factor
 
@@ -111,7 +113,7 @@ def _traffic_time(task: Traffic, site: Site, meshes: Mapping[int, Mesh], stage: 
         # A library sends each replica a slice, and gathers the slices inside the node.
         axes = task.axes * library
         seconds = site.transfer_s(meshes[stage - task.source], task.bytes / site.ways(axes))
-        seconds = max(seconds + site.all_gather_s(task.bytes, axes), _collective_launch_s(site))
+        seconds = max(seconds + site.all_gather_s(task.bytes, axes), site.launch_s)
     else:
         # A library's collectives work in place.
         seconds = task.fetched_bytes / HOST_LINK_BYTES_PER_S

@@ -26,9 +26,11 @@ class Runtime:
     traffic_factor: float = 1.0  # the same for kernels that memory's bandwidth bounds
     update_factor: float = 1.0  # and for the optimizer
     attention_factor: float = 1.0  # and for flash attention
-    collective_factor: float = 1.0  # and for collectives, against NCCL alone
+    collective_factor: float = 1.0  # and for collectives inside a node, against NCCL alone
+    network_factor: float = 1.0  # and for those between nodes
     launch_s: float = 8e-6  # the host's time to start one kernel
     collective_launch_s: float = 2e-5
+    launch_overlap: float = 0.0  # the part of the launches that the host makes during tensor parallelism's collectives
     call_s: float = 3e-4  # to start a pass
     step_s: float = 0.0  # once a step
 
