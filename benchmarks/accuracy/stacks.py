@@ -30,12 +30,11 @@ _HOST = _NETWORK | {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
 # Each constant's prior, and its spread as a logarithm.
 TIME = {
     "tensorflow": _FACTORS,
-    "xla": _FACTORS | _NETWORK | {"call_s": (1e-3, 1), "update_factor": (1.5, 0.5), "gradient_overlap": (0.7, 0.5)},
+    "xla": _FACTORS | _NETWORK | {"call_s": (1e-3, 1), "update_factor": (2, 0.7), "gradient_overlap": (0.7, 0.5)},
     "megatron": _FACTORS
     | _HOST
     | {
-        "collective_launch_s": (1.5e-4, 1),
-        "launch_overlap": (0.3, 1),
+        "collective_launch_s": (5e-5, 1),
         "call_s": (1e-3, 1),
         "step_s": (3e-3, 1),
         "gradient_overlap": (0.2, 1),

@@ -2,23 +2,80 @@
 
 from __future__ import annotations
 
-from whale.costmodel.runtimes import EXECUTED, runtime_of
-from whale.ir.cluster import Cluster
-from whale.ir.program import Program
+from whale.costmodel.fitted import NUMBERS
+from whale.costmodel.kernels import chip_of
+from whale.costmodel.runtimes import EXECUTED, RUNTIMES, runtime_of
+from whale.ir.cluster import Cluster, NodeGroup
+from whale.ir.program import Assignment, Program
+
+# Measured: nine in ten published runs lie within these of an estimate that was fitted without their model.
+TIME_ERRORS = {"tensorflow": 0.25, "xla": 0.25, "megatron": 0.2, "fsdp": 0.15}
+MEMORY_ERROR = 0.3
+# Assumed, or for a calibrated CPU rounded up from `python -m benchmarks.accuracy --only local`.
+UNBACKED_TIME_ERROR = 0.5
+CPU_TIME_ERRORS = {True: 0.35, False: 2.0}  # by whether it was calibrated
+CPU_MEMORY_ERROR = 0.2
+
+_BACKED_SAVERS = {"megatron": ("recompute", "zero", "sequence_parallel"), "fsdp": ("recompute", "zero")}
+_ASSUMED = {
+    "none": "prices kernels one by one",
+    "compiler": "fuses ops as a compiler would",
+    "library": "fuses ops as handwritten layers would",
+}
+
+
+def _groups(assignment: Assignment, cluster: Cluster) -> list[NodeGroup]:
+    ends = (device for mesh in assignment.meshes for device in (mesh.devices[0], mesh.devices[-1]))
+    return list(dict.fromkeys(map(cluster.group_of, ends)))
+
+
+def _unmeasured(program: Program, name: str) -> list[str]:
+    """The parts of a strategy that no published run of a known runtime has."""
+    assignment, found = program.assignment, []
+    meshes, savers = assignment.meshes, vars(assignment.savers)
+    if name != "megatron":
+        wide = any(size > 1 for mesh in meshes for size in mesh.shape[1:])
+        found += ["split weights"] * (wide and any(":" in split for splits in assignment.splits.values() for split in splits))
+        found += ["a pipeline"] * (len(meshes) > 1)
+    elif assignment.savers.zero > 1:
+        found.append(f"zero={assignment.savers.zero}")
+    found += [key for key, value in savers.items() if value not in ("none", 0) and key not in _BACKED_SAVERS.get(name, ())]
+    if program.graph.flash_attention and name in EXECUTED:
+        found.append("flash attention")
+    return found
 
 
 def caveats(program: Program, cluster: Cluster) -> list[str]:
-    runtime, assignment = runtime_of(cluster), program.assignment
-    on_gpus = any(group.device.kind == "gpu" for group in cluster.groups)
-    if on_gpus and runtime.name in EXECUTED and (len(assignment.meshes) > 1 or assignment.meshes[0].shape[-1] > 1):
-        return [f"No GPU measurement backs this strategy under the {runtime.name} runtime."]
-    return []
+    name = runtime_of(cluster).name
+    gpus = [group for group in _groups(program.assignment, cluster) if group.device.kind == "gpu"]
+    if not gpus:
+        return []
+    if name not in RUNTIMES:
+        return [f"No GPU measurement backs the runtime {name}: its numbers are its file's and its base's."]
+    notes = []
+    if parts := _unmeasured(program, name):
+        reason = " All its published runs are data parallel." * (name in EXECUTED)
+        notes.append(f"No GPU measurement backs the {name} runtime with {', '.join(parts)}.{reason}")
+    if unknown := sorted({g.device.name for g in gpus if chip_of(g.device) not in NUMBERS["chips"] and not g.step_factors}):
+        notes.append(f"No GPU measurement backs the speed of {' or '.join(unknown)}: it follows from the peak rates.")
+    return notes
 
 
 def assumptions(program: Program, cluster: Cluster) -> list[str]:
-    return [f"The runtime is {runtime_of(cluster).name}."]
+    runtime, groups = runtime_of(cluster), _groups(program.assignment, cluster)
+    found = [f"The {runtime.name} runtime {_ASSUMED[runtime.fusion]}, and the input pipeline keeps up."]
+    if runtime.headroom and any(group.device.kind == "gpu" for group in groups):
+        found.append(f"A plan fits if it leaves {runtime.headroom:.0%} of a device's memory free.")
+    if calibrated := sorted({group.device.name for group in groups if group.step_factors}):
+        found.append(f"{' and '.join(calibrated)} runs as `whale calibrate` measured it.")
+    elif cluster.op_times:
+        found.append("Ops take the times that `whale profile --measure` found for ops like them.")
+    return found
 
 
 def error_of(program: Program, cluster: Cluster) -> tuple[float, float]:
     """The factors, less one, by which the step time and the peak memory may be off either way."""
-    return (0.5, 0.3) if caveats(program, cluster) else (0.25, 0.15)
+    cpus = [group for group in _groups(program.assignment, cluster) if group.device.kind == "cpu"]
+    if cpus:
+        return CPU_TIME_ERRORS[all(group.step_factors for group in cpus)], CPU_MEMORY_ERROR
+    return UNBACKED_TIME_ERROR if caveats(program, cluster) else TIME_ERRORS[runtime_of(cluster).name], MEMORY_ERROR

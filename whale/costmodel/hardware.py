@@ -38,8 +38,8 @@ class Site:
         self.overlaps = self.on_gpu  # a CPU's copies take its own cores
         self.call_s = runtime.call_s if self.on_gpu else CALL_S
         self.launch_s = runtime.launch_s if self.on_gpu else CPU_LAUNCH_S / min(self.speed, 1)
-        if self.on_gpu and prod(mesh.shape[1:]) > 1:  # the rest is in the collectives' own launch time
-            self.launch_s *= 1 - runtime.launch_overlap
+        self.collective_launch_s = runtime.collective_launch_s if self.on_gpu else self.launch_s
+        self.waits = 1 - runtime.run_ahead * self.on_gpu  # for this part of an op's own launches
         # The allocator's waste is charged to the capacity, so that the planner can add up plain tensors.
         self.waste = 1 + runtime.fragmentation * self.on_gpu
         self.usable_bytes = round(self.device.memory_bytes * (1 - runtime.headroom * self.on_gpu))

@@ -13,7 +13,7 @@ import numpy as np
 from whale.costmodel import confidence, upkeep
 from whale.costmodel.hardware import Site
 from whale.costmodel.tasks import Task, Traffic
-from whale.costmodel.time import hidden_weights_s, task_time
+from whale.costmodel.time import hidden_weights_s, host_time, task_time
 from whale.costmodel.upkeep import UPDATE_COPIES
 from whale.costmodel.workload import Workload, stage_likeness, workload
 from whale.ir.cluster import Cluster
@@ -27,6 +27,7 @@ from whale.ir.structure import Structure
 
 __all__ = ["UPDATE_COPIES", "Simulation", "Step", "exposed_s", "lower", "price", "simulate"]
 
+_SHARPNESS = 4  # the best of 3, 4, 6 and 10 on the published single-node sweeps
 _MOST_RETAINED = 0.2  # of a device's memory: beyond this, a caching allocator has had time to reuse its blocks
 
 
@@ -91,6 +92,11 @@ class _Work(NamedTuple):
         return _Work(self.compute_s + compute_s, self.communication_s + communication_s)
 
 
+def _softly_most(host_s: float, device_s: float) -> float:
+    """Both paces vary along a pass, so when they are close, each waits for the other at times."""
+    return float((host_s**_SHARPNESS + device_s**_SHARPNESS) ** (1 / _SHARPNESS))
+
+
 def exposed_s(site: Site, reduce_s: Any, backward_compute_s: Any, last_s: Any, first_stage: bool) -> Any:
     """How long a stage's gradients take to reduce after its last backward pass has ended. It also takes arrays.
 
@@ -117,7 +123,11 @@ class _Member:
         for rows, tasks in load.tasks.items():
             forward, backward = self._passes(tasks)
             again = self._passes(load.replayed[rows])[0]
-            backward = backward.plus(*again).plus(site.call_s + total.accumulate_s, total.scatter_s)
+            backward = backward.plus(*again).plus(total.accumulate_s, total.scatter_s)
+            if site.waits < 1:  # the device waits for a host that falls behind over the whole pass
+                host_s = self._host_s(tasks, 0), self._host_s(tasks, 1) + self._host_s(load.replayed[rows], 0)
+                forward, backward = (w.plus(_softly_most(s, sum(w)) - sum(w)) for w, s in zip((forward, backward), host_s, strict=True))
+            backward = backward.plus(site.call_s)
             late_s = float(exposed_s(site, reduce_s, backward.compute_s, last_s, True)) * (stage == 0)
             self.work[f"forward {rows}"] = forward.plus(site.call_s)
             self.work[f"backward {rows}"] = backward
@@ -143,6 +153,9 @@ class _Member:
         # A pass holds its residuals to its end, and new gradients wait a while for their accumulators.
         passing = load.working_bytes + max(bucket, reducing)
         return max(passing, UPDATE_COPIES * self.updated_bytes - activation_bytes)
+
+    def _host_s(self, tasks: Counter[Task], which: int) -> float:
+        return sum(count * host_time(task, self.site)[which] for task, count in tasks.items())
 
     def _passes(self, tasks: Counter[Task]) -> tuple[_Work, _Work]:
         """A stage reads what it receives, so the reader pays for a transfer."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import log2
 from typing import NamedTuple
 
 from whale.costmodel import kernels
@@ -39,12 +40,11 @@ def task_time(task: Task, site: Site, meshes: Mapping[int, Mesh], stage: int, ha
 def _kernels_time(task: Kernels, site: Site) -> Time:
     forward_s, backward_s = _measured(task, site) or _modelled(task, site)
     if task.exchange:
-        forward_s += max(site.all_reduce_s(task.exchange.bytes, task.exchange.axes), _collective_launch_s(site))
+        forward_s += max(site.all_reduce_s(task.exchange.bytes, task.exchange.axes), site.collective_launch_s * site.waits)
     if not site.on_gpu:  # a CPU starts its kernels itself
         return Time(forward_s, backward_s)
-    return Time(
-        max(forward_s, task.forward.launches * site.launch_s), max(backward_s, task.backward.launches * site.launch_s)
-    )
+    host = host_time(task, site)
+    return Time(max(forward_s, host.forward_s * site.waits), max(backward_s, host.backward_s * site.waits))
 
 
 def _measured(task: Kernels, site: Site) -> tuple[float, float] | None:
@@ -87,8 +87,13 @@ def _flash_factor(site: Site) -> float:
     return site.runtime.attention_factor * kernels.chip_number(site.device, "attention_factor") if site.on_gpu else 1.0
 
 
-def _collective_launch_s(site: Site) -> float:
-    return site.runtime.collective_launch_s if site.on_gpu else site.launch_s
+def host_time(task: Task, site: Site) -> Time:
+    """What a GPU's host needs to start a task. A pass is never shorter than the sum of these."""
+    if isinstance(task, Kernels):
+        return Time(task.forward.launches * site.launch_s, task.backward.launches * site.launch_s)
+    # Every member waits for the latest host, and the more there are, the later that is.
+    seconds = site.collective_launch_s * log2(site.ways(task.axes)) * (task.source is None and not task.of_weights)
+    return Time(seconds, seconds * task.has_gradient)
 
 
 def weights_s(site: Site, float32_bytes: float, axes: tuple[int, ...], half: str | None, reduces: bool) -> float:
@@ -121,7 +126,7 @@ def _traffic_time(task: Traffic, site: Site, meshes: Mapping[int, Mesh], stage: 
         if task.of_weights:
             seconds += weights_s(site, task.bytes, task.axes, half, False) - hidden_weights_s(task, site, half)
         elif task.axes:
-            wire_s, least_s = site.collective_s(task.kind, task.bytes, task.axes), _collective_launch_s(site)
+            wire_s, least_s = site.collective_s(task.kind, task.bytes, task.axes), site.collective_launch_s * site.waits
             exposed_s = wire_s * (1 - site.runtime.tensor_overlap * site.overlaps)
             return Time(seconds + max(wire_s, least_s), (seconds + max(exposed_s, least_s)) * task.has_gradient)
     return Time(seconds, seconds * task.has_gradient)

@@ -168,7 +168,8 @@ def _add_dense_gradient(cost: Upkeep, held: Holding, site: Site) -> None:
     if runtime.fusion == "library":  # ZeRO's part is a view of the whole
         size = held.gradient_bytes
     cost.gradient_bytes = 0 if held.offloaded[1] else round(size * copies)
-    cost.accumulate_s = site.stream_s(1, 3 * held.gradient_bytes * min(copies, 1)) * held.accumulates
+    factor = runtime.update_factor if site.on_gpu and runtime.fusion != "library" else 1.0
+    cost.accumulate_s = site.stream_s(1, 3 * held.gradient_bytes * min(copies, 1) * factor) * held.accumulates
     scatter_s = weights_s(site, held.weight_bytes, held.scatter_axes, half, False)
     cost.scatter_s = scatter_s * (1 - runtime.weight_overlap * site.overlaps)
     bucket = max(held.gradient_bytes, LIBRARY_BUCKET_BYTES if runtime.fusion == "library" else BUCKET_BYTES)

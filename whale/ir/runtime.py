@@ -30,7 +30,7 @@ class Runtime:
     network_factor: float = 1.0  # and for those between nodes
     launch_s: float = 8e-6  # the host's time to start one kernel
     collective_launch_s: float = 2e-5
-    launch_overlap: float = 0.0  # the part of the launches that the host makes during tensor parallelism's collectives
+    run_ahead: float = 0.0  # the part of the host's time for an op that it can spend earlier in the pass
     call_s: float = 3e-4  # to start a pass
     step_s: float = 0.0  # once a step
 
@@ -47,6 +47,6 @@ class Runtime:
     def __post_init__(self) -> None:
         for field in fields(self):
             least, most = (0.01, 100) if "factor" in field.name else (0, 1e12)
-            most = 1 if "overlap" in field.name else 0.9 if field.name == "headroom" else most
+            most = 1 if "overlap" in field.name else 0.9 if field.name in ("headroom", "run_ahead") else most
             if field.type == "float" and not least <= getattr(self, field.name) <= most:
                 raise ValueError(f"{field.name} must be from {least} to {most:g}")
