@@ -74,7 +74,11 @@ class Load:
     def times(self) -> Times:
         """The devices of a mesh work in step, so each part takes as long as on the slowest."""
         by_seat = [self._times(seat) for seat in self._seats]
-        return Times(*(reduce(np.maximum, parts) for parts in zip(*by_seat, strict=True)))
+        times = Times(*(reduce(np.maximum, parts) for parts in zip(*by_seat, strict=True)))
+        if self._stage or len(by_seat) == 1:
+            return times
+        ends = (found.last_backward_s + found.reduce_s for found in by_seat)  # a fast device reduces while it waits
+        return times._replace(reduce_s=reduce(np.maximum, ends) - times.last_backward_s)
 
     @cached_property
     def busy_s(self) -> np.ndarray:
@@ -106,6 +110,8 @@ class Load:
     def _passes(self, table: Table, upkeep_s: float) -> tuple[np.ndarray, np.ndarray]:
         band, call_s = self._band, table.seat.site.call_s
         forward_s, backward_s = band.sum(table.forward_s) + call_s, band.sum(table.backward_s) + (call_s + upkeep_s)
+        if self._pipeline.stages > 1:
+            backward_s = backward_s - table.unreplayed_s[band.cuts.positions][band.last]
         if self._stage == 0:
             return forward_s, backward_s
         sent, saved = self._pipeline.transfers_s(self._stage, table, band.cuts), table.bridges_s(band.cuts)
@@ -137,7 +143,7 @@ class Load:
 class Pipeline:
     def __init__(self, bench: Bench, setting: Setting) -> None:
         self.bench, self.setting = bench, setting
-        self._seated = seated = bench.seating.of(setting.meshes)
+        self.seated = seated = bench.seating.of(setting.meshes)
         self.seats, self.kinds, self.runs = seated.seats, seated.kinds, seated.runs
         self.call_s, self.once_s = seated.call_s, seated.once_s
         self._tables: dict[tuple[Seat, int], Table] = {}
@@ -166,7 +172,7 @@ class Pipeline:
     def _links(self, stage: int) -> object:
         """How a stage sits towards the one before, and towards the first, which may own some of its weights."""
         mesh = stage % len(self.seats)
-        return stage and (self._seated.pairs[0][mesh], self._seated.pairs[1][mesh] if self.bench.folding.shared else None)
+        return stage and (self.seated.pairs[0][mesh], self.seated.pairs[1][mesh] if self.bench.folding.shared else None)
 
     def assignment(self, starts: tuple[int, ...]) -> Assignment:
         setting = self.setting
@@ -188,7 +194,7 @@ class Pipeline:
     def transfers_s(self, stage: int, table: Table, cuts: Cuts) -> np.ndarray:
         """Both passes of each of `cuts.reads`, from the stage before."""
         structure, savers = self.bench.structure, Savers(sequence_parallel=table.savers.sequence_parallel)
-        key = (self._seated.pairs[0][stage % len(self.seats)], table.seat, table.rows, self.setting.labels, savers, cuts)
+        key = (self.seated.pairs[0][stage % len(self.seats)], table.seat, table.rows, self.setting.labels, savers, cuts)
         if key not in self.bench.transfers:
             found = self.bench.transfers[key] = np.zeros((3, len(cuts.reads)))
             site = self._site(stage, table.seat)
@@ -212,11 +218,21 @@ class Pipeline:
 
     def second_holder(self, stage: int, seat: Seat, unit: int, variables: list[int]) -> VariableCost:
         setting, savers = self.setting, Savers(zero=self.setting.savers.zero, offload=self.setting.savers.offload)
-        key = (self._seated.pairs[1][stage % len(self.seats)], seat, self.count > 1, setting.labels, savers, variables[0])
+        key = (
+            self.seated.pairs[1][stage % len(self.seats)],
+            seat,
+            self.count > 1,
+            setting.labels,
+            savers,
+            variables[0],
+        )
         if key not in self.bench.holders:
             program = self._two_stages(0, stage, unit, seat, setting.rows, savers)
             held = (index for index in variables if 1 in program.holders(index))
             held = (index for index in held if index not in self.bench.structure.sparse_lookups)
-            costs = [VariableCost(0, 0, 0, 0, 0, 0), *(variable_cost(program, self._site(stage, seat), index, 1) for index in held)]
+            costs = [
+                VariableCost(0, 0, 0, 0, 0, 0),
+                *(variable_cost(program, self._site(stage, seat), index, 1) for index in held),
+            ]
             self.bench.holders[key] = VariableCost(*map(sum, zip(*costs, strict=True)))
         return self.bench.holders[key]
