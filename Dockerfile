@@ -1,7 +1,7 @@
-# The service. For NVIDIA GPUs, build with --build-arg EXTRAS=postgres,gpu; the driver comes from the host.
+# The service and Ray's nodes. For NVIDIA GPUs, build with --build-arg EXTRAS=postgres,ray,gpu; the driver comes from the host.
 FROM python:3.11-slim-bookworm
 
-ARG EXTRAS=postgres
+ARG EXTRAS=postgres,ray
 WORKDIR /src
 COPY pyproject.toml requirements.lock README.md ./
 COPY whale whale

@@ -2,6 +2,8 @@
 #
 #   docker compose up --build --wait               on CPUs
 #   docker compose up --build --wait whale-gpu     on NVIDIA GPUs; naming the service turns on its profile, gpu
+#   WHALE_RAY_ADDRESS=ray-head:6379 docker compose --profile ray up --build --wait          jobs on Ray's CPU workers
+#   WHALE_RAY_ADDRESS=ray-head:6379 docker compose --profile ray-gpu up --build --wait      jobs on a GPU worker
 name: whale
 
 x-service: &service
@@ -17,11 +19,51 @@ x-service: &service
     PGPASSWORD: ${POSTGRES_PASSWORD:-whale}
     # When this is empty, the first start writes a token to /data/token.
     WHALE_TOKEN: ${WHALE_TOKEN:-}
+    # When this is empty, jobs run in the service's own container.
+    WHALE_RAY_ADDRESS: ${WHALE_RAY_ADDRESS:-}
   healthcheck:
     test: ["CMD", "python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz', timeout=4)"]
     interval: 10s
     timeout: 5s
     start_period: 30s
+
+# Ray and TensorFlow accept anyone who reaches their ports, so these publish none.
+x-ray: &ray
+  build: .
+  init: true
+  restart: unless-stopped
+  shm_size: 2gb
+  environment:
+    RAY_USAGE_STATS_ENABLED: "0"
+    WHALE_HOME: /tmp/whale
+  healthcheck:
+    test: ["CMD", "ray", "health-check", "--address", "ray-head:6379"]
+    interval: 10s
+    timeout: 10s
+    start_period: 30s
+  volumes:
+    # The service's, at the same path, since a job's checkpoints are in it.
+    - home:/data
+
+x-ray-worker: &ray-worker
+  <<: *ray
+  command: ["ray", "start", "--address", "ray-head:6379", "--block"]
+  depends_on:
+    ray-head:
+      condition: service_healthy
+
+x-gpus: &gpus
+  resources:
+    reservations:
+      devices:
+        - driver: nvidia
+          count: all
+          capabilities: [gpu]
+
+x-gpu-image: &gpu-image
+  context: .
+  args:
+    EXTRAS: postgres,ray,gpu
 
 services:
   whale:
@@ -35,22 +77,30 @@ services:
   whale-gpu:
     <<: *service
     profiles: [gpu]
-    build:
-      context: .
-      args:
-        EXTRAS: postgres,gpu
+    build: *gpu-image
     ports:
       - ${WHALE_BIND:-127.0.0.1}:${WHALE_GPU_PORT:-8001}:8000
     volumes:
       # Its own, so that its jobs are never taken by the service without GPUs.
       - gpu-home:/data
+    deploy: *gpus
+
+  ray-head:
+    <<: *ray
+    profiles: [ray, ray-gpu]
+    command: ["ray", "start", "--head", "--port", "6379", "--num-cpus", "0", "--include-dashboard", "false", "--block"]
+
+  ray-worker:
+    <<: *ray-worker
+    profiles: [ray]
     deploy:
-      resources:
-        reservations:
-          devices:
-            - driver: nvidia
-              count: all
-              capabilities: [gpu]
+      replicas: ${RAY_WORKERS:-2}
+
+  ray-worker-gpu:
+    <<: *ray-worker
+    profiles: [ray-gpu]
+    build: *gpu-image
+    deploy: *gpus
 
   postgres:
     image: postgres:15-bookworm

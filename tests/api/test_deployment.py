@@ -34,6 +34,14 @@ def test_compose_accepts_the_file():
     assert services["whale-gpu"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 
+@pytest.mark.parametrize(("profile", "worker"), [("ray", "ray-worker"), ("ray-gpu", "ray-worker-gpu")])
+def test_rays_nodes_share_the_services_checkpoints_and_publish_no_port(profile, worker):
+    services = json.loads(compose("--profile", profile, "config", "--format", "json"))["services"]
+    assert sorted(services) == ["postgres", "ray-head", worker, "whale"]
+    assert services[worker]["volumes"] == services["whale"]["volumes"]
+    assert not any("ports" in services[name] for name in ("ray-head", worker))
+
+
 def test_the_containers_commands_work_natively(tmp_path, postgres_url):
     """Only the addresses differ: a free port on loopback, and the tests' PostgreSQL."""
     health, start = (json.loads(found) for found in re.findall(r"CMD (\[.*\])", DOCKERFILE))

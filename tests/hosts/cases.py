@@ -33,6 +33,20 @@ def architectures():
     parity("unet", "dp=2,zero=3,micro_batch_size=3", "local")
 
 
+def compiled():
+    from tests import models
+    from tests.parity import assert_parity
+
+    def with_xla(build):
+        model = build()
+        model.jit_compile = True
+        return model
+
+    for name, strategy in (("transformer", "tp=2,pp=2,micro_batch_size=5"), ("cnn", "dp=2,tp=2,zero=1")):
+        build, data = getattr(models, name), getattr(models, f"{name}_data")
+        assert assert_parity(partial(with_xla, build), data, strategy, "local:2", reference=build).plan.runtime == "xla"
+
+
 def scenarios():
     from tests import models
     from tests import test_scenarios as cases
@@ -47,16 +61,14 @@ def scenarios():
     strategy = "pp=2,tp=3,interleave=2,micro_batch_size=5,recompute=full"
     assert_parity(partial(models.transformer, blocks=4), models.transformer_data, strategy, "local:2")
     assert_parity(cases.applying(cases.looped), models.mlp_data, "dp=3,pp=2", "local:2")
-    assert_parity(partial(wide, jit_compile=True), models.mlp_data, "dp=3", "local")
+    assert_parity(wide, models.mlp_data, "dp=3", "local")
 
 
-def wide(jit_compile=False):
+def wide():
     """Its gradients are large enough to go round a ring."""
     from tests import models
 
-    model = models.mlp(classes=3000)
-    model.jit_compile = jit_compile
-    return model
+    return models.mlp(classes=3000)
 
 
 def twelve():

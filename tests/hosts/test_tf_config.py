@@ -20,7 +20,7 @@ slow = pytest.mark.slow
     ("hosts", "checks"),
     [
         (2, "hybrid shuffles callbacks"),
-        pytest.param(2, "architectures", marks=slow),
+        pytest.param(2, "architectures compiled", marks=slow),
         pytest.param(3, "scenarios", marks=slow),
         pytest.param(12, "twelve", marks=slow),
     ],

@@ -22,6 +22,7 @@ _Edge = tuple[tf.Operation, int, int]  # an op, its output, and the host that re
 
 # TensorFlow broadcasts only some dtypes. Others travel as one of those: bit for bit, or widened.
 _PLAIN = (tf.bool, tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
+_WITHOUT_DATA = ("Const", "Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _BY_SIZE = {1: tf.int32, 2: tf.float16, 4: tf.int32, 8: tf.int64}
 
 
@@ -53,6 +54,10 @@ class Partition:
         self._groups = {edge: key_of(frozenset((_host(edge[0]), edge[2]))) for edge in self._edges}
         self._check_agreement(ops)
         self._depth, self._gate = self._distances()
+        self._constant: set[tf.Operation] = set()
+        for op in self._order:
+            is_derived = op.inputs and not op.op_def.is_stateful and all(t.op in self._constant for t in op.inputs)
+            self._constant.update([op] * bool(is_derived or op.type in _WITHOUT_DATA))
 
         early = self._early_edges()
         sent = [edge for edge in self._edges if _host(edge[0]) == self._rank]
@@ -172,7 +177,10 @@ class Partition:
             return graph.capture(self._captured[op]).op
         kind = op.device.partition("/device:")[2] if host_of(op.device) in (None, self._rank) else ""
         attrs = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
-        if "_XlaScope" in attrs:  # a cluster that held both ends of a round trip would wait for itself
+        if op.type == "Slice" or (op in self._constant and op.type != "Const"):
+            # XLA's passes would fold it, or its size, onto a device named localhost, and then refuse the cluster.
+            attrs = {name: value for name, value in attrs.items() if not name.startswith("_Xla")}
+        elif "_XlaScope" in attrs:  # a cluster that held both ends of a round trip would wait for itself
             attrs["_XlaScope"] = tf.compat.v1.AttrValue(s=attrs["_XlaScope"].s + b"_%d" % self._depth[op])
         after = [made[earlier] for earlier in op.control_inputs if earlier in made]
         with tf.device(self._network.device(self._rank, kind and f"/device:{kind}")), tf.control_dependencies(after):

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 from whale.executor import collectives
 from whale.executor.context import Context
 from whale.executor.meshes import Value
+from whale.executor.network import host_of
 from whale.executor.routine import RoutineBuilder
-from whale.ir.gradients import buckets, has_dense_gradient
+from whale.ir.gradients import Bucket, buckets, has_dense_gradient
 from whale.ir.instructions import Home
 from whale.ir.layout import gradient_layout
 from whale.ir.program import Program
+
+_TCP_BUCKET_BYTES = 2 << 20  # TCP needs no large messages, and small ones leave earlier in the backward pass
 
 
 class Accumulators:
@@ -56,12 +61,26 @@ def scatter(context: Context, program: Program, index: int, value: Value, source
     return context.meshes.send(value, shape, source._replace(layout=gradient_layout(source.layout)), target)
 
 
+def _parts(program: Program, stage: int, bucket: Bucket) -> Iterator[Bucket]:
+    part = Bucket(bucket.axes, (), 0)
+    for index in bucket.variables:
+        size = program.shard_bytes(program.graph.variables[index].tensor, program.holders(index)[stage].gradient)
+        part = Bucket(part.axes, (*part.variables, index), part.bytes + size)
+        if part.bytes >= _TCP_BUCKET_BYTES or index == bucket.variables[-1]:
+            yield part
+            part = Bucket(bucket.axes, (), 0)
+
+
 class Reduction:
     """Sums a stage's gradients over its replicas. A bucket leaves as soon as its last gradient arrives."""
 
     def __init__(self, context: Context, program: Program, stage: int) -> None:
         self._context, self._program, self._stage = context, program, stage
-        self._buckets = {index: bucket for bucket in buckets(program, stage) for index in bucket.variables}
+        found = buckets(program, stage)
+        devices = [context.meshes.names[device] for device in program.meshes[stage].devices]
+        if len(set(map(host_of, devices))) > 1 and "GPU" not in devices[0]:
+            found = [part for bucket in found for part in _parts(program, stage, bucket)]
+        self._buckets = {index: bucket for bucket in found for index in bucket.variables}
         self._values: dict[int, Value] = {}
 
     def add(self, index: int, value: Value) -> None:
