@@ -116,6 +116,35 @@ def shuffles():
         np.testing.assert_array_equal(run.model.layers[0].seen.numpy(), 2)
 
 
+def decoding():
+    """Each host decodes its own rows, also where the examples come in an order of its own."""
+    import tensorflow as tf
+
+    from tests import models
+    from tests.parity import assert_parity
+    from whale.executor.trainer import Trainer
+
+    texts = [tf.io.serialize_tensor(row).numpy() for row in models.normal(75, 6)]
+
+    def data(order):
+        examples = tf.data.Dataset.from_tensor_slices((texts, models.integers(5, 75))).skip(3 * order).take(68)
+        parsed = examples.map(lambda text, label: (tf.reshape(tf.io.parse_tensor(text, tf.float32), [6]), label))
+        return parsed.map(lambda x, label: (tf.tanh(x), label), num_parallel_calls=2).batch(16).repeat()
+
+    distinct, train = [], Trainer.train
+
+    def counting(trainer, batch, timeline):
+        distinct.append(len(np.unique(batch[0], axis=0)))
+        return train(trainer, batch, timeline)
+
+    Trainer.train = counting
+    assert_parity(models.mlp, partial(data, 0), "dp=2,micro_batch_size=3", "local")
+    assert distinct[3:] == [8 + RANK, 4], distinct
+    run = whale.run(models.mlp, partial(data, RANK), strategy="dp=2", steps=5, seed=7)
+    np.testing.assert_allclose(run.losses, assert_parity(models.mlp, partial(data, 0), "dp=2", "local").losses)
+    Trainer.train = train
+
+
 def callbacks():
     import keras
 
@@ -148,6 +177,7 @@ def callbacks():
 
 
 if __name__ == "__main__":
+    whale.use_cpu_devices(4)
     for check in sys.argv[1:]:
         globals()[check]()
         print(check)

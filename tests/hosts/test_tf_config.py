@@ -6,12 +6,14 @@ import time
 
 import psutil
 import pytest
+import tensorflow as tf
 
 import whale
 from tests.hosts import script
 from tests.hosts.jobs import WHALE, Job, until
 from tests.hosts.unbroken import SEED, STEPS, TRAINING, assert_unbroken
 from whale.inputs.tf_config import Hosts, read_hosts
+from whale.profiler.tf_datasets import find_decoding
 
 slow = pytest.mark.slow
 
@@ -19,8 +21,8 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("hosts", "checks"),
     [
-        (2, "hybrid shuffles callbacks"),
-        pytest.param(2, "architectures compiled", marks=slow),
+        (2, "hybrid shuffles decoding"),
+        pytest.param(2, "callbacks architectures compiled", marks=slow),
         pytest.param(3, "scenarios", marks=slow),
         pytest.param(12, "twelve", marks=slow),
     ],
@@ -115,6 +117,15 @@ def test_ctrl_c_on_one_host_ends_both(tmp_path):
         job.processes[1].send_signal(signal.SIGINT)
         assert job.wait(30) == [1, 130]
         assert "failed first on host 1" in job.errors(0) and "KeyboardInterrupt" in job.errors(0)
+
+
+def test_only_a_pure_map_is_left_out_for_other_hosts_rows():
+    examples = tf.data.Dataset.range(9).shuffle(9)
+    found = find_decoding(examples.map(lambda n: {"x": n * 2}).batch(4).prefetch(1))
+    assert found.source is examples and found.decode(tf.constant(3, tf.int64)) == {"x": 6}
+    for impure in (lambda n: tf.random.uniform(()), lambda n: tf.reshape(tf.numpy_function(abs, [n], n.dtype), ())):
+        assert find_decoding(examples.map(impure).batch(4)) is None
+    assert find_decoding(examples.map(lambda n: n * 2).cache().batch(4)) is None
 
 
 def test_one_host_opens_no_port():

@@ -10,6 +10,7 @@ import typer
 
 from whale.cli import job_views, options
 from whale.cli.console import reporting_errors, results, to_text, working
+from whale.cli.training import CheckpointEvery
 from whale.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def submit(
     save: options.Save = None,
     precision: options.Precision = None,
     local_batch_norm: options.LocalBatchNorm = False,
+    checkpoint_every: CheckpointEvery = None,
     name: Annotated[str | None, typer.Option(help="What lists call the job; MODEL by default.")] = None,
     key: Annotated[str | None, typer.Option(help="Submitting again with this key returns the same job.")] = None,
     wait: Annotated[bool, typer.Option(help="Stream the logs, and exit with the job's result.")] = True,
@@ -52,6 +54,7 @@ def submit(
         request: dict[str, Any] = {"model": model, "data": data, "cluster": cluster, "strategy": strategy, "plan": plan}
         request |= {"steps": steps, "epochs": epochs, "seed": seed, "precision": precision, "name": name}
         request |= {"local_batch_norm": local_batch_norm, "weights_only": bool(save and save.suffix == ".h5")}
+        request |= {"checkpoint_every": checkpoint_every} if checkpoint_every is not None else {}
         client = _client()
         job = remote.submit(client, request, key)
     if not wait:

@@ -15,7 +15,7 @@ from typing import Any
 from whale.errors import InputError, StoppedError, WhaleError
 from whale.executor import checkpoint_files
 from whale.executor.checkpoint_files import UNFINISHED, Checkpoint
-from whale.executor.feeding import batch_checksum
+from whale.executor.feeding import order_checksum
 from whale.executor.network import Network
 from whale.executor.trainer import Trainer
 from whale.ir.checkpoint import FORMAT, Manifest
@@ -77,7 +77,7 @@ class Checkpoints:
         count, last = 0, None
         while count < self.first_step and (batch := next(batches, None)) is not None:
             count, last = count + 1, batch
-        if count == self.first_step and batch_checksum(last) != self.latest.manifest.batch_crc32:
+        if count == self.first_step and order_checksum(last) != self.latest.manifest.example_crc32:
             _tell(
                 "Note: batch %d is not the one that was trained on, so the data or its order has changed. Training "
                 "goes on from there, but this epoch may repeat or miss examples.",
@@ -101,7 +101,7 @@ class Checkpoints:
             raise WhaleError(f"{failure} Free some space, and run the same command again.")
 
     def _write(self, trainer: Trainer, step: int, batch: Any) -> str | None:
-        heading = Manifest(FORMAT, step, self.seed, batch_checksum(batch), type(trainer.model.optimizer).__name__, ())
+        heading = Manifest(FORMAT, step, self.seed, order_checksum(batch), type(trainer.model.optimizer).__name__, ())
         failure = checkpoint_files.write(self._folder / f"step-{step:09d}", heading, trainer.state, trainer.shards)
         self._saved_at = time.monotonic()
         if failure:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import zlib
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -25,6 +24,11 @@ def batch_checksum(batch: Any) -> int:
         for t in tensors_of(batch)
     ]
     return zlib.crc32(repr(sums).encode())
+
+
+def order_checksum(batch: Any) -> int:
+    """Of the first example, which every host has decoded."""
+    return batch_checksum([tensor[:1] for tensor in tensors_of(batch)])
 
 
 def _serialized(tensor: tf.Tensor) -> bytes:
@@ -58,9 +62,3 @@ def _say_that_batches_differ() -> None:
         "Note: the hosts read different batches, so the first host's are sent to all, and only those are trained on. "
         "Give every host the whole dataset, not a shard of it. A dataset whose order is repeatable is faster."
     )
-
-
-def in_step(batches: Iterator[Any], like: Any) -> Iterator[Any]:
-    """One epoch, which ends on all hosts when it does on the first."""
-    while (batch := same_batch(Network.current, "next batch", next(batches, None), like)) is not None:
-        yield batch

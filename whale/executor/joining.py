@@ -24,8 +24,8 @@ _log = logging.getLogger(__name__)
 def join(hosts: Hosts) -> None:
     if tf_cluster.has_started():
         raise InputError(
-            "TF_CONFIG lists several hosts, but TensorFlow had started before Whale could join them. Pass Whale a "
-            "function that builds the model, and make the dataset after that call or in a function too."
+            "TF_CONFIG lists several hosts, but TensorFlow had started before Whale could join them. Pass Whale "
+            "functions that build the model and the data, or call whale.use_cpu_devices(1) before anything else."
         )
     timeout_s, roll = _timeout_s(), _RollCall(hosts)
     _check_port(hosts)

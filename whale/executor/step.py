@@ -42,6 +42,7 @@ class Step:
             else Program(program.structure, program.assignment, sizes[-1], program.stored)
         )
         programs, stages = [program] * (len(sizes) - 1) + [last], range(len(program.stages))
+        self.programs = programs  # by micro-batch
         accumulators = [Accumulators(context, program, stage) for stage in stages] if optimizer else []
         built = {found: _build_passes(context, found, accumulators) for found in dict.fromkeys(programs)}
         self.routines: dict[Action, Routine] = {}

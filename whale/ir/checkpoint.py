@@ -33,6 +33,6 @@ class Manifest:
     format: int
     step: int  # also the data's position, in batches from the start of training
     seed: int
-    batch_crc32: int  # of that step's batch, to tell whether the data comes in the same order again
+    example_crc32: int  # of that step's first example, to tell whether the data comes in the same order again
     optimizer: str
     variables: tuple[StoredVariable, ...]  # the model's, in Keras's order, and then the optimizer's

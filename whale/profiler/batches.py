@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -13,8 +13,6 @@ import tensorflow as tf
 from whale.errors import InputError
 from whale.profiler.user_code import blaming, load_function
 
-Relay = Callable[[Iterator[Any], Any], Iterator[Any]]  # an epoch's batches, with their structure, on their way
-
 _DATA = "DATA must return the batched tf.data.Dataset that you would pass to fit"
 _SHAPES = "Give it inputs of the shapes that it declares"
 
@@ -22,7 +20,7 @@ _SHAPES = "Give it inputs of the shapes that it declares"
 class Batches:
     """A dataset, with a look at its first batch that leaves the order of its shuffles as `fit` would see them."""
 
-    def __init__(self, data: Any, relay: Relay | None = None) -> None:
+    def __init__(self, data: Any) -> None:
         if isinstance(data, str | os.PathLike):
             data = load_function(os.fspath(data))
         if callable(data):
@@ -30,7 +28,8 @@ class Batches:
                 data = data()
         if not isinstance(data, tf.data.Dataset):
             raise InputError(f"The data is a {type(data).__name__}. {_DATA}.")
-        self._dataset, self._relay = data, relay
+        self._dataset = data
+        self._open()
         self._started: Iterator[Any] | None = self._read()
         self.first = next(self._started, None)
         if self.first is None:
@@ -40,6 +39,9 @@ class Batches:
         self.spec = spec_of(self.first)
         self.batch_size = int(tensors_of(self.spec)[0].shape[0])
         self.seq_len = length_of(self.spec)
+
+    def _open(self) -> None:
+        """A subclass can change the dataset here, before it is first read."""
 
     @property
     def is_endless(self) -> bool:
@@ -55,9 +57,6 @@ class Batches:
         return itertools.chain([self.first], started) if started else self._read()
 
     def _read(self) -> Iterator[Any]:
-        return self._relay(self._read_own(), self._dataset.element_spec) if self._relay else self._read_own()
-
-    def _read_own(self) -> Iterator[Any]:
         with blaming("Reading the dataset failed", "Check that you can iterate over it"):
             yield from self._dataset
 

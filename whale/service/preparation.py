@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     import threading
 
     from whale.executor.checkpoints import Checkpoints
+    from whale.executor.decoding import SharedBatches
     from whale.executor.network import Network
-    from whale.profiler.batches import Batches
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Request:
 class Job:
     network: Network
     model: Any
-    batches: Batches
+    batches: SharedBatches
     plan: Plan
     checkpoints: Checkpoints | None
 
@@ -98,15 +98,14 @@ def trainable(model: Any, precision: str | None, plan: PlanSpec | None = None) -
     return source
 
 
-def build(source: Buildable, data: Any, seed: int | None) -> tuple[Any, Batches]:
+def build(source: Buildable, data: Any, seed: int | None) -> tuple[Any, SharedBatches]:
     """Keep the order of a plain Keras script: the seed, the model, the data. Only a config needs the data first."""
-    from whale.executor.feeding import in_step
-    from whale.profiler.batches import Batches
+    from whale.executor.decoding import SharedBatches
     from whale.profiler.models import load_model, set_seed
 
-    def read() -> Batches:
+    def read() -> SharedBatches:
         report("Reading the first batch")
-        return Batches(data, in_step)
+        return SharedBatches(data)
 
     batches = None
     if isinstance(source, Config):

@@ -35,11 +35,9 @@ class Watcher:
 
 
 def use_cpu_devices(count: int) -> None:
-    """Make `count` CPU devices. Call it first if you use TensorFlow before Whale, and plan for `local:N`."""
+    """Make `count` CPU devices, and join the hosts of any TF_CONFIG. Call it before any TensorFlow work of yours."""
     check_counts(count=count)
-    from whale.profiler.startup import reserve_cpu_devices
-
-    reserve_cpu_devices(count)
+    hosts.join(count)
 
 
 def run(
@@ -87,6 +85,7 @@ def execute(
         watcher.on_plan(job.plan)
         batches, count = training.stream(job.batches, request.steps, request.epochs)
         trainer = training.make_trainer(job.model, job.plan)
+        job.batches.narrow(trainer)
         if job.checkpoints:
             report("Resuming")
             job.checkpoints.resume(trainer, job.batches.first, batches)
