@@ -4,7 +4,7 @@ from math import ceil, floor, log10
 from pathlib import Path
 
 _SIDE, _MARGIN = 380, 56
-_COLOURS = "#1f77b4 #ff7f0e #2ca02c #d62728 #9467bd #8c564b #e377c2 #7f7f7f #bcbd22 #17becf #393b79 #ad494a #637939 #000".split()
+_COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf", "#393b79", "#ad494a", "#637939", "#000"]
 
 Points = dict[str, list[tuple[float, float]]]  # by source: predicted and measured
 

@@ -5,10 +5,10 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from unittest import mock
 
 import whale
 from benchmarks.accuracy.tables import Row, entry_of, read_rows
@@ -140,8 +140,13 @@ def profile_for(key: str) -> whale.Profile:
 
 @contextmanager
 def own_database() -> Iterator[None]:
-    """Keep thousands of plans out of the user's database, and the user's measurements out of the estimates."""
-    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, WHALE_HOME=home, WHALE_DATABASE_URL=""):
+    """Keep the user's measurements out of the estimates. Skip what takes most of the time and changes no estimate."""
+    with (
+        tempfile.TemporaryDirectory() as home,
+        mock.patch.dict(os.environ, WHALE_HOME=home, WHALE_DATABASE_URL=""),
+        mock.patch.multiple("whale.store.queries", save_plan=lambda _: None, save_profile=lambda _: None),
+        mock.patch("whale.planner.problem.Problem.baselines", {}),
+    ):
         yield
 
 

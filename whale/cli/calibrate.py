@@ -24,7 +24,7 @@ def calibrate(
 ) -> None:
     """Measure this machine's devices and links for later estimates, and write a cluster file."""
     with working(as_json):
-        from whale.service import calibrate, calibration
+        from whale.service import calibrate, calibration, hosts
         from whale.store import database, measurements
 
         runs = measurements.runs(calibration.machine(), _RUNS_SHOWN)
@@ -33,7 +33,9 @@ def calibrate(
             path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir() or not path.parent.is_dir():  # before the slow part
             raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
-        document = calibrate.cluster_file(calibrate.calibrate())
+        document = calibrate.cluster_file(hosts.measured_on_each(calibrate.calibrate))
+        if not hosts.is_first():
+            return
         text = to_text(document) + "\n" if path.suffix.lower() == ".json" else yaml.safe_dump(document, sort_keys=False)
         write_text(path, text)
     if as_json:
@@ -41,7 +43,8 @@ def calibrate(
         return
     console = results()
     console.print(f"{text}\nWrote {path}. Estimates for it and for `local` now use these measurements.")
-    console.print("The network to other hosts was not measured. For several hosts, add `network` and raise `count`.")
+    if "network" not in document["nodes"][0]:
+        console.print("To measure a network too, start this command on every host under TF_CONFIG: docs/multi-host.md.")
     rows = [
         (model, strategy, views.duration(predicted), views.duration(measured), f"{predicted / measured - 1:+.0%}")
         for model, strategy, predicted, measured in runs

@@ -35,11 +35,15 @@ def _unmeasured(program: Program, name: str) -> list[str]:
     meshes, savers = assignment.meshes, vars(assignment.savers)
     if name != "megatron":
         wide = any(size > 1 for mesh in meshes for size in mesh.shape[1:])
-        found += ["split weights"] * (wide and any(":" in split for splits in assignment.splits.values() for split in splits))
+        found += ["split weights"] * (
+            wide and any(":" in split for splits in assignment.splits.values() for split in splits)
+        )
         found += ["a pipeline"] * (len(meshes) > 1)
     elif assignment.savers.zero > 1:
         found.append(f"zero={assignment.savers.zero}")
-    found += [key for key, value in savers.items() if value not in ("none", 0) and key not in _BACKED_SAVERS.get(name, ())]
+    found += [
+        key for key, value in savers.items() if value not in ("none", 0) and key not in _BACKED_SAVERS.get(name, ())
+    ]
     if program.graph.flash_attention and name in EXECUTED:
         found.append("flash attention")
     return found
@@ -56,7 +60,9 @@ def caveats(program: Program, cluster: Cluster) -> list[str]:
     if parts := _unmeasured(program, name):
         reason = " All its published runs are data parallel." * (name in EXECUTED)
         notes.append(f"No GPU measurement backs the {name} runtime with {', '.join(parts)}.{reason}")
-    if unknown := sorted({g.device.name for g in gpus if chip_of(g.device) not in NUMBERS["chips"] and not g.step_factors}):
+    if unknown := sorted(
+        {g.device.name for g in gpus if chip_of(g.device) not in NUMBERS["chips"] and not g.step_factors}
+    ):
         notes.append(f"No GPU measurement backs the speed of {' or '.join(unknown)}: it follows from the peak rates.")
     return notes
 

@@ -126,7 +126,9 @@ class _Member:
             backward = backward.plus(*again).plus(total.accumulate_s, total.scatter_s)
             if site.waits < 1:  # the device waits for a host that falls behind over the whole pass
                 host_s = self._host_s(tasks, 0), self._host_s(tasks, 1) + self._host_s(load.replayed[rows], 0)
-                forward, backward = (w.plus(_softly_most(s, sum(w)) - sum(w)) for w, s in zip((forward, backward), host_s, strict=True))
+                forward, backward = (
+                    w.plus(_softly_most(s, sum(w)) - sum(w)) for w, s in zip((forward, backward), host_s, strict=True)
+                )
             backward = backward.plus(site.call_s)
             late_s = float(exposed_s(site, reduce_s, backward.compute_s, last_s, True)) * (stage == 0)
             self.work[f"forward {rows}"] = forward.plus(site.call_s)

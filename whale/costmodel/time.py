@@ -40,7 +40,9 @@ def task_time(task: Task, site: Site, meshes: Mapping[int, Mesh], stage: int, ha
 def _kernels_time(task: Kernels, site: Site) -> Time:
     forward_s, backward_s = _measured(task, site) or _modelled(task, site)
     if task.exchange:
-        forward_s += max(site.all_reduce_s(task.exchange.bytes, task.exchange.axes), site.collective_launch_s * site.waits)
+        forward_s += max(
+            site.all_reduce_s(task.exchange.bytes, task.exchange.axes), site.collective_launch_s * site.waits
+        )
     if not site.on_gpu:  # a CPU starts its kernels itself
         return Time(forward_s, backward_s)
     host = host_time(task, site)

@@ -11,7 +11,7 @@ from itertools import groupby, pairwise
 from whale.costmodel import memory
 from whale.costmodel.tasks import Task, Traffic, describe
 from whale.costmodel.upkeep import Holding, holding
-from whale.ir.instructions import HOST, Compute, Instruction, Move
+from whale.ir.instructions import HOST, Compute, Instruction
 from whale.ir.program import Program, Segment
 
 

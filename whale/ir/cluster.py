@@ -48,6 +48,10 @@ class NodeGroup:
     # Measured: how much longer a step's kernels take than each alone, on one device and on all of a node's.
     step_factors: tuple[float, float] | None = None
 
+    def __post_init__(self) -> None:
+        if not all(1e-3 <= factor <= 1e3 for factor in self.step_factors or ()):
+            raise ValueError("step_factors must be from 0.001 to 1000")
+
 
 @dataclass(frozen=True)
 class OpTime:

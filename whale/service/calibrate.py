@@ -10,8 +10,9 @@ from typing import Any
 from whale.costmodel import kernels
 from whale.costmodel.collectives import efficiency_of
 from whale.inputs.local_cluster import local_cluster, local_cpu_cluster
+from whale.inputs.units import format_bits_rate
 from whale.ir.cluster import Cluster, Device, Link, NodeGroup
-from whale.service import runs
+from whale.service import hosts
 from whale.service.calibration import calibrated, machine
 from whale.service.op_timing import device_name, time_model
 from whale.service.parallel import parallelize
@@ -29,7 +30,7 @@ def calibrate() -> Cluster:
     cluster = local_cluster()
     if cores := cluster.groups[0].shared_cores:
         cluster = local_cpu_cluster(str(max(2, min(cores, _MOST_CPU_DEVICES))))
-    runs.start_tensorflow(cluster)
+    hosts.join(cluster.size if cores else 1)
     from whale.profiler import rates
     from whale.profiler.batches import spec_of
 
@@ -123,4 +124,7 @@ def cluster_file(cluster: Cluster) -> dict[str, Any]:
                 "link_latency": f"{group.link.latency_s * 1e6:g} us",
             }
         )
+        if sum(found.count for found in cluster.groups) > 1:
+            nodes[-1]["network"] = format_bits_rate(_rounded(group.network.bytes_per_s))
+            nodes[-1]["network_latency"] = f"{_rounded(group.network.latency_s) * 1e6:g} us"
     return {"format": 1, "name": "calibrated", "nodes": nodes}

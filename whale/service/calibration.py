@@ -41,7 +41,7 @@ def calibrated(cluster: Cluster) -> Cluster:
     def measured(group: NodeGroup) -> NodeGroup:
         node = nodes.get(group.device.name)
         if node is None or not is_ours(group):
-            return replace(group, step_factors=None)  # a plan may bring another machine's
+            return group
         group = replace(group, step_factors=node.step_factors)
         device = replace(node.device, memory_bytes=group.device.memory_bytes)
         return replace(group, device=device, link=node.link) if is_local else group
