@@ -45,8 +45,8 @@ def main() -> None:
         print(f"{kind}: {count} collectives err by {every:.1%}, and by {large:.1%} from 16 MiB")
     if "local" in given.only:
         found = local.run()
-        print(scores.error("This machine, step time", found["time"], 0.15))
-        print(scores.error("This machine, peak memory", found["memory"], 0.1))
+        print(scores.error("This machine, step time", [one["time"] for one in found], 0.15))
+        print(scores.error("This machine, peak memory", [one["memory"] for one in found], 0.1))
 
 
 if __name__ == "__main__":

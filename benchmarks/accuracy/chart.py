@@ -4,14 +4,14 @@ from math import ceil, floor, log10
 from pathlib import Path
 
 _SIDE, _MARGIN = 380, 56
-_COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf", "#393b79", "#ad494a", "#637939", "#000"]
+_SHADES = (32, 48, 64)  # of lightness, in turn, so that neighbouring hues differ
 
 Points = dict[str, list[tuple[float, float]]]  # by source: predicted and measured
 
 
 def draw(path: Path, panels: dict[str, Points]) -> None:
     sources = sorted({source for points in panels.values() for source in points})
-    colours = {source: _COLOURS[number % len(_COLOURS)] for number, source in enumerate(sources)}
+    colours = {source: f"hsl({360 * at // len(sources)},75%,{_SHADES[at % 3]}%)" for at, source in enumerate(sources)}
     width = len(panels) * (_SIDE + 2 * _MARGIN)
     parts = ['<rect width="100%" height="100%" fill="white"/>']
     for number, (title, points) in enumerate(panels.items()):
@@ -19,9 +19,8 @@ def draw(path: Path, panels: dict[str, Points]) -> None:
         parts += [f'<g transform="{shift}">', *_panel(title, points, colours), "</g>"]
     for number, (source, colour) in enumerate(colours.items()):
         y = 44 + 20 * number
-        parts.append(
-            f'<circle cx="{width - 30}" cy="{y - 4}" r="4" fill="{colour}"/><text x="{width - 20}" y="{y}">{source}</text>'
-        )
+        parts.append(f'<circle cx="{width - 30}" cy="{y - 4}" r="4" fill="{colour}"/>')
+        parts.append(f'<text x="{width - 20}" y="{y}">{source}</text>')
     size = f'width="{width + 110}" height="{_SIDE + 80}" font-family="sans-serif" font-size="12"'
     path.write_text("\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"]))
 

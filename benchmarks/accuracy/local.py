@@ -1,8 +1,7 @@
 """Whale's own executor on this machine, against its estimates after `whale calibrate`.
 
 None of these models is one that calibration runs. CPU devices of one process share one allocator, so memory is the
-sum over a plan's devices. Only TensorFlow's BFC allocator counts bytes, so memory is measured in other processes than
-time.
+sum over a plan's devices. Only TensorFlow's BFC allocator counts bytes, so everything here runs with it.
 """
 
 import gc
@@ -28,7 +27,8 @@ PLANS = {
         "micro_batch_size=64",
     ],
 }
-STEPS = 7
+STEPS = 5
+COUNTING = {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
 
 
 def model_and_batch(name: str) -> tuple:
@@ -37,73 +37,73 @@ def model_and_batch(name: str) -> tuple:
 
     from benchmarks import workloads
 
+    depth, rows = (16, 256) if name == "deep" else (32, 8)
+
     def deep() -> keras.Model:
-        model = keras.Sequential([keras.Input((1024,)), *(keras.layers.Dense(1024, "tanh") for _ in range(16))])
+        model = keras.Sequential([keras.Input((1024,)), *(keras.layers.Dense(1024, "tanh") for _ in range(depth))])
         model.compile("adam", "mse")
         return model
 
-    if name == "deep":
-        return deep, (tf.random.normal((256, 1024)),) * 2
+    if name in ("deep", "deeper"):
+        return deep, (tf.random.normal((rows, 1024)),) * 2
     if name == "gpt":
         return GPT, (tf.random.uniform((16, 96), maxval=8000, dtype=tf.int32),) * 2
     return getattr(workloads, name), next(iter(getattr(workloads, f"{name}_data")()))
 
 
-def measure(what: str, name: str, strategies: list[str]) -> list[tuple[float, float]]:
-    """For each strategy, the predicted and the measured step time or peak memory."""
+def measure(name: str, strategies: list[str]) -> list[dict[str, tuple[float, float]]]:
+    """For each strategy, the predicted and the measured step time and peak memory."""
     import whale
 
     whale.use_cpu_devices(2)
+    import keras
     import tensorflow as tf
 
     build, batch = model_and_batch(name)
     found = []
     for strategy in strategies:
         gc.collect()
-        before = tf.config.experimental.get_memory_info("CPU:0")["current"] if what == "memory" else 0
-        model = whale.parallelize(build, "local:2", strategy=strategy)
+        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+        settings = dict(item.partition("=")[::2] for item in strategy.split(","))
+        keras.config.set_dtype_policy("float32" if settings.pop("float16", None) is None else "mixed_float16")
+        model = whale.parallelize(build, "local:2", strategy=settings)
         model.train_on_batch(*batch)
-        figures = []
-        for _ in range(STEPS if what == "time" else 3):
-            if what == "memory":
-                tf.config.experimental.reset_memory_stats("CPU:0")
+        times, peaks = [], []
+        for _ in range(STEPS):
+            tf.config.experimental.reset_memory_stats("CPU:0")
             start = time.perf_counter()
             model.train_on_batch(*batch)
-            seconds = time.perf_counter() - start
-            figures.append(
-                seconds if what == "time" else tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
-            )
+            times.append(time.perf_counter() - start)
+            peaks.append(tf.config.experimental.get_memory_info("CPU:0")["peak"] - before)
         meshes = {stage.devices: stage.estimate.memory.peak_bytes for stage in model.plan.stages}
         peak_bytes = sum(len(devices) * size for devices, size in meshes.items())
-        found.append((model.plan.estimate.step_time_s if what == "time" else peak_bytes, statistics.median(figures)))
+        step_s = model.plan.estimate.step_time_s
+        found.append({"time": (step_s, statistics.median(times)), "memory": (peak_bytes, statistics.median(peaks))})
         del model
     return found
 
 
-def in_a_process(what: str, name: str, strategies: list[str], environment: dict[str, str]) -> list[list[float]]:
-    counting = {"TF_CPU_ALLOCATOR_USE_BFC": "true"} if what == "memory" else {}
-    command = [sys.executable, "-m", __spec__.name, what, name, *strategies]
-    return json.loads(subprocess.check_output(command, env=os.environ | environment | counting))
+def in_a_process(name: str, strategies: list[str], environment: dict[str, str]) -> list[dict[str, list[float]]]:
+    command = [sys.executable, "-m", __spec__.name, name, *strategies]
+    return json.loads(subprocess.check_output(command, env=os.environ | COUNTING | environment))
 
 
-def run(kinds: tuple[str, ...] = ("time", "memory")) -> dict[str, list[list[float]]]:
+def run() -> list[dict[str, list[float]]]:
     """Calibrate in a database of its own, and print each plan's figures."""
-    found: dict[str, list[list[float]]] = {what: [] for what in kinds}
+    found = []
     with tempfile.TemporaryDirectory() as home:
         environment = {"WHALE_HOME": home, "WHALE_DATABASE_URL": ""}
-        if "time" in kinds:
-            command = [sys.executable, "-m", "whale", "calibrate"]
-            subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.DEVNULL)
-        for what in kinds:
-            unit, scale = ("ms", 1e3) if what == "time" else ("MiB", 2**-20)
-            for name, strategies in PLANS.items():
-                pairs = in_a_process(what, name, strategies, environment)
-                found[what] += pairs
-                for strategy, (predicted, measured) in zip(strategies, pairs, strict=True):
-                    figures = f"predicted {predicted * scale:6.0f} {unit}, measured {measured * scale:6.0f}"
-                    print(f"{name:<10}{strategy:<42}{figures}{predicted / measured - 1:+7.0%}", flush=True)
+        command = [sys.executable, "-m", "whale", "calibrate"]
+        subprocess.run(command, env=os.environ | COUNTING | environment, check=True, stdout=subprocess.DEVNULL)
+        print(f"{'Predicted and measured':<52}{'ms':>14}{'MiB':>21}")
+        for name, strategies in PLANS.items():
+            for strategy, figures in zip(strategies, in_a_process(name, strategies, environment), strict=True):
+                found.append(figures)
+                pairs = zip(figures.values(), (1e3, 2**-20), strict=True)
+                cells = "".join(f"{a * scale:7.0f}{b * scale:7.0f}{a / b - 1:+7.0%}" for (a, b), scale in pairs)
+                print(f"{name:<10}{strategy:<42}{cells}", flush=True)
     return found
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2], sys.argv[3:])))
+    print(json.dumps(measure(sys.argv[1], sys.argv[2:])))

@@ -63,6 +63,7 @@ _PRIORS, _SPREADS = np.array(
 _IS_MEMORY = np.array([key in MEMORY.get(owner, ()) for owner, key in NAMES])
 _PULL = (0.12, 0.03)  # a constant one spread from its prior costs as much as 0.7% of error in one source's times
 _STEP = 0.05
+_MOST_MISSED = 0.015
 _MOST = np.where(["overlap" in key for _, key in NAMES], np.log(0.9 / _PRIORS), np.inf)  # nothing is wholly hidden
 
 
@@ -138,7 +139,7 @@ class Linearised:
             self.slopes[rows, at] = (np.log(moved[:, column]) - self.predicted[rows, column]) / _STEP
 
     def solve(self, taught: np.ndarray) -> np.ndarray:
-        """The best constants for the `taught` runs. For time a source's runs share its weight, and for memory all count alike."""
+        """The best constants for the `taught` runs. A source's times share its weight; all peaks count alike."""
         values = self.values.copy()
         for column, free in enumerate((~_IS_MEMORY, _IS_MEMORY)):
             rows = np.flatnonzero(taught & ~np.isnan(self.measured[:, column]))
@@ -152,16 +153,18 @@ class Linearised:
         return np.minimum(values, _MOST)
 
     def constants(self, taught: np.ndarray) -> list[float]:
-        """The constants, with the headroom at which the fewest runs are wrongly said to fit or not to."""
+        """The constants, with the least headroom at which hardly any run that ran out is said to fit."""
         values = self.solve(taught)
         rows = [at for at, one in enumerate(self.lowered) if taught[at] and one.run.runtime == "megatron"]
         peaks = np.exp(self.predicted[rows, 1] + self.slopes[rows][:, _IS_MEMORY] @ (values - self.values)[_IS_MEMORY])
         spare = 1 - peaks / [self.lowered[row].cluster.groups[0].device.memory_bytes for row in rows]
         fitted = np.array([self.lowered[row].run.fitted for row in rows])
-        trials = np.arange(1, 21) / 100
-        # Running out of memory is taken as twice as bad as passing over a plan that would fit.
-        mistakes = [2 * np.sum(~fitted & (spare >= trial)) + np.sum(fitted & (spare < trial)) for trial in trials]
-        return _constants(values, trials[np.argmin(mistakes)])
+        return _constants(values, headroom_for(spare[~fitted]))
+
+
+def headroom_for(spare: np.ndarray) -> float:
+    """`spare` is the part of the device that each run which ran out was predicted to leave free."""
+    return next(trial for trial in np.arange(1, 91) / 100 if np.mean(spare >= trial) <= _MOST_MISSED)
 
 
 def converge(lowered: Sequence[Lowered], rounds: int) -> Linearised:

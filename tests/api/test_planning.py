@@ -222,3 +222,12 @@ def test_pages_load_only_the_services_own_files(server, page):
         links = re.findall(r'<(?:script|link)\b[^>]*(?:src|href)="([^"]+)"', browser.get(page).text)
         assert links and not [link for link in links if "//" in link]
         assert {browser.get(link).status_code for link in links} == {200}
+
+
+def test_a_runtime_is_a_name_or_content_and_never_a_path(server, tmp_path):
+    path = tmp_path / "stack.yaml"
+    path.write_text("base: megatron")
+    for runtime, name in (("fsdp", "fsdp"), ({"base": "megatron"}, "custom megatron")):
+        assert server.create("/v1/estimates", **samples.request(strategy="dp=2", runtime=runtime))["runtime"] == name
+    refused = server.client.post("/v1/estimates", json=samples.request(strategy="dp=2", runtime=str(path)))
+    assert problem(refused, 422)["field"] == "runtime"

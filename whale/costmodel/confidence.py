@@ -8,8 +8,8 @@ from whale.costmodel.runtimes import EXECUTED, RUNTIMES, runtime_of
 from whale.ir.cluster import Cluster, NodeGroup
 from whale.ir.program import Assignment, Program
 
-# Measured: nine in ten published runs lie within these of an estimate that was fitted without their model.
-TIME_ERRORS = {"tensorflow": 0.25, "xla": 0.25, "megatron": 0.2, "fsdp": 0.15}
+# Measured: the ninth decile of the error on published runs of models that the fit left out, rounded up.
+TIME_ERRORS = {"tensorflow": 0.25, "xla": 0.25, "megatron": 0.25, "fsdp": 0.2}
 MEMORY_ERROR = 0.3
 # Assumed, or for a calibrated CPU rounded up from `python -m benchmarks.accuracy --only local`.
 UNBACKED_TIME_ERROR = 0.5
