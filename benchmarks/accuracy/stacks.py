@@ -63,7 +63,7 @@ _PRIORS, _SPREADS = np.array(
 _IS_MEMORY = np.array([key in MEMORY.get(owner, ()) for owner, key in NAMES])
 _PULL = (0.12, 0.03)  # a constant one spread from its prior costs as much as 0.7% of error in one source's times
 _STEP = 0.05
-_MOST_MISSED = 0.015
+_MOST_MISSED = 0.0125
 _MOST = np.where(["overlap" in key for _, key in NAMES], np.log(0.9 / _PRIORS), np.inf)  # nothing is wholly hidden
 
 
@@ -111,13 +111,15 @@ def _weight(source: str) -> float:
 
 
 def predict(lowered: Sequence[Lowered], numbers: dict) -> np.ndarray:
-    """Each run's step time and peak memory."""
+    """Each run's step time, its peak memory, and the least part of a device that it leaves free."""
     found = []
     with using(numbers):
         for one in lowered:
             step_s, meshes, _ = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
-            found.append((step_s, max(mesh.memory.peak_bytes for mesh in meshes)))
-    return np.reshape(found, (-1, 2))
+            free = min(mesh.memory.capacity_bytes - mesh.memory.peak_bytes for mesh in meshes)
+            peak = max(mesh.memory.peak_bytes for mesh in meshes)
+            found.append((step_s, peak, free / one.cluster.groups[0].device.memory_bytes))
+    return np.reshape(found, (-1, 3))
 
 
 class Linearised:
@@ -127,12 +129,12 @@ class Linearised:
         self.lowered, self.values = lowered, values
         runs = [one.run for one in lowered]
         self.measured = np.log(np.array([(run.step_time_s, run.peak_bytes) for run in runs], dtype=float))
-        self.predicted = np.log(predict(lowered, as_numbers(_constants(values))))
+        self.predicted = np.log(predict(lowered, as_numbers(_constants(values)))[:, :2])
         self.slopes = np.zeros((len(runs), len(NAMES)))
         for at, (owner, _) in enumerate(NAMES):
             column = int(_IS_MEMORY[at])
             owned = [owner in ("any", one.run.runtime, chip_of(one.cluster.groups[0].device)) for one in lowered]
-            rows = np.flatnonzero(np.array(owned) & (_IS_MEMORY[at] | ~np.isnan(self.measured[:, 0])))
+            rows = np.flatnonzero(np.array(owned) & ~np.isnan(self.measured[:, column]))
             moved = predict(
                 [lowered[row] for row in rows], as_numbers(_constants(values + _STEP * np.eye(len(NAMES))[at]))
             )
@@ -155,16 +157,14 @@ class Linearised:
     def constants(self, taught: np.ndarray) -> list[float]:
         """The constants, with the least headroom at which hardly any run that ran out is said to fit."""
         values = self.solve(taught)
-        rows = [at for at, one in enumerate(self.lowered) if taught[at] and one.run.runtime == "megatron"]
-        peaks = np.exp(self.predicted[rows, 1] + self.slopes[rows][:, _IS_MEMORY] @ (values - self.values)[_IS_MEMORY])
-        spare = 1 - peaks / [self.lowered[row].cluster.groups[0].device.memory_bytes for row in rows]
-        fitted = np.array([self.lowered[row].run.fitted for row in rows])
-        return _constants(values, headroom_for(spare[~fitted]))
+        pairs = zip(self.lowered, taught, strict=True)
+        return _constants(values, headroom_for([one for one, is_taught in pairs if is_taught], _constants(values)))
 
 
-def headroom_for(spare: np.ndarray) -> float:
-    """`spare` is the part of the device that each run which ran out was predicted to leave free."""
-    return next(trial for trial in np.arange(1, 91) / 100 if np.mean(spare >= trial) <= _MOST_MISSED)
+def headroom_for(lowered: Sequence[Lowered], constants: list[float]) -> float:
+    free = predict([one for one in lowered if not one.run.fitted], as_numbers([*constants[:-1], 0.0]))[:, 2]
+    trials = (trial / 100 for trial in range(3, 91))  # CUDA's context alone takes about 3%
+    return next(trial for trial in trials if np.sum(free >= trial) <= _MOST_MISSED * len(free))
 
 
 def converge(lowered: Sequence[Lowered], rounds: int) -> Linearised:

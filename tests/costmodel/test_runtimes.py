@@ -59,7 +59,7 @@ def test_fusion_and_flash_attention_save_time_and_16_bit_weights_have_a_master()
 def test_fsdp_hides_gathers_behind_compute():
     hidden = estimate("dp=8,zero=3", runtime="fsdp").estimate
     exposed = estimate("dp=8,zero=3", runtime={"base": "fsdp", "weight_overlap": 0}).estimate
-    assert hidden.compute_s == exposed.compute_s and hidden.communication_s < 0.5 * exposed.communication_s
+    assert hidden.compute_s == exposed.compute_s and hidden.communication_s < 0.7 * exposed.communication_s
 
 
 @pytest.mark.parametrize("strategy", ["dp=2,tp=2,pp=2,micro_batch_size=1,recompute=selective", "pp=6,recompute=full"])

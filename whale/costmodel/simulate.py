@@ -288,6 +288,7 @@ def _memory(own: Sequence[_Member], kept_bytes: int) -> Memory:
     working_bytes = max(member.temporary_bytes(activation_bytes) for member in own)
     counted = weight_bytes + gradient_bytes + optimizer_bytes + activation_bytes
     peak_bytes = round((counted + working_bytes + site.reserve_bytes) * site.waste)
+    spare_bytes = site.runtime.spare_temporaries * site.on_gpu * max(member.load.working_bytes for member in own)
     return Memory(
         weight_bytes,
         gradient_bytes,
@@ -295,5 +296,5 @@ def _memory(own: Sequence[_Member], kept_bytes: int) -> Memory:
         activation_bytes,
         peak_bytes - counted,
         peak_bytes,
-        site.usable_bytes,
+        max(1, round(site.usable_bytes - spare_bytes)),
     )

@@ -41,6 +41,7 @@ class Runtime:
 
     reserve_bytes: float = 2.0**30  # workspaces, and whatever else the stack counts beside its tensors
     headroom: float = 0.0  # the part of a device's memory that a plan must leave free
+    spare_temporaries: float = 0.0  # and so many free blocks of the size of its largest op's temporaries
     fragmentation: float = 0.0  # what its allocator holds beyond the live tensors, as a part of them
     gather_retention: float = 0.0  # the part of a pass's gathered sequences that its allocator has not yet reused
 

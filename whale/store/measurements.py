@@ -26,7 +26,7 @@ def calibrations(machine: str) -> dict[str, NodeGroup]:
 
 def save_op_times(machine: str, times: Iterable[OpTime]) -> None:
     """A new time for the same op takes the place of the old."""
-    keyed = ((records.digest([t.device, t.type, t.dtype, t.flops, t.bytes, t.gradients]), t) for t in times)
+    keyed = ((records.digest([t.device, t.type, t.dtype, round(t.flops), round(t.bytes), t.gradients]), t) for t in times)
     _replace(tables.op_times, [({"machine": machine, "id": key}, found) for key, found in keyed])
 
 
