@@ -13,9 +13,19 @@ import sys
 import tempfile
 import time
 
-GPT = {"model_type": "gpt2", "vocab_size": 8000, "n_layer": 4, "n_embd": 256, "n_head": 4, "n_positions": 96}
+CONFIGS = {
+    "gpt": {"model_type": "gpt2", "vocab_size": 8000, "n_layer": 2, "n_embd": 256, "n_head": 4, "n_positions": 96},
+    "llama": {
+        "model_type": "llama",
+        "vocab_size": 2000,
+        "num_hidden_layers": 2,
+        "hidden_size": 384,
+        "num_attention_heads": 6,
+        "intermediate_size": 1024,
+    },
+}
 PLANS = {
-    "encoder": ["dp=1", "dp=2", "tp=2", "pp=2,micro_batch_size=4", "recompute=full", "dp=2,micro_batch_size=4"],
+    "llama": ["dp=1", "dp=2", "tp=2", "pp=2,micro_batch_size=4", "recompute=full", "dp=2,micro_batch_size=4"],
     "wide_head": ["dp=1", "dp=2", "tp=2", "micro_batch_size=32", "dp=2,zero=1", "pp=2,micro_batch_size=32"],
     "gpt": ["dp=1", "dp=2", "tp=2", "pp=2,micro_batch_size=2", "recompute=selective", "dp=2,zero=3"],
     "deep": [
@@ -46,8 +56,8 @@ def model_and_batch(name: str) -> tuple:
 
     if name in ("deep", "deeper"):
         return deep, (tf.random.normal((rows, 1024)),) * 2
-    if name == "gpt":
-        return GPT, (tf.random.uniform((16, 96), maxval=8000, dtype=tf.int32),) * 2
+    if name in CONFIGS:
+        return CONFIGS[name], (tf.random.uniform((16, 96), maxval=2000, dtype=tf.int32),) * 2
     return getattr(workloads, name), next(iter(getattr(workloads, f"{name}_data")()))
 
 
@@ -66,7 +76,7 @@ def measure(name: str, strategies: list[str]) -> list[dict[str, tuple[float, flo
         before = tf.config.experimental.get_memory_info("CPU:0")["current"]
         settings = dict(item.partition("=")[::2] for item in strategy.split(","))
         keras.config.set_dtype_policy("float32" if settings.pop("float16", None) is None else "mixed_float16")
-        model = whale.parallelize(build, "local:2", strategy=settings)
+        model = whale.parallelize(build, "local:2", strategy=settings, seq_len=96 if name in CONFIGS else None)
         model.train_on_batch(*batch)
         times, peaks = [], []
         for _ in range(STEPS):
