@@ -2,6 +2,7 @@
 PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-postgres test-gpu test-slow lint setup lock
 
@@ -9,11 +10,11 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
 # The same tests, with those that need PostgreSQL run on a temporary server.
 test-postgres: $(INSTALLED)
-	.ci/with-postgres $(BIN)/python -m pytest $(PYTEST_ARGS)
+	.ci/with-postgres $(PYTEST) $(PYTEST_ARGS)
 
 # The parity tests on this machine's GPUs. Those whose plan needs more GPUs than there are skip.
 test-gpu: $(INSTALLED)
@@ -22,7 +23,7 @@ test-gpu: $(INSTALLED)
 		tests/test_random_plans.py tests/test_real_architectures.py $(PYTEST_ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from whale.cli.commands import app
@@ -95,6 +96,15 @@ BAD = {
 def test_bad_input_exits_2_with_its_cause_and_no_traceback(line):
     result = whale(line)
     assert result.exit_code == 2 and BAD[line] in result.stderr and "Traceback" not in result.stderr
+
+
+def test_every_command_has_an_example_in_its_help():
+    pending = [typer.main.get_command(app)]
+    for command in pending:
+        pending += getattr(command, "commands", {}).values()
+    leaves = [command for command in pending if not hasattr(command, "commands")]
+    assert len(leaves) > 15
+    assert [command.name for command in leaves if not (command.epilog or "").startswith("Example: whale ")] == []
 
 
 def test_the_users_own_error_keeps_its_traceback():

@@ -103,6 +103,16 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(folder, caplog):
     assert names(folder) == ["step-000000005", "step-000000010"]
 
 
+def test_ctrl_c_during_a_save_leaves_no_half_written_file(folder, monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(checkpoint_files.os, "fsync", interrupted)
+    line = ["run", *WHALE[3:], "--steps", "6", "--checkpoint-dir", str(folder), "--save", str(folder / "out.keras")]
+    assert CliRunner().invoke(app, line).exit_code == 130
+    assert names(folder) == ["step-000000004", "step-000000005"]
+
+
 def test_a_full_disk_keeps_the_previous_checkpoint_and_says_so(folder, monkeypatch, caplog):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -34,6 +34,9 @@ def write(folder: Path, heading: Manifest, variables: Sequence[keras.Variable], 
         own = {"parts": _write_own(scratch, variables, shards, network.rank)}
     except OSError as error:
         own = {"failure": error.strerror or str(error)}  # type: ignore[dict-item]
+    except KeyboardInterrupt:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise
     found = network.gather("checkpoint", own)
     failure = next((report["failure"] for report in found if "failure" in report), None)
     if network.rank == 0:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 
 # Stateful to TensorFlow, yet their results do not depend on what ran before.
 _REPEATABLE = {"Assert", "If", "Case", "While", "StatefulPartitionedCall", "ReadFile", "LookupTableFindV2"}
