@@ -26,9 +26,11 @@ class Runtime:
     traffic_factor: float = 1.0  # the same for kernels that memory's bandwidth bounds
     update_factor: float = 1.0  # and for the optimizer
     attention_factor: float = 1.0  # and for flash attention
-    collective_factor: float = 1.0  # and for collectives, against NCCL alone
+    collective_factor: float = 1.0  # and for collectives inside a node, against NCCL alone
+    network_factor: float = 1.0  # and for those between nodes
     launch_s: float = 8e-6  # the host's time to start one kernel
     collective_launch_s: float = 2e-5
+    run_ahead: float = 0.0  # the part of the host's time for an op that it can spend earlier in the pass
     call_s: float = 3e-4  # to start a pass
     step_s: float = 0.0  # once a step
 
@@ -39,12 +41,13 @@ class Runtime:
 
     reserve_bytes: float = 2.0**30  # workspaces, and whatever else the stack counts beside its tensors
     headroom: float = 0.0  # the part of a device's memory that a plan must leave free
+    spare_temporaries: float = 0.0  # and so many free blocks of the size of its largest op's temporaries
     fragmentation: float = 0.0  # what its allocator holds beyond the live tensors, as a part of them
     gather_retention: float = 0.0  # the part of a pass's gathered sequences that its allocator has not yet reused
 
     def __post_init__(self) -> None:
         for field in fields(self):
             least, most = (0.01, 100) if "factor" in field.name else (0, 1e12)
-            most = 1 if "overlap" in field.name else 0.9 if field.name == "headroom" else most
+            most = 1 if "overlap" in field.name else 0.9 if field.name in ("headroom", "run_ahead") else most
             if field.type == "float" and not least <= getattr(self, field.name) <= most:
                 raise ValueError(f"{field.name} must be from {least} to {most:g}")
