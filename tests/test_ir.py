@@ -6,7 +6,7 @@ import pytest
 
 from whale.errors import InputError
 from whale.inputs.strategy import Strategy, read_strategy
-from whale.ir.layout import PARTIAL, REPLICATED, Mesh, Placement, boxes, route
+from whale.ir.layout import PARTIAL, REPLICATED, Mesh, Placement, apportion, boxes, route
 from whale.ir.schedule import Action, Schedule, make_schedule
 
 
@@ -80,3 +80,10 @@ def test_a_strategy_reads_the_same_however_it_is_typed():
 def test_a_bad_strategy_is_refused_with_its_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         read_strategy(text)
+
+
+def test_shares_divide_a_dim_by_weight_and_leave_no_device_without_a_part():
+    assert apportion(12, (100, 50)) == (8, 4) and apportion(3, (100, 1, 1)) == (1, 1, 1)
+    assert apportion(2, (1, 9, 1)) == (0, 2, 0)
+    mesh, split = Mesh((0, 1, 2, 3), (2, 2), ((9, 1), ())), Placement("sharded", 0, 6)
+    assert boxes((12,), (split, split), mesh) == [((0, 4),), ((4, 8),), ((8, 10),), ((10, 12),)]

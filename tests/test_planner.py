@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,7 +15,9 @@ from tests import models
 from whale.costmodel.simulate import simulate
 from whale.inputs.clusters import load_cluster
 from whale.ir.binding import bind
+from whale.ir.layout import apportion
 from whale.ir.structure import Structure
+from whale.service.calibration import for_pricing
 
 GPT = {"model_type": "gpt2", "n_layer": 8, "n_embd": 1024, "n_head": 16, "vocab_size": 32000, "n_positions": 512}
 
@@ -37,6 +40,7 @@ def test_a_wide_head_is_split_and_its_backbone_replicated():
     assert plan.estimate.fits and plan.estimate.step_time_s < baselines["data parallel"].step_time_s
     assert not baselines["one device"].fits
     assert all(other.estimate.step_time_s >= plan.estimate.step_time_s for other in plan.runners_up)
+    assert plan.search.gap <= 0.02 and any(note.startswith("With --local-batch-norm") for note in plan.notes)
 
 
 @pytest.mark.slow
@@ -72,6 +76,7 @@ def test_the_solvers_shardings_are_the_best_of_an_enumeration():
 
     profile, cluster = whale.profile(build), load_cluster("4xT4")
     plan = whale.estimate(profile, cluster, batch_size=512, strategy="tp=4")
+    profile, cluster = for_pricing(profile, cluster)
     structure = Structure(profile.at(512))
     assignment = bind(plan, structure)
     leaders = [index for index in structure.leaders if structure.units[index].weight_splits]
@@ -83,20 +88,13 @@ def test_the_solvers_shardings_are_the_best_of_an_enumeration():
     assert plan.estimate.step_time_s == pytest.approx(min(times), rel=0.005)
 
 
-def test_the_search_is_no_worse_than_uniform_strategies_and_no_better_than_its_bound():
-    options = {"cluster": "8xV100-16GB", "batch_size": 64}
-    plan = whale.plan(gpt(), **options)
-    assert 0 < plan.search.gap < 1
-    assert whale.plan(gpt(), **options).id == plan.id
-    for strategy in ("dp=8", "dp=4,tp=2", "dp=2,pp=4,micro_batch_size=2", "tp=8", "dp=2,tp=2,pp=2,micro_batch_size=4"):
-        other = whale.estimate(gpt(), strategy=strategy, **options).estimate
-        assert not other.fits or other.step_time_s >= plan.estimate.step_time_s
-
-
 def test_pins_are_kept_and_the_rest_is_searched():
-    plan = whale.plan(gpt(), "8xV100-16GB", batch_size=64, strategy="pp=2,schedule=gpipe")
+    plan = whale.plan(gpt(), "8xV100-16GB", batch_size=64, strategy="pp=2,schedule=gpipe,interleave=1")
     assert (len(plan.stages), plan.schedule, plan.devices_used) == (2, "gpipe", 8)
-    assert plan.micro_batch_samples < 64
+    assert plan.micro_batch_samples < 64 and "stage" in plan.bottleneck
+    assert [found.name for found in plan.baselines] == ["one device", "data parallel", "uniform hybrid"]
+    priced = whale.estimate(gpt(), "8xV100-16GB", batch_size=64, strategy=plan.strategy)
+    assert priced.baselines == plan.baselines[:2] and priced.search.gap is None
 
 
 def test_time_and_memory_add_up_and_respond_to_each_choice():
@@ -143,9 +141,134 @@ def test_when_nothing_fits_the_shortfall_is_exact():
     def cluster(memory_bytes):
         return {"nodes": [{"device": "T4", "devices": 1, "memory": f"{memory_bytes} B"}]}
 
+    with pytest.raises(whale.NoFitError, match=r"iB short.*no --strategy") as raised:
+        whale.plan(gpt(), cluster(2**31), batch_size=8, strategy="offload=none")
+    enough = cluster(2**31 + raised.value.shortfall_bytes)
+    assert whale.plan(gpt(), enough, batch_size=8, strategy="offload=none").estimate.fits
+
+
+def test_a_model_too_large_for_a_t4_gets_remedies_that_each_yield_a_plan():
+    profile = whale.profile("llama3-8b")
     with pytest.raises(whale.NoFitError, match="GiB short") as raised:
-        whale.plan(gpt(), cluster(2 * 2**30), batch_size=8)
-    assert whale.plan(gpt(), cluster(2 * 2**30 + raised.value.shortfall_bytes), batch_size=8).estimate.fits
+        whale.plan(profile, "1xT4", batch_size=4)
+    clusters = re.findall(r"--cluster ([\w-]+)", str(raised.value))
+    assert len(clusters) == 2
+    for cluster in clusters:
+        assert whale.plan(profile, cluster, batch_size=4, time_limit=0.01).estimate.fits
+
+
+def volumes():
+    x = inputs = keras.Input((96, 96, 96, 2))
+    skip = layers.Conv3D(32, 3, padding="same", activation="gelu")(x)
+    x = layers.MaxPooling3D()(skip)
+    for _ in range(4):
+        x = layers.Conv3D(64, 3, padding="same", activation="gelu")(x)
+    x = layers.concatenate([layers.Conv3DTranspose(32, 2, strides=2)(x), skip])
+    return models.compiled(inputs, layers.Conv3D(3, 1)(layers.Conv3D(32, 3, padding="same", activation="gelu")(x)))
+
+
+def test_activations_that_do_not_fit_are_accumulated_or_else_recomputed():
+    profile, options = whale.profile(volumes), {"cluster": "2xV100-16GB", "batch_size": 24}
+    assert not whale.estimate(profile, strategy="dp=2", **options).estimate.fits
+    assert whale.plan(profile, **options).micro_batch_samples < 24
+    plain = whale.estimate(profile, strategy="dp=2,micro_batch_size=1", **options).estimate.memory
+    memory = f"{plain.peak_bytes - plain.activation_bytes // 20 + 16 * 2**30 - plain.capacity_bytes} B"
+    tight = whale.plan(profile, {"nodes": [{"device": "V100-16GB", "devices": 1, "memory": memory}]}, batch_size=24)
+    assert tight.micro_batch_samples == 1 and tight.recompute != "none"
+
+
+def nodes(*changes, **common):
+    device = {"device": "V100-32GB", "devices": 1, "network": "800 Gbit/s", **common}
+    return {"nodes": [device | change for change in changes]}
+
+
+SLOW = {"device": "half", "memory": "32 GiB", "memory_bandwidth": "450 GB/s", "float32_tflops": 7.85}
+FAST = {"device": "whole", "memory": "32 GiB", "memory_bandwidth": "900 GB/s", "float32_tflops": 15.7}
+
+
+def batch_shares(plan):
+    (stage,) = plan.stages
+    return dict(zip(stage.devices, apportion(plan.micro_batch_samples, stage.shares[0]), strict=True))
+
+
+def test_batch_shares_follow_speed_within_memory():
+    options = {"batch_size": 12, "strategy": "dp=2,micro_batch_size=6,recompute=none,zero=0,offload=none"}
+    plan = whale.plan(gpt(), nodes(SLOW, FAST), **options)
+    assert batch_shares(plan) == {0: 4, 1: 8}
+    even = whale.estimate(gpt(), nodes(SLOW, FAST), **options)
+    assert even.estimate.step_time_s > 1.3 * plan.estimate.step_time_s
+    assert whale.estimate(gpt(), plan=plan.to_dict()).id == plan.id
+    held = plan.estimate.memory
+    memory = held.peak_bytes - held.activation_bytes // 16 + 32 * 2**30 - held.capacity_bytes
+    assert batch_shares(whale.plan(gpt(), nodes(SLOW, FAST | {"memory": f"{memory} B"}), **options)) == {0: 5, 1: 7}
+
+
+def test_shard_sizes_follow_speed():
+    plan = whale.plan(gpt(), nodes(FAST, SLOW), batch_size=4, strategy="tp=2,pp=1")
+    fast, slow = plan.stages[0].shares[1]
+    assert 1.5 < fast / slow < 2.5
+    assert (
+        plan.estimate.step_time_s
+        < 0.9 * whale.estimate(gpt(), nodes(FAST, SLOW), batch_size=4, strategy="tp=2").estimate.step_time_s
+    )
+
+
+def test_a_harmful_device_is_left_out_with_the_reason():
+    plan = whale.plan(gpt(), nodes({"device": "T4", "network": "100 Mbit/s"}, {"devices": 3}), batch_size=12)
+    assert sorted(device for stage in plan.stages for device in stage.devices) == [1, 2, 3]
+    assert re.search("3 of 4 devices, and leaves out 1 x T4.*of which .* is communication", plan.notes[0])
+    assert whale.plan(gpt(), nodes({}, {"devices": 3}), batch_size=12).devices_used == 4
+
+
+PRICED = nodes({"count": 4, "price_per_hour": 3}, network="20 Gbit/s")
+
+
+def test_the_cheapest_plan_is_found_within_a_deadline_and_the_fastest_within_a_budget():
+    def plan(**aim):
+        return whale.plan(gpt(), PRICED, batch_size=16, strategy="tp=1", steps=3600, **aim)
+
+    fastest, cheapest = plan(frontier=True), plan(minimize="cost")
+    times = [found.estimate.step_time_s for found in fastest.frontier]
+    costs = [step_s * found.price_per_hour for step_s, found in zip(times, fastest.frontier, strict=True)]
+    assert [found.devices_used for found in fastest.frontier] == [4, 2, 1]
+    assert times == sorted(times) and costs == sorted(costs, reverse=True)
+    assert (cheapest.devices_used, cheapest.price_per_hour, cheapest.estimate.step_time_s) == (1, 3, times[-1])
+    assert plan(minimize="cost", deadline=f"{times[1] * 1.01}h").devices_used == 2
+    assert plan(budget=costs[1] * 1.001).estimate.step_time_s == times[1]
+    with pytest.raises(whale.NoFitError, match=r"3,600 steps within 60 s\. The fastest, .* The cheapest, .* costs"):
+        plan(deadline="1min")
+
+
+@pytest.mark.parametrize(
+    ("aim", "cause"),
+    [
+        ({"minimize": "money"}, "time or cost"),
+        ({"budget": 5}, "needs the amount of training"),
+        ({"steps": 10, "deadline": "3"}, "with its unit"),
+        ({"steps": 10, "budget": float("nan")}, "above 0"),
+        ({"steps": 10, "budget": 5}, "price_per_hour"),
+    ],
+)
+def test_a_wrong_aim_is_refused(aim, cause):
+    with pytest.raises(whale.InputError, match=cause):
+        whale.plan(gpt(), "2xT4", batch_size=8, **aim)
+
+
+def test_a_comparison_says_why_each_plan_loses_and_prices_an_edited_file_again(tmp_path):
+    strategies = (
+        "dp=4,micro_batch_size=4",
+        "pp=4,micro_batch_size=32",
+        "dp=4,micro_batch_size=4,recompute=full",
+        "dp=1",
+    )
+    best, piped, again, large = (whale.estimate(gpt(), "4xV100-16GB", batch_size=64, strategy=s) for s in strategies)
+    (tmp_path / "edited.json").write_text(json.dumps(best.to_dict() | {"recompute": "full"}))
+    ranking = whale.compare(large.id, piped, tmp_path / "edited.json", best).ranking
+    assert [found.plan.name for found in ranking] == [best.id, again.id, piped.id, large.id]
+    assert ranking[0].reasons == () and ranking[1].slowdown > 1.2
+    assert re.match("Compute takes .* longer: it recomputes", ranking[1].reasons[0])
+    assert "4 stages fill and drain with 2 micro-batches" in " ".join(ranking[2].reasons)
+    assert re.match("It does not fit: a device lacks .* activations", ranking[3].reasons[0])
 
 
 def saved():
@@ -175,6 +298,7 @@ EDITS = {
     "no layer of the model": lambda stages: stages[0]["layers"].append({"name": "typo"}),
     "Give one of batch, none, kernel:0": lambda stages: stages[0]["layers"][0].update(split=["batch", "kernel:7"]),
     "its mesh is": lambda stages: stages[0].update(mesh=[3, 1]),
+    "shares do not match": lambda stages: stages[0].update(shares=[[], [1, 2, 3]]),
     "share none": lambda stages: stages[0].update(devices=[0, 2]),
     "stages.0.mesh.0": lambda stages: stages[0].update(mesh=["two"]),
 }

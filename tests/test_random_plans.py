@@ -64,6 +64,9 @@ def random_plan(build, seed):
     devices = draw.sample(range(15), 15)
     shapes = draw.choices([(1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2)], k=draw.randint(1, 3))
     meshes = [{"mesh": shape, "devices": [devices.pop() for _ in range(prod(shape))]} for shape in shapes]
+    weigh = random.Random(-seed)
+    for mesh in meshes:
+        mesh["shares"] = [[weigh.randint(1, 5) for _ in range(size)] * (weigh.random() < 0.6) for size in mesh["mesh"]]
     meshes *= draw.randint(1, 2)  # interleaved
     cuts = [0, *sorted(draw.sample(range(1, len(named)), len(meshes) - 1)), len(named)]
     plan["stages"] = [mesh | {"layers": named[a:b]} for mesh, (a, b) in zip(meshes, pairwise(cuts), strict=True)]
@@ -81,3 +84,11 @@ def random_plan(build, seed):
 def test_a_random_plan_for_a_random_graph_has_parity(seed):
     build = partial(random_model, seed)
     assert_parity(build, data, cluster=None, plan=random_plan(build, seed))
+
+
+def test_batch_shares_and_shard_sizes_that_follow_speed_have_parity():
+    plan = whale.estimate(models.mlp, "local:4", data=models.mlp_data, strategy="dp=2,tp=2").to_dict()
+    plan["stages"][0]["shares"] = [[7, 3], [3, 1]]
+    run = assert_parity(models.mlp, models.mlp_data, cluster=None, plan=plan)
+    large, small = (device.weight_bytes for device in run.devices[:2])
+    assert run.plan.stages[0].shares == ((7, 3), (3, 1)) and large > 2 * small

@@ -94,14 +94,14 @@ def seeds(quick, slow):
     return [*quick, *(pytest.param(seed, marks=pytest.mark.slow) for seed in slow if seed not in quick)]
 
 
-@pytest.mark.parametrize("seed", seeds([1, 2, 7], range(30)))
+@pytest.mark.parametrize("seed", seeds([2, 7], range(30)))
 def test_the_plan_is_the_best_of_an_enumeration(seed):
     profile, cluster, batch_size = random_case(seed)
     plan = whale.plan(profile, cluster, batch_size=batch_size, strategy="interleave=1,sequence_parallel=false")
     assert_is_the_best(plan, enumerated(profile, cluster, batch_size, [Savers(), Savers(zero=1)]))
 
 
-@pytest.mark.parametrize("seed", seeds([2], range(12)))
+@pytest.mark.parametrize("seed", seeds([], range(12)))
 def test_with_too_little_memory_for_that_plan_it_is_the_best_that_fits(seed):
     profile, cluster, batch_size = random_case(seed)
     pins = "interleave=1,sequence_parallel=false,offload=none"
@@ -124,7 +124,7 @@ def gpt():
     return whale.profile(config | {"n_positions": 512})
 
 
-@pytest.mark.parametrize("cluster", seeds(["4xV100-16GB+4xT4"], ["8xT4", "16xA100-40GB"]))
+@pytest.mark.parametrize("cluster", seeds(["2xV100-16GB+2xT4"], ["4xV100-16GB+4xT4", "8xT4", "16xA100-40GB"]))
 def test_the_plan_is_no_worse_than_any_uniform_strategy_and_is_the_same_each_time(cluster):
     options = {"cluster": cluster, "batch_size": 32}
     plan, size = whale.plan(gpt(), **options), load_cluster(cluster).size
@@ -139,7 +139,7 @@ def test_the_plan_is_no_worse_than_any_uniform_strategy_and_is_the_same_each_tim
 
 
 def test_a_time_limit_gives_a_plan_that_fits_and_a_bound_that_still_holds():
-    options = {"cluster": "4xV100-16GB+4xT4", "batch_size": 32}
+    options = {"cluster": "4xT4", "batch_size": 32}
     hurried, best = whale.plan(gpt(), time_limit=1e-3, **options), whale.plan(gpt(), **options)
     assert hurried.estimate.fits and "time limit" in hurried.notes[0]
     assert hurried.search.candidates < best.search.candidates
