@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import statistics
 from functools import cache
+from math import inf
 
 import keras
 import pytest
@@ -10,13 +12,19 @@ from keras import layers
 
 import whale
 from tests import models
+from whale.costmodel.runtimes import RUNTIMES
 from whale.costmodel.simulate import simulate
 from whale.inputs.clusters import load_cluster
+from whale.inputs.strategy import Strategy
 from whale.ir.layout import Mesh
 from whale.ir.program import Assignment
 from whale.ir.storage import Savers
 from whale.ir.structure import Structure
+from whale.planner.branch import Level
+from whale.planner.problem import Problem
+from whale.planner.report import Request
 from whale.service.calibration import for_pricing
+from whale.service.plans import with_runtime
 
 EXACT = 1e-6
 
@@ -136,6 +144,30 @@ def test_the_plan_is_no_worse_than_any_uniform_strategy_and_is_the_same_each_tim
             strategy = f"dp={dp},tp={tp},pp={pp},micro_batch_size={draw.choice([1, 2, 4])},{savers}"
             other = whale.estimate(gpt(), strategy=strategy, **options).estimate
             assert not other.fits or other.step_time_s >= plan.estimate.step_time_s, strategy
+
+
+@pytest.mark.parametrize(
+    ("cluster", "runtime"),
+    [("2xA100-40GB+2xT4", None), *(pytest.param("8xV100-16GB", name, marks=pytest.mark.slow) for name in RUNTIMES)],
+)
+def test_no_bound_on_the_way_to_a_plan_exceeds_its_simulated_step(cluster, runtime):
+    profile, devices = for_pricing(gpt(), with_runtime(load_cluster(cluster), runtime))
+    problem, draw, ratios = Problem(Request(profile, devices, False), 20), random.Random(0), []
+    while len(ratios) < 25:
+        tree = problem.tree(Strategy())
+        branches = [tree.root(draw.choice(tree.arrangements()))]
+        while not (last := branches[-1]).leaf:
+            # A branch that does not lead down changes a saver, or holds what the first look at the cuts left out.
+            children = [branch for branch in last.expand(inf) if not branch.is_extra]
+            below = [branch for branch in children if branch.level > last.level]
+            if not (
+                below := below or [branch for branch in children if branch.level == last.level == Level.SCHEDULE][:1]
+            ):
+                break
+            branches.append(draw.choice(below))
+        if last.leaf:
+            ratios.append(max(branch.bound_s for branch in branches) / problem.simulate(last.leaf).estimate.step_time_s)
+    assert 0.99 < statistics.median(ratios) <= max(ratios) <= 1 + EXACT
 
 
 def test_a_time_limit_gives_a_plan_that_fits_and_a_bound_that_still_holds():

@@ -134,7 +134,7 @@ class Floor:
         seated, nothing = bench.seating.of(self._arrangement.meshes), np.zeros(1)
         for mesh in (self._arrangement.meshes[at] for at in accumulate(seated.runs[1][:-1], initial=0)):
             replicas, width = mesh.shape
-            groups, counts = np.unique(bench.seating.group[list(mesh.devices)], return_counts=True)
+            groups, counts = bench.seating.census(mesh)
             tables = self._tables(mesh, groups, labels, savers) if labels else []
             least = (
                 bench.least_s(self._seats[group]).sum(axis=0) / (width * bench.batch_size) for group in groups.tolist()

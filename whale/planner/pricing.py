@@ -21,6 +21,7 @@ from whale.ir.instructions import HOST, Compute, Home, Instruction, bridge
 from whale.ir.layout import REPLICATED, Mesh
 from whale.ir.program import Assignment, Program
 from whale.ir.storage import Savers
+from whale.ir.structure import Structure
 from whale.planner.folding import Folding, Labels
 from whale.planner.seats import Seat
 
@@ -135,12 +136,28 @@ class Rough(Generic[T]):
         return found.T
 
 
+class _StandIn(Program):
+    """Shardings differ in few layers, so their programs share the ops that they place alike."""
+
+    def __init__(self, structure: Structure, assignment: Assignment, rows: int, known: dict[object, Compute]) -> None:
+        super().__init__(structure, assignment, rows)
+        self._known = known
+
+    def compute(self, index: int) -> Compute:
+        if index not in self._computes:
+            if (key := (index, self._choice(self.structure.unit_of_op[index]))) not in self._known:
+                self._known[key] = super().compute(index)
+            self._computes[index] = self._known[key]
+        return self._computes[index]
+
+
 class Pricing:
     def __init__(self, folding: Folding) -> None:
         self.folding, self.structure, self.graph = folding, folding.structure, folding.structure.graph
         self.calls = 0
         self._kinds: dict[object, int] = {}
         self._known: dict[str, dict[tuple[int, int], Any]] = {}
+        self._computes: dict[object, dict[object, Compute]] = {}
         self._least: dict[int, np.ndarray] = {}
         self._op_kind = {index: self._intern(self._describe(index)) for index in folding.ops}
         self._tensor_kind = cache(lambda t: self._intern((self.graph.tensors[t], t in self.graph.differentiated)))
@@ -178,7 +195,8 @@ class Pricing:
         shape = (1 + form.outer, 1 + form.inner)
         mesh = Mesh(tuple(range(shape[0] * shape[1])), shape)
         assignment = Assignment((mesh,), (0,), self.folding.splits(labels), savers=form.savers)
-        return Program(self.structure, assignment, _ANY_ROWS if form.sliced else self.graph.batch_size)
+        known = self._computes.setdefault((*form[:3], form.savers.sequence_parallel), {})
+        return _StandIn(self.structure, assignment, _ANY_ROWS if form.sliced else self.graph.batch_size, known)
 
     def program(self, seat: Seat, rows: int, labels: Labels, savers: Savers) -> Program:
         assignment = Assignment((seat.mesh,), (0,), self.folding.splits(labels), savers=savers)

@@ -108,6 +108,7 @@ class Seating:
         self.node = np.repeat(np.arange(len(sizes)), sizes)  # by device
         self.group = np.repeat(np.arange(len(cluster.groups)), [g.devices * g.count for g in cluster.groups])
         self.nodes = cache(lambda mesh: self.node[list(mesh.devices)])
+        self.census = cache(lambda mesh: np.unique(self.group[list(mesh.devices)], return_counts=True))
         self._by_mesh: dict[object, tuple[Seat, ...]] = {}
         self._by_form: dict[object, tuple[Seat, ...]] = {}
         self._by_pipeline: dict[tuple[Mesh, ...], Seated] = {}
@@ -134,7 +135,7 @@ class Seating:
         return self._by_pipeline[meshes]
 
     def mix(self, mesh: Mesh) -> frozenset[Device]:
-        return frozenset(self.cluster.groups[group].device for group in np.unique(self.group[list(mesh.devices)]))
+        return frozenset(self.cluster.groups[group].device for group in self.census(mesh)[0])
 
     def _seat(self, mesh: Mesh, rank: int, devices_used: int, crowd: int) -> Seat:
         group = self.cluster.group_of(mesh.devices[rank])

@@ -13,16 +13,18 @@ With x[d, l] = 1 when decision d takes label l, and y[t, c] = 1 when the labels 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
+from ortools.sat.python import cp_model_helper as cp_sat
 
 from whale.planner.choices import Choices
 from whale.planner.folding import Labels
+from whale.planner.relaxation import Scope
 
 _RESOLUTION = 1e8  # integer steps in the total of a cost
 
-Literals = list[dict[int, Any]]
+Literals = list[dict[int, int]]  # for each decision and label, the number of its variable
+Tables = dict[Scope, np.ndarray]
 
 
 class Solver:
@@ -50,57 +52,59 @@ class Solver:
         return found
 
 
-def _solve(
-    tables: dict[tuple[int, ...], np.ndarray], memory: tuple[dict[tuple[int, ...], np.ndarray], float] | None
-) -> Labels | None:
-    from ortools.sat.python import cp_model  # half a second, which plans without a split weight never pay
-
-    model = cp_model.CpModel()
+def _solve(costs: Tables, memory: tuple[Tables, float] | None) -> Labels | None:
+    """The model is written as CP-SAT's own message: its Python wrapper imports pandas, which takes half a second."""
+    model = cp_sat.CpModelProto()
     chosen: Literals = []
-    terms: list[tuple[Any, float]] = []
-    for scope, costs in tables.items():
+    for scope, table in costs.items():
         if len(scope) == 1:
-            chosen.append({int(label): model.new_bool_var("") for label in np.flatnonzero(np.isfinite(costs))})
-            model.add_exactly_one(chosen[-1].values())
-            terms += [(x, costs[label]) for label, x in chosen[-1].items()]
+            chosen.append({label: _variable(model, table[label]) for label in np.flatnonzero(table < np.inf).tolist()})
+            model.constraints.add().exactly_one.literals.extend(list(chosen[-1].values()))
         else:
-            terms += _table_terms(model, chosen, scope, costs)
+            _link_table(model, chosen, scope, table)
     if memory:
         _limit_memory(model, chosen, *memory)
-    model.minimize(cp_model.LinearExpr.weighted_sum([x for x, _ in terms], [int(cost) for _, cost in terms]))
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers = 1  # the same input gives the same plan
-    solver.parameters.linearization_level = 2
-    solver.parameters.cp_model_presolve = False  # the linear relaxation is nearly always integral already
-    solver.parameters.cp_model_probing_level = 0
-    solver.parameters.symmetry_level = 0
-    solver.parameters.add_lp_constraints_lazily = False
-    solver.parameters.max_deterministic_time = 5
-    if solver.solve(model) not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
-        return None
-    return tuple(next(label for label, x in options.items() if solver.value(x)) for options in chosen)
+    parameters = cp_sat.SatParameters()
+    parameters.num_workers = 1  # the same input gives the same plan
+    parameters.linearization_level = 2
+    parameters.cp_model_presolve = False  # the linear relaxation is nearly always integral already
+    parameters.cp_model_probing_level = 0
+    parameters.symmetry_level = 0
+    parameters.add_lp_constraints_lazily = False
+    parameters.catch_sigint_signal = False
+    parameters.max_deterministic_time = 5
+    solver = cp_sat.SolveWrapper()
+    solver.set_parameters(parameters)
+    response = solver.solve(model)  # its fields are views, which last only as long as it does
+    values = list(response.solution)
+    return tuple(next(label for label, x in options.items() if values[x]) for options in chosen) if values else None
 
 
-def _table_terms(model: Any, chosen: Literals, scope: tuple[int, ...], costs: np.ndarray) -> list[tuple[Any, float]]:
-    allowed = np.isfinite(costs)
+def _variable(model: cp_sat.CpModelProto, cost: float) -> int:
+    number = len(model.variables)
+    model.variables.add().domain.extend([0, 1])
+    model.objective.vars.append(number)
+    model.objective.coeffs.append(int(cost))
+    return number
+
+
+def _link_table(model: cp_sat.CpModelProto, chosen: Literals, scope: Scope, costs: np.ndarray) -> None:
+    allowed = costs < np.inf
     if costs[allowed].min() == costs[allowed].max():
-        return []
-    terms, margins = [], defaultdict(list)
+        return
+    margins = defaultdict(list)
     for cell, cost in zip(np.argwhere(allowed).tolist(), costs[allowed].tolist(), strict=True):
-        selected = model.new_bool_var("")
-        terms.append((selected, cost))
+        selected = _variable(model, cost)
         for member in zip(scope, cell, strict=True):
             margins[member].append(selected)
     for (decision, label), cells in margins.items():
-        model.add_exactly_one([*cells, ~chosen[decision][label]])
-    return terms
+        negated = -chosen[decision][label] - 1
+        model.constraints.add().exactly_one.literals.extend([*cells, negated])
 
 
-def _limit_memory(model: Any, chosen: Literals, sizes: dict[tuple[int, ...], np.ndarray], budget_bytes: float) -> None:
-    scale = _RESOLUTION / max(budget_bytes, 1)
-    held = (
-        x * int(min(sizes[decision,][label] * scale, 2 * _RESOLUTION))
-        for decision, options in enumerate(chosen)
-        for label, x in options.items()
-    )
-    model.add(sum(held) <= int(_RESOLUTION))
+def _limit_memory(model: cp_sat.CpModelProto, chosen: Literals, sizes: Tables, budget_bytes: float) -> None:
+    held, scale = model.constraints.add().linear, _RESOLUTION / max(budget_bytes, 1)
+    for decision, options in enumerate(chosen):
+        held.vars.extend(list(options.values()))
+        held.coeffs.extend([int(min(sizes[decision,][label] * scale, 2 * _RESOLUTION)) for label in options])
+    held.domain.extend([0, int(_RESOLUTION)])

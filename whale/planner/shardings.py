@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import product
 from math import prod
 
@@ -41,9 +42,10 @@ class Shardings:
         self._bench, self._arrangement = bench, arrangement
         self._allowed, self.sequence_parallel = allowed, sequence_parallel
         self.are_few = bench.is_small and 1 < prod(map(len, allowed)) <= _FEW_SHARDINGS
+        self._seat = cache(self._find_seat)
         self.is_hybrid = any(BATCH_LABEL in labels for labels in allowed)
 
-    def _seat(self, replicas: int | None = None) -> Seat:
+    def _find_seat(self, replicas: int | None = None) -> Seat:
         devices, (outer, inner) = max(self._arrangement.runs, key=lambda run: run.shape[1])
         mesh = Mesh(devices[: (replicas or outer) * inner], (replicas or outer, inner))
         return self._bench.seating.seats(mesh, len(self._arrangement.devices))[0]

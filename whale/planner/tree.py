@@ -52,6 +52,7 @@ class Tree:
         offloads = all(group.device.kind == "gpu" for group in bench.cluster.groups)
         self._shared: dict[object, tuple[Mesh, ...]] = {}
         self._takes_shares = cache(self._is_mixed_alike)
+        self.row_counts = cache(self._row_counts)
         self._every_weight = cache(partial(shardings.every_weight, bench.folding))
         self._any_split = cache(partial(shardings.any_split, bench.folding))
         self.settings = Settings(bench, pins, self.annotated, offloads, balances=not uniform)
@@ -101,7 +102,7 @@ class Tree:
         reaches = any(structure.dimensions.factor(index, sequence) is not None for index in ops)
         return structure.dimensions.parts[sequence] if sequence and reaches else 1
 
-    def row_counts(self, arrangement: Arrangement) -> list[int]:
+    def _row_counts(self, arrangement: Arrangement) -> list[int]:
         """Samples in a micro-batch, over all replicas, from the most to the fewest."""
         bench, replicas = self.bench, arrangement.replicas
         if self.pins.micro_batch_size:
