@@ -1,68 +1,19 @@
-"""Bounds that cost far less than the stage DP, and hold for every way to cut a model into an arrangement's stages."""
+"""Bounds on a setting that cost far less than the stage DP, and hold for every way to cut it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import accumulate
 
 import numpy as np
 
-from whale.ir.layout import Mesh
-from whale.ir.schedule import ScheduleName, warm_up
-from whale.ir.storage import Savers
-from whale.planner.bench import Bench
 from whale.planner.cuts import Cuts
-from whale.planner.folding import Labels
 from whale.planner.loads import Pipeline
 from whale.planner.ranges import Spans
 from whale.planner.replay import in_flight_by_turn
-from whale.planner.seats import Seat, Seated
-from whale.planner.space import Arrangement
-from whale.planner.tables import Table
+from whale.planner.seats import Seat
+from whale.planner.spreading import entering_s, flights, in_runs, spread
 
 _STRETCHES = 1.004 ** (np.arange(24) ** 1.7)  # step times that a sweep tries, as multiples of the least: 1 to 2.3
-
-
-def spread(
-    columns: Sequence[np.ndarray] | np.ndarray, amounts: Sequence[float] | np.ndarray, copies: np.ndarray
-) -> float:
-    """The least load on the fullest of some kinds of holder, of which there are `amounts`, if units could be divided.
-
-    `columns` has each unit's load on each kind. With several kinds this is a feasible point of the linear program's
-    dual, which weighs each kind by the inverse of its total.
-    """
-    if len(columns) == 1:
-        return float(columns[0] @ copies / amounts[0])
-    loads = np.array(columns)
-    totals = np.maximum(loads @ copies, 1e-30)
-    return float((loads / totals[:, None]).min(axis=0) @ copies / (amounts / totals).sum())
-
-
-def bubble_factor(stages: int, count: int) -> float:
-    """How much longer than its even share a pipeline takes at least. Each stage waits for all those before it."""
-    return stages / count / (1 - (1 - 1 / count) ** stages)
-
-
-def in_runs(
-    cuts: Cuts, columns: Sequence[np.ndarray], stages: Sequence[int], count: int | None, extra_s: np.ndarray
-) -> float:
-    """The least time for `count` micro-batches, if runs of equal stages take consecutive parts of the model.
-
-    A column has one micro-batch's time for each unit on a run's meshes, and `extra_s` what each stage adds to that.
-    Without a count they are a whole step's, and no stage waits for another.
-    """
-    factors = [(count * bubble_factor(size, count) if count else 1) / size for size in stages]
-    if len(columns) == 1:
-        return float(columns[0] @ cuts.counts[-1] + extra_s.sum()) * factors[0]
-    before = np.array(columns) @ cuts.counts.T
-    waits = (cuts.counts @ np.min(columns, axis=0) + np.minimum(extra_s, 0).sum()) * bool(count)
-    extras_s = np.add.reduceat(extra_s, list(accumulate(stages[:-1], initial=0)))
-    best = (before[0] + extras_s[0]) * factors[0]
-    for totals, more_s, factor in zip(before[1:-1], extras_s[1:-1], factors[1:-1], strict=True):
-        loads = ((totals + more_s) * factor) + (waits - totals * factor)[:, None]
-        best = np.maximum(loads, best[:, None]).min(axis=0)
-    return float(np.maximum(best, (before[-1, -1] - before[-1] + extras_s[-1]) * factors[-1] + waits).min())
 
 
 class Ending:
@@ -80,92 +31,6 @@ class Ending:
         """With arguments as for `in_runs`. A reduction hides behind one micro-batch at most."""
         totals = [(count - 1) * column + reduce_s for column, reduce_s in zip(columns, self.reduce_s, strict=True)]
         return in_runs(self._cuts, totals, self._stages, None, (count - 1) * extra_s) + self.after_s
-
-
-@lru_cache(maxsize=4096)
-def flights(schedule: ScheduleName, stages: int, count: int) -> np.ndarray:
-    """How many micro-batches each stage has in flight at most."""
-    return np.array([warm_up(schedule, stage, stages, 1, count) for stage in range(stages)])
-
-
-Entering = tuple[np.ndarray, np.ndarray]  # as from `Table.entering`
-
-
-def entering_s(seated: Seated, by_run: Sequence[Entering], turns: int = 1) -> np.ndarray:
-    """The least by which its cuts lengthen each stage's micro-batch: its transfers, less what they replace."""
-    if len(seated.seats) == 1:
-        return np.zeros(1)
-    stops = list(accumulate(seated.runs[1]))
-    spans = zip(by_run, [0, *stops], stops, strict=False)
-    parts = [(seated.byte_s[a:b, None] * sizes - saved_s).min(axis=1) for (sizes, saved_s), a, b in spans]
-    found = np.concatenate(parts * turns)
-    found[0] = -by_run[0][1].min()  # the first stage receives nothing, but may be spared replays
-    return found
-
-
-class Floor:
-    """The ops at their best, with nothing else to pay for."""
-
-    def __init__(self, bench: Bench, arrangement: Arrangement) -> None:
-        self._bench, self._arrangement = bench, arrangement
-        self._groups = bench.seating.group[list(arrangement.devices)]
-        counts, copies = np.bincount(self._groups), bench.folding.copies
-        self._seats = {int(group): bench.alone(int(group), len(self._groups)) for group in np.flatnonzero(counts)}
-        seats, counts = list(self._seats.values()), counts[counts > 0]
-        self.is_mixed = len({seat.engine for seat in seats}) > 1
-        self.is_plain = not self.is_mixed and len({run.shape for run in arrangement.runs}) == 1  # all stages are alike
-        self.call_s, self.once_s = min(seat.site.call_s for seat in seats), min(seat.once_s for seat in seats)
-        self.step_s = spread([bench.least_s(seat).sum(axis=0) for seat in seats], counts, copies)
-
-    def rooms(self) -> np.ndarray:
-        """The bytes that each mesh has for tensors."""
-        by_group = np.array([self._seats[g].room_bytes if g in self._seats else 0 for g in range(max(self._seats) + 1)])
-        sizes = [len(mesh.devices) for mesh in self._arrangement.meshes]
-        return np.add.reduceat(by_group[self._groups], np.cumsum([0, *sizes[:-1]]))
-
-    def runs(
-        self, labels: Labels | None, savers: Savers, cuts: Cuts, shares: bool
-    ) -> tuple[list[np.ndarray], list[Entering]]:
-        """For each run of like meshes and one sample of a micro-batch: each unit's least time, and what cuts change.
-
-        With `labels` it includes their bridges and replays. With `shares`, a mesh's replicas divide the batch freely.
-        """
-        bench, columns, entering = self._bench, [], []
-        seated, nothing = bench.seating.of(self._arrangement.meshes), np.zeros(1)
-        for mesh in (self._arrangement.meshes[at] for at in accumulate(seated.runs[1][:-1], initial=0)):
-            replicas, width = mesh.shape
-            groups, counts = bench.seating.census(mesh)
-            tables = self._tables(mesh, groups, labels, savers) if labels else []
-            least = (
-                bench.least_s(self._seats[group]).sum(axis=0) / (width * bench.batch_size) for group in groups.tolist()
-            )
-            kinds = [table.floor_s / table.rows for table in tables] or list(least)
-            totals = np.maximum(np.array(kinds) @ bench.folding.copies, 1e-30)
-            if shares:  # as in `spread`
-                columns.append((kinds / totals[:, None]).min(axis=0) / (counts / width / totals).sum())
-            else:  # the slowest replica has its even share, but for rounding
-                rounding = 1 if len(kinds) == 1 else bench.batch_size // replicas * replicas / bench.batch_size
-                columns.append(kinds[int(totals.argmax())] * rounding / replicas)
-            entering.append((nothing, nothing))
-            if tables and cuts.count > 2:  # some replica has an even share or more, and the slowest no more than that
-                table = tables[int(totals.argmax())]
-                sizes, saved_s = (part / (table.rows * replicas) for part in table.entering(cuts))
-                entering[-1] = sizes * (not shares), saved_s
-        return columns, entering
-
-    def _tables(self, mesh: Mesh, groups: np.ndarray, labels: Labels, savers: Savers) -> list[Table]:
-        """For a lone replica on each group's first devices, unless the mesh's replicas span groups or nodes."""
-        bench, width = self._bench, mesh.shape[1]
-        nodes = bench.seating.nodes(mesh).reshape(mesh.shape)
-        if width > 1 and (nodes[:, 0] != nodes[:, -1]).any() and len(groups) > 1:
-            return []
-        rows = bench.batch_size - (not bench.micro_batch_obstacle and bench.batch_size > 1)
-        firsts = (
-            bench.cluster.devices_of(group)[:width] if len(groups) > 1 else mesh.devices[:width]
-            for group in groups.tolist()
-        )
-        seats = (bench.seating.seats(Mesh(tuple(devices), (1, width)), len(self._groups))[0] for devices in firsts)
-        return [bench.tables.table(seat, rows, labels, savers) for seat in seats]
 
 
 class Totals:

@@ -48,11 +48,15 @@ def _is_about(size: int, arrangement: Arrangement) -> bool:
     return size // 2 < len(arrangement.devices) <= size
 
 
-def frontier(problem: Problem, pins: Strategy, best: Simulation, deadline: float) -> tuple[Alternative, ...]:
-    """The fastest plan on all devices, on half of them and so on, without those that another beats in both ways."""
-    cluster, found = problem.request.cluster, [best]
-    for size in (cluster.size >> shift for shift in range(cluster.size.bit_length())):
-        found += filter(None, [problem.quickly(problem.tree(pins), deadline, partial(_is_about, size))])
+def by_size(problem: Problem, pins: Strategy, deadline: float) -> list[Simulation]:
+    """The fastest plan on all devices, on half of them and so on."""
+    size = problem.request.cluster.size
+    keeps = (partial(_is_about, size >> shift) for shift in range(size.bit_length()))
+    return list(filter(None, (problem.quickly(problem.tree(pins), deadline, keep) for keep in keeps)))
+
+
+def frontier(found: list[Simulation], cluster: Cluster) -> tuple[Alternative, ...]:
+    """Leave out the plans that another beats in both time and cost."""
     goal, points, cheapest = Goal(cluster, Aim("cost")), [], float("inf")
     for simulation in sorted(found, key=lambda other: other.estimate.step_time_s):
         devices = devices_of(simulation)

@@ -9,12 +9,13 @@ from typing import get_args
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError
 from whale.ir.storage import Recompute, Savers
-from whale.planner.bounds import Totals, flights
+from whale.planner.bounds import Totals
 from whale.planner.loads import Pipeline, Setting
 from whale.planner.ranges import Spans
 from whale.planner.replay import Replay
 from whale.planner.settings import SLACKS
 from whale.planner.space import Arrangement
+from whale.planner.spreading import flights
 from whale.planner.stages import Cutter
 from whale.planner.tree import Tree
 

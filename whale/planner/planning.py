@@ -70,11 +70,14 @@ class Planner:
         for _ in range(_RUNNERS_UP + 1):
             if len(self._others(search, baselines)) >= _RUNNERS_UP or time.monotonic() > deadline or not search.dive():
                 break
+        sized = economy.by_size(problem, pins, deadline) if aim.frontier else []
+        for found in sized:
+            search.offer(found)
         best = search.ranked[0][1]
         notes = ["The time limit ended the search early."] * search.ran_out_of_time + self._overruled(pins)
         notes += explain.left_out(best, baselines["data parallel"], cluster, aim) * is_free
         notes += self._coupling(best, pins, deadline) + economy.notes(aim, cluster)
-        frontier = economy.frontier(problem, pins, best, deadline) if aim.frontier else ()
+        frontier = economy.frontier([best, *sized], cluster) if aim.frontier else ()
         plan = self._finish(best, notes, baselines, documents.Search(0, search.gap, tree.settings.count, aim))
         others = enumerate(self._others(search, baselines)[:_RUNNERS_UP], 1)
         runners_up = tuple(alternative(f"runner-up {number}", found, cluster) for number, found in others)

@@ -55,7 +55,7 @@ class Search:
 
     @property
     def gap(self) -> float:
-        return max(0.0, self.value / self.bound - 1) if self.bound > 0 else 0.0
+        return max(0.0, self.value / self.bound - 1) if self.best and self.bound > 0 else 0.0
 
     @property
     def ranked(self) -> list[tuple[float, Simulation]]:
@@ -87,6 +87,8 @@ class Search:
             else:
                 self._expand(heapq.heappop(queue))
                 extra += (self._bench.effort - before) * (queue is self._extra or extra > 0)
+        while not self.ran_out_of_time and self.gap > 1 - _TIE and self.dive(budget / 8, better=True):
+            pass  # a plan that lies close to the bound may be only a few steps away
         return self.best
 
     def dive(self, effort: float = _DIVE_EFFORT, better: bool = False) -> bool:

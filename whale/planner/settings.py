@@ -15,13 +15,14 @@ from whale.ir.storage import Offload, Recompute, Zero
 from whale.planner import balance
 from whale.planner.annotated import Annotated
 from whale.planner.bench import Bench
-from whale.planner.bounds import Totals, flights, fullness, least_excess_bytes
+from whale.planner.bounds import Totals, fullness, least_excess_bytes
 from whale.planner.branch import Branch, Level
 from whale.planner.cuts import Cuts, candidate_cuts, cuts_for_layers
 from whale.planner.folding import BATCH_LABEL
 from whale.planner.loads import Pipeline, Setting
 from whale.planner.ranges import Path, Spans
 from whale.planner.replay import Replay
+from whale.planner.spreading import flights
 from whale.planner.stages import Cutter, Cutting, even_path
 
 # The stage DP first looks only at cuts that stay within these multiples of a perfect balance.

@@ -27,6 +27,7 @@ from whale.planner.loads import Pipeline
 from whale.planner.ranges import Band, Path
 
 Windows = tuple[tuple[int, int], ...]  # for each stage, the lowest and highest cut at which it may start
+_WIDER = 1.5
 
 
 class Cutting(NamedTuple):
@@ -170,9 +171,14 @@ def cheapest_path(band: Band, loads: Sequence[np.ndarray], combine: Callable[...
 def even_path(cuts: Cuts, columns: Sequence[np.ndarray]) -> Path:
     """Given each stage's time for each unit: the cuts whose slowest stage is fastest, and of those the most even."""
     stages, distinct = len(columns), {id(column): column for column in columns}
-    for width, strict in ((3 * cuts.count // stages, True), (cuts.count, True), (cuts.count, False)):
+    structure = cuts.folding.structure
+    crossing = np.nan_to_num(structure.crossing_bytes[cuts.units], posinf=0)
+    usual = np.median(structure.crossing_bytes[list(structure.segments[1:] or [0])])
+    # What crosses counts once for every turn, so cuts that are much wider than those between blocks come last.
+    for widest, strict in ((_WIDER * usual, True), (np.inf, True), (np.inf, False)):
+        width = 3 * cuts.count // stages if widest < np.inf and len(distinct) == 1 else cuts.count
         band = Band(cuts, max(1, min(width, cuts.count - stages)))
-        ranges = open_ranges(band, stages, strict)
+        ranges = open_ranges(band, stages, strict) & (crossing <= widest)
         loads = {key: np.where(ranges, band.sum(column), np.inf) for key, column in distinct.items()}
         slowest_s = _forwards(band, [loads[id(column)] for column in columns], np.maximum)[-1][-1]
         if slowest_s < np.inf:

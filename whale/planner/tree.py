@@ -19,13 +19,15 @@ from whale.ir.storage import Recompute, Savers
 from whale.planner import balance, shardings, space
 from whale.planner.annotated import Annotated
 from whale.planner.bench import Bench
-from whale.planner.bounds import Ending, Floor, bubble_factor, entering_s, flights, in_runs
+from whale.planner.bounds import Ending
 from whale.planner.branch import Branch, Level
+from whale.planner.floor import Floor
 from whale.planner.folding import Labels
 from whale.planner.loads import Pipeline, Setting
 from whale.planner.settings import Settings
 from whale.planner.shardings import Shardings
 from whale.planner.space import Arrangement
+from whale.planner.spreading import bubble_factor, entering_s, flights, in_runs
 
 _INTERLEAVES = (2, 3, 4, 6, 8)
 _REBALANCING_GAIN = 0.9  # other shares are tried for a mesh that would be the best if they saved it this much
