@@ -143,7 +143,7 @@ function buildForm(presets, profiles, origin) {
     h(
       "label.check",
       h("input", { type: "checkbox", name: "frontier" }),
-      "Also plan for smaller parts of the cluster, to show time against cost.",
+      "Also plan for fewer devices, to show time against cost.",
     ),
     h("div.outcome"),
     h("div.actions", h("button.primary", { name: "send" })),

@@ -1,0 +1,50 @@
+"""What the search adds to the dashboard: limits of time and money, interleaved stages, shares and reasons."""
+
+from playwright.sync_api import expect
+
+from tests.dashboard.pages import CONFIG, PRICED_CLUSTER, drawn
+
+
+def test_interleaved_stages_share_their_devices_and_show_their_reductions(dashboard, server):
+    request = {"model": CONFIG, "batch_size": 16, "cluster": PRICED_CLUSTER}
+    plan = server.create("/v1/estimates", strategy="dp=2,pp=2,interleave=2,micro_batch_size=2", **request)
+    page = dashboard.open(f"/plans/{plan['id']}?stage=3")
+    expect(page.locator(".map .chosen")).to_have_count(2)
+    expect(page.get_by_title("Device 2: stage 1, and then one in every 2")).to_have_class("chosen")
+    assert len(drawn(dashboard.chart("Predicted memory by stage"))[0]) == 2
+    (rows,) = drawn(dashboard.chart("Simulated step"))
+    assert [row[0] for row in rows] == [0] * 3 + [1] * 4 + [2] * 4 + [3] * 4  # only the first has no late reduction
+    expect(page.get_by_text("Bottleneck.")).to_be_visible()
+    expect(page.get_by_text("search's space")).to_have_count(0)
+
+    plan["stages"] = [plan["stages"][0] | {"layers": [layer for stage in plan["stages"] for layer in stage["layers"]]}]
+    plan["stages"][0]["shares"] = [[3, 1], []]
+    uneven = server.create("/v1/estimates", model=CONFIG, plan=plan)
+    page = dashboard.open(f"/plans/{uneven['id']}")
+    expect(page.get_by_text("Axis 0 splits unevenly: 75% each for 1 position, 25% each")).to_be_visible()
+
+
+def test_asks_for_the_cheapest_plan_within_a_deadline(dashboard, server, plans):
+    page = dashboard.open(f"/new?model={plans['data']['model']['profile']}")
+    page.get_by_label("Cluster").fill(PRICED_CLUSTER)
+    page.get_by_label("Minimize").select_option("cost")
+    page.get_by_label("Steps of training").fill("1000")
+    page.get_by_label("Deadline", exact=True).fill("2h")
+    page.get_by_label("Also plan for fewer devices").check()
+    dashboard.button("Find a plan").click()
+    expect(dashboard.stat("Predicted training time")).to_be_visible()
+    found = server.get(f"/v1/plans/{page.url.rpartition('/')[2]}")
+    assert found["search"]["aim"] == {
+        "minimize": "cost",
+        "steps": 1000,
+        "budget": None,
+        "deadline_s": 7200,
+        "frontier": True,
+    }
+    assert found["price_per_hour"] == 36 and found["frontier"]
+
+
+def test_a_comparison_gives_the_services_reasons(dashboard, server, plans):
+    page = dashboard.compare(plans["data"], plans["pipeline"])
+    loser = server.get("/v1/comparisons", plan=[plans[name]["id"] for name in ("data", "pipeline")])["ranking"][1]
+    expect(page.get_by_text(loser["reasons"][0])).to_be_visible()
