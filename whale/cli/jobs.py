@@ -107,7 +107,7 @@ def _download(client: Client, job: Document, output: Path | None) -> Path:
     return path
 
 
-@app.command("list")
+@app.command("list", epilog="Example: whale jobs list --status running")
 def list_jobs(
     status: Annotated[str | None, typer.Option(help="queued, running, succeeded, failed or cancelled.")] = None,
     limit: Annotated[int, typer.Option(help="Show so many.")] = 50,
@@ -122,7 +122,7 @@ def list_jobs(
         results().print(job_views.jobs(page))
 
 
-@app.command()
+@app.command(epilog="Example: whale jobs status 3f9c2a7b1d4e8f60")
 def status(job_id: JobId, as_json: options.Json = False) -> None:
     """Show a job's progress, and its measured step time beside the predicted one."""
     with reporting_errors(as_json):
@@ -130,7 +130,7 @@ def status(job_id: JobId, as_json: options.Json = False) -> None:
     _show(job, as_json)
 
 
-@app.command()
+@app.command(epilog="Example: whale jobs logs 3f9c2a7b1d4e8f60 --follow")
 def logs(
     job_id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on to the end, and exit with the result.")] = False,
@@ -147,7 +147,7 @@ def logs(
             _exit_as(client.job(job_id))
 
 
-@app.command()
+@app.command(epilog="Example: whale jobs cancel 3f9c2a7b1d4e8f60")
 def cancel(job_id: JobId, as_json: options.Json = False) -> None:
     """Stop a job, or take it out of the queue."""
     with reporting_errors(as_json):
@@ -155,7 +155,7 @@ def cancel(job_id: JobId, as_json: options.Json = False) -> None:
     _show(job, as_json)
 
 
-@app.command()
+@app.command(epilog="Example: whale jobs download 3f9c2a7b1d4e8f60 -o trained.keras")
 def download(
     job_id: JobId,
     output: Annotated[
