@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -27,6 +28,11 @@ def until(condition, what, seconds=240):
         time.sleep(0.1)
 
 
+def _heed_ctrl_c():
+    """A shell's background job, as the tests may be, ignores it and hands that down."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Job:
     """`commands` has Python's arguments for each host, or None for a host that never starts."""
 
@@ -45,7 +51,11 @@ class Job:
                 with (folder / f"{rank}.out").open("w") as out, (folder / f"{rank}.err").open("w") as err:
                     environment = os.environ | own | {"MARKS": str(folder), **dict(env)}
                     line = [sys.executable, *map(str, command)]
-                    self.processes.append(subprocess.Popen(line, cwd=ROOT, env=environment, stdout=out, stderr=err))
+                    self.processes.append(
+                        subprocess.Popen(
+                            line, cwd=ROOT, env=environment, stdout=out, stderr=err, preexec_fn=_heed_ctrl_c
+                        )
+                    )
 
     def __enter__(self):
         return self

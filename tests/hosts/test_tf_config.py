@@ -61,7 +61,7 @@ def test_a_failed_host_ends_the_job_which_then_resumes_under_another_plan(tmp_pa
         children = [child for p in job.processes if p.poll() is None for child in psutil.Process(p.pid).children()]
         assert job.processes[1 - victim].wait(30) == status
         said = job.errors(1 - victim)
-        assert said.count("Error: ") >= 1 and cause in said and "Traceback" not in said
+        assert cause in said and "Traceback" not in said
         assert not any(child.is_running() for child in children)
         if fault == "raise@1":
             assert f"failed first on host 1 ({job.addresses[1]})" in said and job.processes[1].wait(30) == 2

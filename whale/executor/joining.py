@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import faulthandler
 import logging
 import os
 import socket
-import threading
 import time
 
 import tensorflow as tf
@@ -27,21 +27,18 @@ def join(hosts: Hosts) -> None:
             "TF_CONFIG lists several hosts, but TensorFlow had started before Whale could join them. Pass Whale "
             "functions that build the model and the data, or call whale.use_cpu_devices(1) before anything else."
         )
-    timeout_s, roll = _timeout_s(), _RollCall(hosts)
-    _check_port(hosts)
-    roll.start()
+    timeout_s = _timeout_s()
+    with _listening(hosts):
+        _wait_for_others(hosts, timeout_s)
+    # If a host dies just now, TensorFlow waits for ever and holds Python's lock, which this watchdog does not need.
+    faulthandler.dump_traceback_later(max(timeout_s, _JOIN_TIMEOUT_S), exit=True, file=2)
     try:
-        tf_cluster.start(hosts.addresses, hosts.rank, timeout_s, HEARTBEAT_TIMEOUT_S)
+        tf_cluster.start(hosts.addresses, hosts.rank, max(timeout_s, _JOIN_TIMEOUT_S), HEARTBEAT_TIMEOUT_S)
     except tf.errors.OpError as error:
-        if roll.missing:
-            raise WhaleError(
-                f"The job never heard from {', '.join(map(hosts.name, roll.missing))} in {timeout_s:g} s. Start the "
-                "same command there, open the port, or raise WHALE_JOIN_TIMEOUT."
-            ) from None
         cause = error.message.splitlines()[0].rstrip(".")
         raise WhaleError(f"The hosts could not form a job: {cause}. Start the same command on all again.") from None
     finally:
-        roll.over.set()
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _timeout_s() -> float:
@@ -51,38 +48,40 @@ def _timeout_s() -> float:
     return float(given)
 
 
-def _check_port(hosts: Hosts) -> None:
-    port = int(hosts.addresses[hosts.rank].rpartition(":")[2])
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("", port))
-        except OSError as error:
+def _listening(hosts: Hosts) -> socket.socket:
+    """Answer on our port until TensorFlow does, so that the others see this host meanwhile."""
+    port, both = int(hosts.addresses[hosts.rank].rpartition(":")[2]), socket.has_dualstack_ipv6()
+    try:
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server(("", port), family=family, backlog=len(hosts.addresses), dualstack_ipv6=both)
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise WhaleError(
+            f"Cannot listen on port {port}: {cause}. End what holds it, or give TF_CONFIG another."
+        ) from None
+
+
+def _wait_for_others(hosts: Hosts, timeout_s: float) -> None:
+    """TensorFlow itself would neither say which host it waits for, nor give up."""
+    missing = [rank for rank in range(len(hosts.addresses)) if rank != hosts.rank]
+    started = noticed = time.monotonic()
+    while missing := [rank for rank in missing if not _answers(hosts.addresses[rank])]:
+        names = ", ".join(map(hosts.name, missing))
+        if time.monotonic() > started + timeout_s:
             raise WhaleError(
-                f"Cannot listen on port {port}: {error.strerror}. End what holds it, or give TF_CONFIG another."
-            ) from None
+                f"The job never heard from {names} in {timeout_s:g} s. Start the same command there, open the port, "
+                "or raise WHALE_JOIN_TIMEOUT."
+            )
+        if time.monotonic() > noticed + _NOTICE_EVERY_S:
+            _log.warning("Waiting for %s to start.", names)
+            noticed = time.monotonic()
+        time.sleep(0.2)
 
 
-class _RollCall(threading.Thread):
-    """Names the hosts whose port has never answered, which TensorFlow does not say while it waits."""
-
-    def __init__(self, hosts: Hosts) -> None:
-        super().__init__(daemon=True)
-        self._hosts, self.over = hosts, threading.Event()
-        self.missing = [rank for rank in range(len(hosts.addresses)) if rank != hosts.rank]
-
-    def run(self) -> None:
-        noticed = time.monotonic()
-        while self.missing and not self.over.wait(0.5):
-            self.missing = [rank for rank in self.missing if not self._answers(rank)]
-            if self.missing and time.monotonic() > noticed + _NOTICE_EVERY_S:
-                _log.warning("Waiting for %s to start.", ", ".join(map(self._hosts.name, self.missing)))
-                noticed = time.monotonic()
-
-    def _answers(self, rank: int) -> bool:
-        host, _, port = self._hosts.addresses[rank].rpartition(":")
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), timeout=1).close()
-        except OSError:
-            return False
-        return True
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=1).close()
+    except OSError:
+        return False
+    return True

@@ -31,6 +31,7 @@ def blaming(what: str, way_out: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = isinstance(error, SyntaxError) or any(not f.filename.startswith((*_LIBRARIES, "<")) for f in frames)
         cause = re.sub(r"\x1b\[\d+m", "", str(error)).split("\n\nArguments received")[0]
+        cause = re.sub(r"\{\{function_node .*?\}\}", "", cause).split("\nTraceback (most recent call last)")[0]
         message = f"{what}. {type(error).__name__}: {' '.join(cause.split())[:800].rstrip('.')}. {way_out}."
         raise (UserCodeError if theirs else InputError)(message) from error
 
