@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.accuracy.fitting import solve_linear
 from benchmarks.accuracy.runs import Run
+from benchmarks.accuracy.scores import TIME_TARGETS
 from whale.costmodel import simulate
 from whale.costmodel.fitted import NUMBERS
 from whale.costmodel.kernels import chip_of
@@ -24,22 +25,24 @@ from whale.ir.cluster import Cluster
 DOUBTFUL_TIMES = ("nanotron", "sailor", "megatron_2024")
 
 _FACTORS = {"product_factor": (1, 0.15), "traffic_factor": (1.1, 0.3), "collective_factor": (1.1, 0.3)}
-_HOST = {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
+_NETWORK = {"network_factor": (1.5, 0.5)}
+_HOST = _NETWORK | {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
 # Each constant's prior, and its spread as a logarithm.
 TIME = {
     "tensorflow": _FACTORS,
-    "xla": _FACTORS | {"call_s": (1e-3, 1), "update_factor": (1.5, 0.5), "gradient_overlap": (0.7, 0.5)},
+    "xla": _FACTORS | _NETWORK | {"call_s": (1e-3, 1), "update_factor": (2, 0.7), "gradient_overlap": (0.7, 0.5)},
     "megatron": _FACTORS
     | _HOST
     | {
-        "collective_launch_s": (1e-4, 1),
+        "collective_launch_s": (5e-5, 1),
         "call_s": (1e-3, 1),
         "step_s": (3e-3, 1),
         "gradient_overlap": (0.2, 1),
-        "tensor_overlap": (0.3, 1),
+        "tensor_overlap": (0.5, 0.7),
         "attention_factor": (0.8, 0.5),
     },
     "fsdp": _FACTORS | _HOST | {"weight_overlap": (0.7, 0.3)},
+    "any": {"batched_factor": (1.3, 0.5)},
     "V100": {"sustained_factor": (1, 0.1)},
     "A100": {"sustained_factor": (1, 0.1), "attention_factor": (1.6, 0.4)},
     "H100": {"sustained_factor": (1, 0.1), "attention_factor": (1.6, 0.4)},
@@ -50,6 +53,7 @@ MEMORY = {
         "bfloat16_gradient_copies": (1.5, 0.5),
         "reserve_bytes": (2**29, 1),
         "fragmentation": (0.05, 1),
+        "gather_retention": (0.2, 1),
     }
 }
 NAMES = [(owner, key) for table in (TIME, MEMORY) for owner, keys in table.items() for key in keys]
@@ -57,8 +61,10 @@ _PRIORS, _SPREADS = np.array(
     [prior for table in (TIME, MEMORY) for keys in table.values() for prior in keys.values()]
 ).T
 _IS_MEMORY = np.array([key in MEMORY.get(owner, ()) for owner, key in NAMES])
-_PULL = 0.03  # a constant one spread from its prior costs as much as 0.05% of error in one source
+_PULL = (0.12, 0.03)  # a constant one spread from its prior costs as much as 0.7% of error in one source's times
 _STEP = 0.05
+_MOST_MISSED = 0.0125
+_MOST = np.where(["overlap" in key for _, key in NAMES], np.log(0.9 / _PRIORS), np.inf)  # nothing is wholly hidden
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,16 +74,23 @@ class Lowered:
     cluster: Cluster
 
 
-def as_numbers(values: np.ndarray, headroom_bytes: float = 0.0) -> dict:
+def _constants(values: np.ndarray, headroom: float = 0.0) -> list[float]:
     """`values` has each constant's logarithm, less its prior's."""
+    return [float(f"{value:.4g}") for value in (*_PRIORS * np.exp(values), headroom)]
+
+
+def shipped() -> list[float]:
+    """The constants in the order of NAMES, and then the headroom. A new one has its prior."""
+    known = NUMBERS["runtimes"] | NUMBERS["chips"]
+    pairs = zip([*NAMES, ("megatron", "headroom")], [*_PRIORS, 0.0], strict=True)
+    return [known.get(owner, {}).get(key, prior) for (owner, key), prior in pairs]
+
+
+def as_numbers(constants: Sequence[float]) -> dict:
     found: dict[str, dict[str, float]] = {}
-    for (owner, key), value in zip(NAMES, _PRIORS * np.exp(values), strict=True):
-        found.setdefault(owner, {})[key] = float(f"{min(value, 0.95 if 'overlap' in key else value):.4g}")
-    found["megatron"]["headroom_bytes"] = float(f"{headroom_bytes:.4g}")
-    # No FSDP run reports its memory, but PyTorch's allocator is the same, and so is the cost of a call.
-    found["fsdp"] |= {
-        key: found["megatron"][key] for key in ("reserve_bytes", "fragmentation", "headroom_bytes", "call_s", "step_s")
-    }
+    for (owner, key), value in zip([*NAMES, ("megatron", "headroom")], constants, strict=True):
+        found.setdefault(owner, {})[key] = value
+    found["fsdp"] |= {key: found["megatron"][key] for key in ("call_s", "step_s")}  # both are PyTorch
     chips = {chip: known | found.get(chip, {}) for chip, known in NUMBERS["chips"].items()}
     for key in ("sustained_factor", "attention_factor"):
         chips["any"][key] = round(float(np.mean([found[chip][key] for chip in chips if key in found.get(chip, ())])), 4)
@@ -92,14 +105,21 @@ def using(numbers: dict) -> Iterator[None]:
         yield
 
 
+def _weight(source: str) -> float:
+    """A source counts for more the closer it is to be matched."""
+    return 0.1 if source in DOUBTFUL_TIMES else 0.1 / TIME_TARGETS.get(source, 0.1)
+
+
 def predict(lowered: Sequence[Lowered], numbers: dict) -> np.ndarray:
-    """Each run's step time and peak memory."""
+    """Each run's step time, its peak memory, and the least part of a device that it leaves free."""
     found = []
     with using(numbers):
         for one in lowered:
             step_s, meshes, _ = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
-            found.append((step_s, max(mesh.memory.peak_bytes for mesh in meshes)))
-    return np.reshape(found, (-1, 2))
+            free = min(mesh.memory.capacity_bytes - mesh.memory.peak_bytes for mesh in meshes)
+            peak = max(mesh.memory.peak_bytes for mesh in meshes)
+            found.append((step_s, peak, free / one.cluster.groups[0].device.memory_bytes))
+    return np.reshape(found, (-1, 3))
 
 
 class Linearised:
@@ -109,53 +129,47 @@ class Linearised:
         self.lowered, self.values = lowered, values
         runs = [one.run for one in lowered]
         self.measured = np.log(np.array([(run.step_time_s, run.peak_bytes) for run in runs], dtype=float))
-        self.predicted = np.log(predict(lowered, as_numbers(values)))
+        self.predicted = np.log(predict(lowered, as_numbers(_constants(values)))[:, :2])
         self.slopes = np.zeros((len(runs), len(NAMES)))
         for at, (owner, _) in enumerate(NAMES):
             column = int(_IS_MEMORY[at])
-            owned = [owner in (one.run.runtime, chip_of(one.cluster.groups[0].device)) for one in lowered]
-            rows = np.flatnonzero(np.array(owned) & (_IS_MEMORY[at] | ~np.isnan(self.measured[:, 0])))
-            moved = predict([lowered[row] for row in rows], as_numbers(values + _STEP * np.eye(len(NAMES))[at]))
+            owned = [owner in ("any", one.run.runtime, chip_of(one.cluster.groups[0].device)) for one in lowered]
+            rows = np.flatnonzero(np.array(owned) & ~np.isnan(self.measured[:, column]))
+            moved = predict(
+                [lowered[row] for row in rows], as_numbers(_constants(values + _STEP * np.eye(len(NAMES))[at]))
+            )
             self.slopes[rows, at] = (np.log(moved[:, column]) - self.predicted[rows, column]) / _STEP
 
     def solve(self, taught: np.ndarray) -> np.ndarray:
-        """The best constants for the `taught` runs. Every source counts alike for time, and every run for memory."""
+        """The best constants for the `taught` runs. A source's times share its weight; all peaks count alike."""
         values = self.values.copy()
         for column, free in enumerate((~_IS_MEMORY, _IS_MEMORY)):
             rows = np.flatnonzero(taught & ~np.isnan(self.measured[:, column]))
             sources = [self.lowered[row].run.source * (not column) for row in rows]
             counts = Counter(sources)
-            weights = np.array([(0.1 if source in DOUBTFUL_TIMES else 1) / counts[source] for source in sources])
+            weights = np.array([_weight(source) / counts[source] for source in sources])
             errors = (self.predicted - self.measured)[rows, column]
             values[free] += solve_linear(
-                errors, self.slopes[rows][:, free], weights, _PULL / _SPREADS[free], values[free], 0.02
+                errors, self.slopes[rows][:, free], weights, _PULL[column] / _SPREADS[free], values[free], 0.02
             )
-        return values
+        return np.minimum(values, _MOST)
 
-    def numbers(self, taught: np.ndarray) -> dict:
-        """The constants, with the headroom at which the fewest runs are wrongly said to fit or not to."""
+    def constants(self, taught: np.ndarray) -> list[float]:
+        """The constants, with the least headroom at which hardly any run that ran out is said to fit."""
         values = self.solve(taught)
-        rows = [at for at, one in enumerate(self.lowered) if taught[at] and one.run.runtime == "megatron"]
-        peaks = np.exp(self.predicted[rows, 1] + self.slopes[rows][:, _IS_MEMORY] @ (values - self.values)[_IS_MEMORY])
-        spare = np.array([self.lowered[row].cluster.groups[0].device.memory_bytes for row in rows]) - peaks
-        fitted = np.array([self.lowered[row].run.fitted for row in rows])
-        trials = np.arange(2, 33) * 2**28
-        # Running out of memory is taken as twice as bad as passing over a plan that would fit.
-        mistakes = [2 * np.sum(~fitted & (spare >= trial)) + np.sum(fitted & (spare < trial)) for trial in trials]
-        return as_numbers(values, trials[np.argmin(mistakes)])
+        pairs = zip(self.lowered, taught, strict=True)
+        return _constants(values, headroom_for([one for one, is_taught in pairs if is_taught], _constants(values)))
 
 
-def start_values() -> np.ndarray:
-    """The shipped constants, or the priors of new ones."""
-    shipped = NUMBERS["runtimes"] | NUMBERS["chips"]
-    return np.log(
-        [shipped.get(owner, {}).get(key, prior) / prior for (owner, key), prior in zip(NAMES, _PRIORS, strict=True)]
-    )
+def headroom_for(lowered: Sequence[Lowered], constants: list[float]) -> float:
+    free = predict([one for one in lowered if not one.run.fitted], as_numbers([*constants[:-1], 0.0]))[:, 2]
+    trials = (trial / 100 for trial in range(3, 91))  # CUDA's context alone takes about 3%
+    return next(trial for trial in trials if np.sum(free >= trial) <= _MOST_MISSED * len(free))
 
 
 def converge(lowered: Sequence[Lowered], rounds: int) -> Linearised:
-    found = Linearised(lowered, start_values())
+    found = Linearised(lowered, np.log(shipped()[:-1] / _PRIORS))
     for _ in range(rounds):
         change = found.solve(np.ones(len(lowered), bool)) - found.values
-        found = Linearised(lowered, found.values + np.clip(change, -0.7, 0.7))
+        found = Linearised(lowered, np.minimum(found.values + np.clip(change, -0.7, 0.7), _MOST))
     return found

@@ -38,9 +38,11 @@ class Site:
         self.overlaps = self.on_gpu  # a CPU's copies take its own cores
         self.call_s = runtime.call_s if self.on_gpu else CALL_S
         self.launch_s = runtime.launch_s if self.on_gpu else CPU_LAUNCH_S / min(self.speed, 1)
+        self.collective_launch_s = runtime.collective_launch_s if self.on_gpu else self.launch_s
+        self.waits = 1 - runtime.run_ahead * self.on_gpu  # for this part of an op's own launches
         # The allocator's waste is charged to the capacity, so that the planner can add up plain tensors.
         self.waste = 1 + runtime.fragmentation * self.on_gpu
-        self.usable_bytes = max(0, round(self.device.memory_bytes - runtime.headroom_bytes * self.on_gpu))
+        self.usable_bytes = round(self.device.memory_bytes * (1 - runtime.headroom * self.on_gpu))
         self.capacity_bytes = int(self.usable_bytes / self.waste)
         self.reserve_bytes = int(runtime.reserve_bytes * self.on_gpu / self.waste)
         self.product_factor, self.traffic_factor = 1 / self.speed, 1 / self.speed
@@ -84,8 +86,9 @@ class Site:
             return 0.0
         if axes not in self._topologies:
             self._topologies[axes] = _along(_wiring(self.cluster), self.mesh, axes)
-        seconds = collective_s(kind, size_bytes, self._topologies[axes])
-        return seconds * self.runtime.collective_factor if self.on_gpu else seconds
+        where, runtime = self._topologies[axes], self.runtime
+        factor = runtime.network_factor if where.nodes > 1 else runtime.collective_factor
+        return collective_s(kind, size_bytes, where) * (factor if self.on_gpu else 1)
 
     def transfer_s(self, source: Mesh, size_bytes: float) -> float:
         """Each device reads so much from its counterpart in another mesh, all at once."""

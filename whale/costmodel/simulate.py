@@ -13,7 +13,8 @@ import numpy as np
 from whale.costmodel import confidence, upkeep
 from whale.costmodel.hardware import Site
 from whale.costmodel.tasks import Task, Traffic
-from whale.costmodel.time import hidden_weights_s, task_time
+from whale.costmodel.time import hidden_weights_s, host_time, task_time
+from whale.costmodel.upkeep import UPDATE_COPIES
 from whale.costmodel.workload import Workload, stage_likeness, workload
 from whale.ir.cluster import Cluster
 from whale.ir.gradients import BUCKET_BYTES
@@ -24,7 +25,10 @@ from whale.ir.program import Assignment, Program
 from whale.ir.schedule import Action, Schedule, make_schedule
 from whale.ir.structure import Structure
 
-UPDATE_COPIES = 3  # assumed: temporaries of the optimizer, in multiples of its largest variable
+__all__ = ["UPDATE_COPIES", "Simulation", "Step", "exposed_s", "lower", "price", "simulate"]
+
+_SHARPNESS = 4  # the best of 3, 4, 6 and 10 on the published single-node sweeps
+_MOST_RETAINED = 0.2  # of a device's memory: beyond this, a caching allocator has had time to reuse its blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +92,11 @@ class _Work(NamedTuple):
         return _Work(self.compute_s + compute_s, self.communication_s + communication_s)
 
 
+def _softly_most(host_s: float, device_s: float) -> float:
+    """Both paces vary along a pass, so when they are close, each waits for the other at times."""
+    return float((host_s**_SHARPNESS + device_s**_SHARPNESS) ** (1 / _SHARPNESS))
+
+
 def exposed_s(site: Site, reduce_s: Any, backward_compute_s: Any, last_s: Any, first_stage: bool) -> Any:
     """How long a stage's gradients take to reduce after its last backward pass has ended. It also takes arrays.
 
@@ -114,11 +123,41 @@ class _Member:
         for rows, tasks in load.tasks.items():
             forward, backward = self._passes(tasks)
             again = self._passes(load.replayed[rows])[0]
-            backward = backward.plus(*again).plus(site.call_s + total.accumulate_s, total.scatter_s)
+            backward = backward.plus(*again).plus(total.accumulate_s, total.scatter_s)
+            if site.waits < 1:  # the device waits for a host that falls behind over the whole pass
+                host_s = self._host_s(tasks, 0), self._host_s(tasks, 1) + self._host_s(load.replayed[rows], 0)
+                forward, backward = (
+                    w.plus(_softly_most(s, sum(w)) - sum(w)) for w, s in zip((forward, backward), host_s, strict=True)
+                )
+            backward = backward.plus(site.call_s)
             late_s = float(exposed_s(site, reduce_s, backward.compute_s, last_s, True)) * (stage == 0)
             self.work[f"forward {rows}"] = forward.plus(site.call_s)
             self.work[f"backward {rows}"] = backward
             self.work[f"last backward {rows}"] = backward.plus(0, late_s)
+
+    def temporary_bytes(self, activation_bytes: int) -> float:
+        """The most that any phase of the step needs beyond the variables and the activations in flight."""
+        load, site, step = self.load, self.site, self._step
+        if site.runtime.fusion == "library":  # it works in flat buffers
+            tasks = load.tasks[step.sizes[0]].items()
+            gathers = ((t, n) for t, n in tasks if isinstance(t, Traffic) and t.kind == "all_gather" and t.has_gradient)
+            retained = site.runtime.gather_retention * sum(t.bytes * n for t, n in gathers if not t.of_weights)
+            return load.working_bytes + min(retained, _MOST_RETAINED * site.device.memory_bytes)
+        dense = [(held, count) for held, count in load.holdings.items() if held.update and held.rows is None]
+        largest = max((held.weight_bytes for held, _ in dense), default=0)
+        bucket = min(sum(held.weight_bytes * count for held, count in dense), max(BUCKET_BYTES, largest))
+        # A bucket is joined, and then summed into another buffer.
+        reducing = 2 * bucket * any(site.ways(held.reduce_axes + held.late_scatter_axes) > 1 for held, _ in dense)
+        if len(step.sizes) == len(step.meshes) == 1:
+            # As one function, ops reuse their inputs, and gradients take the place of the activations that they free.
+            passing = max(0, load.working_bytes / 2 - self.total.gradient_bytes)
+            return max(passing, max(reducing, UPDATE_COPIES * self.updated_bytes) - activation_bytes)
+        # A pass holds its residuals to its end, and new gradients wait a while for their accumulators.
+        passing = load.working_bytes + max(bucket, reducing)
+        return max(passing, UPDATE_COPIES * self.updated_bytes - activation_bytes)
+
+    def _host_s(self, tasks: Counter[Task], which: int) -> float:
+        return sum(count * host_time(task, self.site)[which] for task, count in tasks.items())
 
     def _passes(self, tasks: Counter[Task]) -> tuple[_Work, _Work]:
         """A stage reads what it receives, so the reader pays for a transfer."""
@@ -243,14 +282,13 @@ def _memory(own: Sequence[_Member], kept_bytes: int) -> Memory:
     """`own` has one device's part in each stage that it runs."""
     site = own[0].site
     activation_bytes = kept_bytes + max(member.load.passing_bytes for member in own)
-    # When the optimizer runs, the activations are gone.
-    updating_bytes = UPDATE_COPIES * max(member.updated_bytes for member in own) - activation_bytes
-    working_bytes = max(updating_bytes, *(member.load.working_bytes for member in own))
     weight_bytes = sum(member.total.weight_bytes for member in own)
     gradient_bytes = sum(member.total.gradient_bytes for member in own)
     optimizer_bytes = sum(member.total.optimizer_bytes for member in own)
+    working_bytes = max(member.temporary_bytes(activation_bytes) for member in own)
     counted = weight_bytes + gradient_bytes + optimizer_bytes + activation_bytes
     peak_bytes = round((counted + working_bytes + site.reserve_bytes) * site.waste)
+    spare_bytes = site.runtime.spare_temporaries * site.on_gpu * max(member.load.working_bytes for member in own)
     return Memory(
         weight_bytes,
         gradient_bytes,
@@ -258,5 +296,5 @@ def _memory(own: Sequence[_Member], kept_bytes: int) -> Memory:
         activation_bytes,
         peak_bytes - counted,
         peak_bytes,
-        site.usable_bytes,
+        max(1, round(site.usable_bytes - spare_bytes)),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import log2
 from typing import NamedTuple
 
 from whale.costmodel import kernels
@@ -39,12 +40,13 @@ def task_time(task: Task, site: Site, meshes: Mapping[int, Mesh], stage: int, ha
 def _kernels_time(task: Kernels, site: Site) -> Time:
     forward_s, backward_s = _measured(task, site) or _modelled(task, site)
     if task.exchange:
-        forward_s += max(site.all_reduce_s(task.exchange.bytes, task.exchange.axes), _collective_launch_s(site))
+        forward_s += max(
+            site.all_reduce_s(task.exchange.bytes, task.exchange.axes), site.collective_launch_s * site.waits
+        )
     if not site.on_gpu:  # a CPU starts its kernels itself
         return Time(forward_s, backward_s)
-    return Time(
-        max(forward_s, task.forward.launches * site.launch_s), max(backward_s, task.backward.launches * site.launch_s)
-    )
+    host = host_time(task, site)
+    return Time(max(forward_s, host.forward_s * site.waits), max(backward_s, host.backward_s * site.waits))
 
 
 def _measured(task: Kernels, site: Site) -> tuple[float, float] | None:
@@ -71,6 +73,8 @@ def _modelled(task: Kernels, site: Site) -> tuple[float, float]:
     if site.runtime.fusion != "none" and product.role == "matrix" and max(product.n, product.k) > 1024:
         product = _padded(product)
     factor = site.product_factor / task.siblings
+    if product.batch > 1 and rates.tensor_cores:  # no such kernel was timed alone, so this comes from whole runs
+        factor *= kernels.chip_number(site.device, "batched_factor")
     backward_s = sum(kernels.product_s(rates, product.gradient(min(operand, 1))) for operand in task.gradients)
     return floors[0] + kernels.product_s(rates, product) * factor, floors[1] + backward_s * factor
 
@@ -85,8 +89,13 @@ def _flash_factor(site: Site) -> float:
     return site.runtime.attention_factor * kernels.chip_number(site.device, "attention_factor") if site.on_gpu else 1.0
 
 
-def _collective_launch_s(site: Site) -> float:
-    return site.runtime.collective_launch_s if site.on_gpu else site.launch_s
+def host_time(task: Task, site: Site) -> Time:
+    """What a GPU's host needs to start a task. A pass is never shorter than the sum of these."""
+    if isinstance(task, Kernels):
+        return Time(task.forward.launches * site.launch_s, task.backward.launches * site.launch_s)
+    # Every member waits for the latest host, and the more there are, the later that is.
+    seconds = site.collective_launch_s * log2(site.ways(task.axes)) * (task.source is None and not task.of_weights)
+    return Time(seconds, seconds * task.has_gradient)
 
 
 def weights_s(site: Site, float32_bytes: float, axes: tuple[int, ...], half: str | None, reduces: bool) -> float:
@@ -111,7 +120,7 @@ def _traffic_time(task: Traffic, site: Site, meshes: Mapping[int, Mesh], stage: 
         # A library sends each replica a slice, and gathers the slices inside the node.
         axes = task.axes * library
         seconds = site.transfer_s(meshes[stage - task.source], task.bytes / site.ways(axes))
-        seconds = max(seconds + site.all_gather_s(task.bytes, axes), _collective_launch_s(site))
+        seconds = max(seconds + site.all_gather_s(task.bytes, axes), site.launch_s)
     else:
         # A library's collectives work in place.
         seconds = task.fetched_bytes / HOST_LINK_BYTES_PER_S
@@ -119,7 +128,7 @@ def _traffic_time(task: Traffic, site: Site, meshes: Mapping[int, Mesh], stage: 
         if task.of_weights:
             seconds += weights_s(site, task.bytes, task.axes, half, False) - hidden_weights_s(task, site, half)
         elif task.axes:
-            wire_s, least_s = site.collective_s(task.kind, task.bytes, task.axes), _collective_launch_s(site)
+            wire_s, least_s = site.collective_s(task.kind, task.bytes, task.axes), site.collective_launch_s * site.waits
             exposed_s = wire_s * (1 - site.runtime.tensor_overlap * site.overlaps)
             return Time(seconds + max(wire_s, least_s), (seconds + max(exposed_s, least_s)) * task.has_gradient)
     return Time(seconds, seconds * task.has_gradient)

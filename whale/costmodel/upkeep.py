@@ -14,6 +14,8 @@ from whale.ir.instructions import Home
 from whale.ir.layout import REPLICATED, Mesh, axes_of, largest_shard
 from whale.ir.program import Program
 
+UPDATE_COPIES = 3  # temporaries of the optimizer, in multiples of its largest variable
+
 Axes = tuple[int, ...]
 
 
@@ -49,7 +51,7 @@ class Upkeep:
     weight_bytes: int = 0
     gradient_bytes: int = 0
     optimizer_bytes: int = 0
-    updated_bytes: int = 0  # of the shard that the optimizer makes temporaries for
+    updated_bytes: int = 0  # the update's temporaries take UPDATE_COPIES times this
     accumulate_s: float = 0.0  # in each micro-batch's backward pass
     scatter_s: float = 0.0  # likewise
     reduce_s: float = 0.0  # once a step, apart from its share of a bucket
@@ -131,7 +133,9 @@ def price(held: Holding, site: Site, meshes: Mapping[int, Mesh], stage: int) -> 
     elif not held.offloaded[2] and (not held.owner or runtime.fusion == "library"):  # a library updates every copy
         cost.update_s = _update_s(held, held.update, site)
         cost.optimizer_bytes = held.update.state_bytes + held.update_bytes * has_master
-        cost.updated_bytes = held.update_bytes * (runtime.fusion != "library")
+        # Accumulated gradients are read as a copy, and ZeRO gathers the new weight beside the old.
+        copies = held.update_bytes * held.accumulates + held.weight_bytes * bool(held.gather_axes)
+        cost.updated_bytes = (held.update_bytes + copies // UPDATE_COPIES) * (runtime.fusion != "library")
     cost.exchange_s += weights_s(site, held.weight_bytes, held.gather_axes, half, False)
     if held.rows is None:
         _add_dense_gradient(cost, held, site)
@@ -164,7 +168,8 @@ def _add_dense_gradient(cost: Upkeep, held: Holding, site: Site) -> None:
     if runtime.fusion == "library":  # ZeRO's part is a view of the whole
         size = held.gradient_bytes
     cost.gradient_bytes = 0 if held.offloaded[1] else round(size * copies)
-    cost.accumulate_s = site.stream_s(1, 3 * held.gradient_bytes * min(copies, 1)) * held.accumulates
+    factor = runtime.update_factor if site.on_gpu and runtime.fusion != "library" else 1.0
+    cost.accumulate_s = site.stream_s(1, 3 * held.gradient_bytes * min(copies, 1) * factor) * held.accumulates
     scatter_s = weights_s(site, held.weight_bytes, held.scatter_axes, half, False)
     cost.scatter_s = scatter_s * (1 - runtime.weight_overlap * site.overlaps)
     bucket = max(held.gradient_bytes, LIBRARY_BUCKET_BYTES if runtime.fusion == "library" else BUCKET_BYTES)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError, NoFitError
+from whale.inputs.aims import format_duration
 from whale.inputs.strategy import Strategy
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim, Alternative
-from whale.planner.explain import duration
 from whale.planner.goal import HOUR_S, Goal, devices_of, has_prices, price_per_hour
 from whale.planner.problem import Problem
 from whale.planner.report import alternative, describe
+from whale.planner.space import Arrangement
 
 
 def check(aim: Aim, cluster: Cluster) -> None:
@@ -32,8 +35,8 @@ def out_of_reach(problem: Problem, pins: Strategy, aim: Aim, leanest: Simulation
         found = problem.search(problem.tree(pins), other).run(deadline) or leanest
         total_s, price = found.estimate.step_time_s * (aim.steps or 1), price_per_hour(cluster, devices_of(found))
         cost = "" if price is None else f" and costs {price * total_s / HOUR_S:,.2f}"
-        said.append(f"The {word}, {describe(found.program)}, takes {duration(total_s)}{cost}.")
-    limits = [f"{duration(aim.deadline_s)}"] if aim.deadline_s else []
+        said.append(f"The {word}, {describe(found.program)}, takes {format_duration(total_s)}{cost}.")
+    limits = [f"{format_duration(aim.deadline_s)}"] if aim.deadline_s else []
     limits += [f"a budget of {aim.budget:,.2f}"] if aim.budget is not None else []
     return NoFitError(
         f"No plan on {cluster.name} trains {aim.steps:,} steps within {' and '.join(limits)}. {' '.join(said)} "
@@ -41,12 +44,15 @@ def out_of_reach(problem: Problem, pins: Strategy, aim: Aim, leanest: Simulation
     )
 
 
+def _is_about(size: int, arrangement: Arrangement) -> bool:
+    return size // 2 < len(arrangement.devices) <= size
+
+
 def frontier(problem: Problem, pins: Strategy, best: Simulation, deadline: float) -> tuple[Alternative, ...]:
     """The fastest plan on all devices, on half of them and so on, without those that another beats in both ways."""
     cluster, found = problem.request.cluster, [best]
     for size in (cluster.size >> shift for shift in range(cluster.size.bit_length())):
-        tree = problem.tree(pins)
-        found += filter(None, [problem.quickly(tree, deadline, lambda a, most=size: most // 2 < len(a.devices) <= most)])  # type: ignore[misc]
+        found += filter(None, [problem.quickly(problem.tree(pins), deadline, partial(_is_about, size))])
     goal, points, cheapest = Goal(cluster, Aim("cost")), [], float("inf")
     for simulation in sorted(found, key=lambda other: other.estimate.step_time_s):
         devices = devices_of(simulation)

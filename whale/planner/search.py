@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from whale.costmodel.simulate import Simulation
 from whale.ir.layout import Mesh
-from whale.planner.branch import Branch
+from whale.planner.branch import Branch, Level
 from whale.planner.goal import Goal, devices_of
 from whale.planner.space import Arrangement
 from whale.planner.tree import Tree
@@ -20,33 +20,34 @@ GOOD_GAP = 0.01
 _EFFORT = 1.2e6  # of `Bench.effort`: beyond this a good gap ends the search
 _EXTRA_EFFORT = 1.5e5  # the same, for other cuts and shardings of settings that are priced already
 _PATIENCE = 10  # without a good gap, it goes on for so many times as long
-_HASTE = 0.97  # in a hurry, each level of depth counts as this much off a bound
+_DIVE_EFFORT = 2e5
+_HASTES = (0.98, 0.95, 0.9, 0.7)
 _TIE = 1 - 1e-9
 
 
 class _Node(NamedTuple):
     value: float  # the bound, in the goal's terms
     order: int
-    depth: int
     branch: Branch
     arrangement: Arrangement
 
 
 class Search:
-    def __init__(self, tree: Tree, arrangements: Iterable[Arrangement], goal: Goal, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, tree: Tree, arrangements: Iterable[Arrangement], goal: Goal, progress: Callable[[str], None]
+    ) -> None:
         self._tree, self._bench, self._goal, self._progress = tree, tree.bench, goal, progress
         self._order = count()
         self._open: list[_Node] = []
         self._extra: list[_Node] = []
-        self._arrangements = list(arrangements)
-        self._rates: dict[int, tuple[float, float]] = {}
+        self._rates: dict[Arrangement, tuple[float, float]] = {}
         self.found: dict[object, tuple[float, Simulation]] = {}  # the best that fits, for each arrangement
         self.value = inf
         self.best: Simulation | None = None
         self.ran_out_of_time = False
-        for arrangement in self._arrangements:
-            self._rates[id(arrangement)] = goal.rate(arrangement.devices), goal.longest_s(arrangement.devices)
-            self._push(tree.root(arrangement), arrangement, 0.0, 0)
+        for arrangement in arrangements:
+            self._rates[arrangement] = goal.rate(arrangement.devices), goal.longest_s(arrangement.devices)
+            self._push(tree.root(arrangement), arrangement, 0.0)
 
     @property
     def bound(self) -> float:
@@ -57,59 +58,74 @@ class Search:
         return max(0.0, self.value / self.bound - 1) if self.bound > 0 else 0.0
 
     @property
-    def ranked(self) -> list[Simulation]:
-        others = (found for _, found in sorted(self.found.values(), key=lambda pair: pair[0]) if found is not self.best)
-        return [self.best, *others] if self.best else []
+    def ranked(self) -> list[tuple[float, Simulation]]:
+        return sorted(self.found.values(), key=lambda pair: (pair[1] is not self.best, pair[0]))
 
     def run(self, deadline: float = inf, effort: float = 1.0) -> Simulation | None:
         """Search until the best plan is proved, or has a good gap after `effort` times the usual work."""
         start, extra = self._bench.effort, 0.0
         budget = effort * _EFFORT * (1 + len(self._bench.structure.graph.ops) / 10_000)
+        next_dive = budget / 2
         while self.bound < self.value * _TIE:
             before, is_good = self._bench.effort, self.bound * (1 + GOOD_GAP) >= self.value
             queue = self._open if self._open and self._open[0].value < self.value * _TIE else self._extra
             self.ran_out_of_time = time.monotonic() > deadline
             patience = 1 if is_good else _PATIENCE
-            is_spent = before - start > budget * patience or (queue is self._extra and extra > _EXTRA_EFFORT * patience)
-            if self.best is None and (self.ran_out_of_time or before - start > budget):
+            is_spent = before - start > budget * patience
+            if self.best is None and (self.ran_out_of_time or before - start > 2 * budget):
                 if not self.dive(budget):
                     break
-            elif self.ran_out_of_time or (is_spent and self.best):
+            elif (
+                self.ran_out_of_time
+                or is_spent
+                or (self.best and queue is self._extra and extra > _EXTRA_EFFORT * patience)
+            ):
                 break
+            elif before - start > next_dive and not is_good:
+                self.dive(budget / 4, better=True)
+                next_dive = 2 * (self._bench.effort - start)
             else:
                 self._expand(heapq.heappop(queue))
                 extra += (self._bench.effort - before) * (queue is self._extra or extra > 0)
         return self.best
 
-    def dive(self, effort: float = _EFFORT) -> bool:
-        """Find a plan in an arrangement that has none yet, without proving anything. Return whether there is one."""
-        stop, known = self._bench.effort + effort, len(self.found)
-        waiting = [(node.value * _HASTE**node.depth, node.order, node) for node in self._open]
-        heapq.heapify(waiting)
-        aside = []
-        while waiting and len(self.found) == known and self._bench.effort < stop:
-            self._open, node = [], heapq.heappop(waiting)[2]
-            if _key(node.arrangement.meshes) in self.found:
-                aside.append(node)
-                continue
-            self._expand(node)
-            for child in self._open:
-                heapq.heappush(waiting, (child.value * _HASTE**child.depth, child.order, child))
-        self._open = aside + [node for _, _, node in waiting]
-        heapq.heapify(self._open)
-        return len(self.found) > known
+    def dive(self, effort: float = _DIVE_EFFORT, better: bool = False) -> bool:
+        """Look for a `better` plan, or else for one in an arrangement that has none yet. Return whether it found one.
 
-    def _push(self, branch: Branch, arrangement: Arrangement, least: float, depth: int) -> None:
-        rate, longest_s = self._rates[id(arrangement)]
+        Branches that have come further down count as better than their bounds, and the more so the longer it takes.
+        """
+        known, value = len(self.found), self.value
+
+        def has_found() -> bool:
+            return self.value < value if better else len(self.found) > known
+
+        for haste in _HASTES:
+            stop, aside = self._bench.effort + effort / len(_HASTES), []
+            waiting = [(node.value * haste**node.branch.level, node.order, node) for node in self._open]
+            heapq.heapify(waiting)
+            while waiting and not has_found() and self._bench.effort < stop:
+                self._open, node = [], heapq.heappop(waiting)[2]
+                if node.value >= value if better else self.found and _key(node.arrangement.meshes) in self.found:
+                    aside.append(node)
+                    continue
+                self._expand(node)
+                for child in self._open:
+                    heapq.heappush(waiting, (child.value * haste**child.branch.level, child.order, child))
+            self._open = aside + [node for _, _, node in waiting]
+            heapq.heapify(self._open)
+        return has_found()
+
+    def _push(self, branch: Branch, arrangement: Arrangement, least: float) -> None:
+        rate, longest_s = self._rates[arrangement]
         if branch.bound_s * _TIE <= longest_s:
-            node = _Node(max(least, branch.bound_s * rate), next(self._order), depth, branch, arrangement)
+            node = _Node(max(least, branch.bound_s * rate), next(self._order), branch, arrangement)
             heapq.heappush(self._extra if branch.is_extra else self._open, node)
 
     def _expand(self, node: _Node) -> None:
         branch, arrangement = node.branch, node.arrangement
-        rate, longest_s = self._rates[id(arrangement)]
+        rate, longest_s = self._rates[arrangement]
         argument = min(self.value / rate if rate else inf, longest_s)
-        if node.depth == 0:
+        if branch.level == Level.ARRANGEMENT:
             self._progress(f"Trying dp={arrangement.replicas}, tp={arrangement.width}, pp={arrangement.stages}")
         if branch.leaf:
             simulation = self._bench.simulate(branch.leaf)
@@ -118,7 +134,8 @@ class Search:
             memories = (stage.memory for stage in simulation.stages)
             argument = max(held.peak_bytes - held.capacity_bytes for held in memories)
         for child in branch.expand(argument):
-            self._push(child, arrangement, node.value, node.depth + 1)
+            # A branch back up the tree changes a saver or the shares, so its parent's bound says nothing of it.
+            self._push(child, arrangement, node.value * (child.level > min(branch.level, Level.UPKEEP)))
         return None
 
     def offer(self, simulation: Simulation) -> None:

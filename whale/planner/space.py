@@ -27,7 +27,7 @@ class Run(NamedTuple):
     shape: tuple[int, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arrangement:
     runs: tuple[Run, ...]
 
@@ -43,15 +43,15 @@ class Arrangement:
     def devices(self) -> tuple[int, ...]:
         return self.runs[0].devices if len(self.runs) == 1 else tuple(d for run in self.runs for d in run.devices)
 
-    @property
+    @cached_property
     def stages(self) -> int:
         return sum(len(devices) // (outer * inner) for devices, (outer, inner) in self.runs)
 
-    @property
+    @cached_property
     def replicas(self) -> int:
         return max(run.shape[0] for run in self.runs)
 
-    @property
+    @cached_property
     def width(self) -> int:
         return max(run.shape[1] for run in self.runs)
 
@@ -93,12 +93,15 @@ def micro_batch_sizes(share: int) -> list[int]:
 class Space:
     """A mesh's inner axis takes neighbours, then its outer axis, then the stages: so heavier traffic stays nearer."""
 
-    def __init__(self, structure: Structure, cluster: Cluster, kinds: Sequence[tuple[int, ...]], pins: Strategy) -> None:
+    def __init__(
+        self, structure: Structure, cluster: Cluster, kinds: Sequence[tuple[int, ...]], pins: Strategy
+    ) -> None:
         """`kinds` lists the devices of each kind, the fastest kind first."""
         self._cluster, self._kinds, self._pins = cluster, kinds, pins
         self._batch_size, self._widest = structure.graph.batch_size, widest_split(structure)
         self._blocks = max((repeat.count for repeat in structure.repeats), default=1)
         self._most_stages = min(max(structure.weighted_units // (pins.interleave or 1), 1), MOST_STAGES)
+        self._kind_of = {device: number for number, kind in enumerate(kinds) for device in kind}
         self._node = max(group.devices for group in cluster.groups)
 
     def uniform(self, every_size: bool = False) -> Iterator[Arrangement]:
@@ -112,9 +115,16 @@ class Space:
         if count <= _FEW_KINDS:
             pools = [pool for size in range(count, 0, -1) for pool in combinations(self._kinds, size)]
         found = [arrangement for pool in pools for arrangement in self._equal_meshes(pool, every_size)]
+        found = [arrangement for arrangement in found if self._pins.has_degrees or self._is_tidy(arrangement)]
         for pool in (pool for pool in pools if len(pool) > 1):
             found += [*self._stages_by_kind(pool), *self._kinds_in_each_stage(pool)]
-        return list(dict.fromkeys(found))
+        return list({arrangement.runs: arrangement for arrangement in found}.values())
+
+    def _is_tidy(self, arrangement: Arrangement) -> bool:
+        """Whether each of its stages has one kind of device, or its lone mesh mixes kinds along one axis only."""
+        (devices, (outer, inner)), kind = arrangement.runs[0], self._kind_of
+        step = outer * inner if arrangement.stages > 1 else inner if outer > 1 else 1
+        return all(kind[devices[at]] == kind[devices[at + step - 1]] for at in range(0, len(devices), step))
 
     def _stage_counts(self, size: int) -> list[int]:
         counts = {*divisors(size, self._blocks), *range(2, size + 1 if size <= _FEW_DEVICES else 5)}
@@ -124,7 +134,7 @@ class Space:
         return [self._pins.pp] if self._pins.pp else sorted(counts)
 
     def _widths(self, size: int, stages: int) -> list[int]:
-        widths = set(range(1, size + 1)) if size <= _FEW_DEVICES else divisors(self._node, size)
+        widths = set(range(1, size + 1)) if size <= _FEW_DEVICES // 2 else divisors(self._node, size)
         # Sharded layers exchange activations all the time, so their axis spans a few nodes at most. One wide layer
         # may still be split over all devices.
         near = {width for width in widths if width <= 4 * max(self._node, 4) or stages == 1}

@@ -7,16 +7,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 
 from whale.costmodel import memory
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
+from whale.ir.layout import REPLICATED
 from whale.ir.program import Program
 from whale.ir.storage import Savers
 from whale.planner.cuts import Cuts
 from whale.planner.folding import Labels
-from whale.planner.pricing import Form, Listing, Pricing, resized, time_of, variable_cost
+from whale.planner.pricing import Form, Listing, Pricing, Rough, resized, time_of, variable_cost
 from whale.planner.seats import Seat
 
 Index = tuple[np.ndarray, np.ndarray]  # positions of units, and of entries in a listing
@@ -27,6 +29,7 @@ def _index(pairs: list[tuple[int, int]]) -> Index:
     return units, entries
 
 
+@cache
 def _kept(form: Form) -> Form:
     return form._replace(savers=replace(form.savers, recompute="none"))
 
@@ -55,6 +58,13 @@ class Lowered:
             self.charged[step] = folding.position_of_op[payer], entry
         self.all = _index(list(self.charged.values()))
         self.computes = _index([at for step, at in self.charged.items() if isinstance(step, Compute)])
+        self.rough = Rough(pricing, self.steps, range(len(self.steps.entries)), lambda step: step)
+        self.floor = Rough(pricing, self.steps, range(len(self.steps.entries)), lambda step: step, products=False)
+        self.known: dict[object, Any] = {}  # what tables with the same times have in common
+        self.replaced = cache(self._replaced)
+
+    def _replaced(self, cuts: Cuts) -> Index:
+        return _index([(cuts.numbers[read], entry) for read, entry in self.bridges if read in cuts.numbers])
 
 
 class Retained:
@@ -82,15 +92,17 @@ class Retained:
         if savers.recompute != "full":
             self.kept, self.passing = index(kept), index(found.remade)
             self.replayed = _index([lowered.charged[step] for step in found.replayed])
+            spans = ((*lowered.charged[step], folding.position_of_op[op]) for step, op in found.replayed.items())
+            self.for_later = _index([(at, entry) for own, entry, last in spans for at in range(own + 1, last + 1)])
             return
         # A segment's input stays with the stage that made it: as a checkpoint, or until its gradient is back.
-        checkpoints = {}
+        checkpoints: dict[memory.Buffer, int] = {}
         for op in folding.ops:
             for tensor in graph.ops[op].outputs if op not in program.timing.host_ops else ():
                 crosses = structure.segment_of_op(graph.consumers.get(tensor, [op])[-1]) > structure.segment_of_op(op)
                 if crosses and (buffer := memory.buffer_of(program, tensor, program.home(tensor, 0))):
                     checkpoints.setdefault(buffer, op)
-        self.kept, self.passing = index(checkpoints), index(kept)
+        self.kept, self.passing, self.for_later = index(checkpoints), index(kept), _index([])
         self.replayed = _index([at for step, at in lowered.charged.items() if memory.is_replayed(program, step)])
 
 
@@ -100,7 +112,6 @@ class Table:
     def __init__(self, tables: Tables, seat: Seat, rows: int, labels: Labels, savers: Savers) -> None:
         self.seat, self.rows, self.labels, self.savers = seat, rows, labels, savers
         self._tables, self._pricing = tables, tables.pricing
-        self._dearest: dict[Cuts, float] = {}
         self._form = self._pricing.form(seat, rows, savers)
 
     @cached_property
@@ -123,12 +134,16 @@ class Table:
         np.maximum.at(column, index[0], prices[index[1]])
         return column
 
+    def _time(self, step: Instruction) -> tuple[float, float]:
+        return time_of(self.program, self.seat.site, step)
+
     @cached_property
     def _times(self) -> np.ndarray:
-        def price(step: Instruction) -> tuple[float, float]:
-            return time_of(self.program, self.seat.site, step)
+        return self._pricing.measure("time", self._lowered.steps, self.seat, self.rows, self._time).reshape(-1, 2).T
 
-        return self._pricing.measure("time", self._lowered.steps.entries, self.seat, self.rows, price).reshape(-1, 2).T
+    @cached_property
+    def _rough_times(self) -> np.ndarray:
+        return self._lowered.rough.times(self.seat, self.rows, self._time)
 
     @cached_property
     def _upkeep(self) -> tuple[Index, np.ndarray]:
@@ -137,7 +152,7 @@ class Table:
         def price(variable: int) -> object:
             return variable_cost(self.program, self.seat.site, variable)
 
-        return index, self._pricing.variable_costs(listing.entries, self.seat, self.rows, self.savers, price).T
+        return index, self._pricing.variable_costs(listing, self.seat, self.rows, self.savers, price).T
 
     @cached_property
     def forward_s(self) -> np.ndarray:
@@ -145,9 +160,20 @@ class Table:
 
     @cached_property
     def backward_s(self) -> np.ndarray:
-        column = self._sum(self._lowered.all, self._times[1]) + self._sum(self._upkeep[0], self._upkeep[1][0])
-        replays = self._form.savers != Savers()
-        return column + self._sum(self._retained.replayed, self._times[0]) if replays else column
+        return self._sum(self._lowered.all, self._times[1]) + self._replayed_s(self._times) + self.accumulate_s
+
+    @cached_property
+    def backward_bridges_s(self) -> np.ndarray:
+        """Of the backward pass, what is surely no compute."""
+        return self._sum(self._lowered.all, self._times[1]) - self._sum(self._lowered.computes, self._times[1])
+
+    def _replayed_s(self, times: np.ndarray) -> np.ndarray | float:
+        return self._sum(self._retained.replayed, times[0]) if self._form.savers != Savers() else 0.0
+
+    @cached_property
+    def accumulate_s(self) -> np.ndarray:
+        """The part of a backward pass that is spent on the weights' gradients."""
+        return self._sum(self._upkeep[0], self._upkeep[1][0])
 
     @cached_property
     def compute_s(self) -> np.ndarray:
@@ -155,21 +181,62 @@ class Table:
         return self._sum(self._lowered.computes, self._times.sum(axis=0))
 
     @cached_property
-    def pass_s(self) -> np.ndarray:
-        return self.forward_s + self.backward_s
+    def rough_s(self) -> tuple[np.ndarray, np.ndarray]:
+        """Quick bounds on both passes of the ops alone, and on those of all instructions with their replays."""
+        known, times = self._lowered.known, self._rough_times
+        if (key := (id(times), self.savers.recompute)) not in known:
+            both = times.sum(axis=0)
+            known[key] = (
+                self._sum(self._lowered.computes, both),
+                self._sum(self._lowered.all, both) + self._replayed_s(times),
+            )
+        return known[key]
 
-    def dearest_bridge_s(self, cuts: Cuts) -> float:
-        if cuts not in self._dearest:
-            self._dearest[cuts] = float(self.bridges_s(cuts).sum(axis=0).max(initial=0))
-        return self._dearest[cuts]
+    @cached_property
+    def floor_s(self) -> np.ndarray:
+        """A bound on both passes with their replays, that holds for these samples in any micro-batches."""
+        times = self._lowered.floor.times(self.seat, self.rows, self._time)
+        return self._sum(self._lowered.all, times.sum(axis=0)) + self._replayed_s(times)
 
-    def bridges_s(self, cuts: Cuts) -> np.ndarray:
+    @cached_property
+    def unreplayed_s(self) -> np.ndarray:
+        """The replays that a stage is spared if the next one starts at this unit, as only that one would need them."""
+        return self._spared_s(self._times)
+
+    def _spared_s(self, times: np.ndarray) -> np.ndarray:
+        index = self._retained.for_later if self._form.savers != Savers() else _index([])
+        return self._sum(index, times[0])
+
+    def entering(self, cuts: Cuts) -> tuple[np.ndarray, np.ndarray]:
+        """For each sort of cut at which a stage may start: the least bytes that a device receives and sends back in a
+        micro-batch, and the most time that bridges and replays then no longer take."""
+        known = self._lowered.known
+        if (key := (id(self._rough_times), self.savers.recompute, cuts)) not in known:
+            seat, computes = self.seat, (self._lowered.program.compute(op).homes[at] for op, at in cuts.reads)
+            # A library sends each device of a replica a slice, whatever it then needs.
+            is_whole = np.array([home.layout[1] == REPLICATED for home in computes], bool) & (
+                self._pricing.graph.fusion != "library"
+            )
+            sizes = (
+                cuts.sample_bytes
+                * seat.samples(self.rows)
+                * np.where(is_whole, 1, seat.inner_share * (not seat.is_uneven))
+            )
+            spared_s = self._spared_s(self._rough_times)[cuts.positions[1:-1]].max(initial=0)
+            known[key] = (
+                cuts.entries[:, 0] @ sizes,
+                cuts.entries[:, 1] @ self.bridges_s(cuts, rough=True).sum(axis=0) + spared_s,
+            )
+        return known[key]
+
+    def bridges_s(self, cuts: Cuts, rough: bool = False) -> np.ndarray:
         """For each of `cuts.reads`, both passes of the bridges that a cut would replace with a transfer."""
-        found = np.zeros((2, len(cuts.reads)))
-        for read, entry in self._lowered.bridges:
-            if read in cuts.numbers:
-                found[:, cuts.numbers[read]] += self._times[:, entry]
-        found[1] += found[0] * (self.savers.recompute != "none" or self.savers.sequence_parallel)  # in case they are replayed
+        reads, entries = self._lowered.replaced(cuts)
+        times = (self._rough_times if rough else self._times)[:, entries]
+        found = np.array([np.bincount(reads, seconds, len(cuts.reads)) for seconds in times], dtype=float)
+        found[1] += found[0] * (
+            self.savers.recompute != "none" or self.savers.sequence_parallel
+        )  # in case they are replayed
         return found
 
     @cached_property
@@ -197,9 +264,9 @@ class Table:
     @cached_property
     def _buffer_bytes(self) -> np.ndarray:
         def price(buffer: tuple[int, Home]) -> int:
-            return self.program.shard_bytes(buffer[0], resized(buffer[1], self.rows))
+            return self.program.shard_bytes(buffer[0], resized(buffer[1], self.program))
 
-        return self._pricing.measure("bytes", self._retained.buffers.entries, self.seat, self.rows, price)
+        return self._pricing.measure("bytes", self._retained.buffers, self.seat, self.rows, price)
 
     @cached_property
     def kept_bytes(self) -> np.ndarray:
@@ -209,9 +276,7 @@ class Table:
     @property
     def kept_batch_bytes(self) -> float:
         """The model's total of those that grow with the batch."""
-        structure, examples = self._pricing.structure, (example for _, _, example in self._retained.buffers.entries)
-        dims = ([(t, dim) for dim in range(len(structure.graph.tensors[t].shape))] for t, _ in examples)
-        grows = [structure.batch in map(structure.dimensions.of, found) for found in dims]
+        grows = [self._pricing.structure.has_batch(tensor) for _, _, (tensor, _) in self._retained.buffers.entries]
         return float(self._sum(self._retained.kept, self._buffer_bytes * grows) @ self._pricing.folding.copies)
 
     @cached_property
@@ -225,8 +290,8 @@ class Table:
             is_op = isinstance(step, Compute)
             return memory.working_bytes(self.program, self.program.compute(step[0])) if is_op else 0
 
-        entries, fetches = self._lowered.steps.entries, self.savers.fetches_weights
-        sizes = self._pricing.measure("working", entries, self.seat, self.rows, price, fetches)
+        listing, fetches = self._lowered.steps, self.savers.fetches_weights
+        sizes = self._pricing.measure("working", listing, self.seat, self.rows, price, fetches)
         return self._most(self._lowered.computes, sizes)
 
 
