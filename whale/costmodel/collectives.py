@@ -41,11 +41,6 @@ class Topology(NamedTuple):
     inside: Wire
     between: Wire  # the group's share of a node's network
 
-    @property
-    def link(self) -> Link:
-        wire = self.between if self.nodes > 1 else self.inside
-        return Link(min(wire.bytes_per_s, self.inside.bytes_per_s), wire.start_s + wire.hop_s)
-
 
 def _fit(link: Link, on_gpus: bool) -> dict[str, float]:
     return NUMBERS["links"].get(link.kind, _ON_CPUS) if on_gpus else _ON_CPUS

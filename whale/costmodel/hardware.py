@@ -8,9 +8,9 @@ from math import prod
 
 from whale.costmodel import kernels
 from whale.costmodel.collectives import Kind, Topology, collective_s, topology
-from whale.costmodel.measured import MeasuredOps
+from whale.costmodel.measured import STREAM, MeasuredOps
 from whale.costmodel.runtimes import runtime_of
-from whale.ir.cluster import Cluster, Link
+from whale.ir.cluster import Cluster
 from whale.ir.layout import Mesh
 
 # Assumed.
@@ -62,15 +62,17 @@ class Site:
             self._rates[dtype] = kernels.rates_of(self.device, dtype)
         return self._rates[dtype]
 
-    def roofline_s(self, flops: float, dtype: str, traffic_bytes: float) -> float:
-        """No kernel that does so much is priced lower, unless it is a convolution or was measured."""
-        rates, factor = self.rates(dtype), min(self.product_factor, self.traffic_factor)
-        return kernels.roofline_s(rates, flops, traffic_bytes) * factor * kernels.LEAST_CORRECTION["matrix"]
-
     def stream_s(self, count: float, traffic_bytes: float) -> float:
         """The device's time for so many kernels that only pass over memory."""
         rates = self.rates("float32")
         return count * (rates.floor_s or self.launch_s) + traffic_bytes / rates.bytes_per_s * self.traffic_factor
+
+    def upkeep_s(self, count: int, traffic_bytes: float) -> float:
+        """The same for a chain of kernels on one variable, which may stay in a cache: as calibrated, where it is."""
+        found = (
+            self.measured.times(STREAM, "float32", 0, traffic_bytes / count, 0) if count and not self.on_gpu else None
+        )
+        return count * found[0] / self.speed if found else self.stream_s(count, traffic_bytes)
 
     def ways(self, axes: Sequence[int]) -> int:
         return prod(self.mesh.shape[axis] for axis in axes)
@@ -109,12 +111,3 @@ def _across(cluster: Cluster, source: Mesh, target: Mesh) -> Topology:
     count = max(len(source.devices), len(target.devices))
     pairs = [(source.devices[i % len(source.devices)], target.devices[i % len(target.devices)]) for i in range(count)]
     return topology(cluster, pairs)
-
-
-def link_between(cluster: Cluster, source: Mesh, target: Mesh) -> Link:
-    """The link on which each device of `target` reads from its counterpart in `source`, all at once."""
-    return _across(_wiring(cluster), source, target).link
-
-
-def transfer_s(link: Link, size_bytes: float) -> float:
-    return link.latency_s + size_bytes / link.bytes_per_s

@@ -8,6 +8,7 @@ from math import log
 from whale.costmodel import kernels
 from whale.ir.cluster import Device, OpTime
 
+STREAM = "stream"  # the type of a timing that is no op's: one of a chain of elementwise kernels
 _FIXED_S = 5e-6  # what a kernel takes whatever its size, as far as scaling a measurement goes
 
 

@@ -24,7 +24,9 @@ RuntimeSpec = str | os.PathLike[str] | Mapping[str, object]
 STACKS = {
     "tensorflow": Runtime("tensorflow"),
     "xla": Runtime("xla", "compiler"),
-    "megatron": Runtime("megatron", "library", weight_bits=16, collective_bits=16, run_ahead=0.5, spare_temporaries=1.0),
+    "megatron": Runtime(
+        "megatron", "library", weight_bits=16, collective_bits=16, run_ahead=0.5, spare_temporaries=1.0
+    ),
     "fsdp": Runtime(
         "fsdp", "library", fused_loss=True, collective_bits=16, reserve_bytes=2**29, headroom=0.03, fragmentation=0.05
     ),

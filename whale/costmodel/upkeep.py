@@ -155,7 +155,7 @@ def _update_s(held: Holding, update: Update, site: Site) -> float:
         (1, 3 * held.update_bytes + 2 * update.state_bytes) if fused else (update.kernels, update.traffic_bytes)
     )
     if not site.on_gpu:
-        return site.stream_s(count, traffic)
+        return site.upkeep_s(count, traffic)
     return max(site.stream_s(count, traffic * site.runtime.update_factor), count * site.launch_s)
 
 
@@ -169,7 +169,7 @@ def _add_dense_gradient(cost: Upkeep, held: Holding, site: Site) -> None:
         size = held.gradient_bytes
     cost.gradient_bytes = 0 if held.offloaded[1] else round(size * copies)
     factor = runtime.update_factor if site.on_gpu and runtime.fusion != "library" else 1.0
-    cost.accumulate_s = site.stream_s(1, 3 * held.gradient_bytes * min(copies, 1) * factor) * held.accumulates
+    cost.accumulate_s = site.upkeep_s(1, 3 * held.gradient_bytes * min(copies, 1) * factor) * held.accumulates
     scatter_s = weights_s(site, held.weight_bytes, held.scatter_axes, half, False)
     cost.scatter_s = scatter_s * (1 - runtime.weight_overlap * site.overlaps)
     bucket = max(held.gradient_bytes, LIBRARY_BUCKET_BYTES if runtime.fusion == "library" else BUCKET_BYTES)

@@ -8,6 +8,9 @@ from typing import Literal
 # Which ops run as one kernel: none, what a compiler such as XLA merges, or a library's handwritten layers.
 Fusion = Literal["none", "compiler", "library"]
 
+# By the end of a field's name.
+_LIMITS = {"factor": (0.01, 100), "overlap": (0, 1), "ahead": (0, 1), "headroom": (0, 0.9), "bytes": (0, 1e12)}
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -46,8 +49,7 @@ class Runtime:
     gather_retention: float = 0.0  # the part of a pass's gathered sequences that its allocator has not yet reused
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            least, most = (0.01, 100) if "factor" in field.name else (0, 1e12)
-            most = 1 if "overlap" in field.name else 0.9 if field.name in ("headroom", "run_ahead") else most
-            if field.type == "float" and not least <= getattr(self, field.name) <= most:
-                raise ValueError(f"{field.name} must be from {least} to {most:g}")
+        for name in (field.name for field in fields(self) if field.type == "float"):
+            least, most = next((limits for end, limits in _LIMITS.items() if name.endswith(end)), (0, 100))
+            if not least <= getattr(self, name) <= most:
+                raise ValueError(f"{name} must be from {least} to {most:g}")

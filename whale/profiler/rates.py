@@ -33,6 +33,22 @@ def bytes_per_s(device: str, size_bytes: int) -> float:
         return 3 * size_bytes / seconds_for(partial(tf.function(tf.add), left, right), _BUDGET_S)
 
 
+def chained_s(device: str, size_bytes: int) -> float:
+    """One of a chain of kernels like an optimizer's, each of which reads two tensors of this size and writes one."""
+
+    def chain(count: int) -> float:
+        @tf.function
+        def run(total: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+            for _ in range(count):
+                total = total * other + other * (total - other)
+            return total
+
+        with tf.device(device):
+            return seconds_for(partial(run, tf.ones(size_bytes // 4), tf.ones(size_bytes // 4)), _BUDGET_S / 3)
+
+    return max(0.0, (chain(4) - chain(1)) / 12)
+
+
 def round_trip_s(first: str, second: str, size_bytes: int) -> float:
     """How long it takes to add one device's tensor to another's and hand the sum back."""
 

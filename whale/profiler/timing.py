@@ -19,13 +19,19 @@ _TIME_FOR_EACH_S = 0.03
 _LEAST_CALLS = 3
 
 
+def count_devices(kind: str) -> int:
+    return len(tf.config.list_logical_devices(kind.upper()))
+
+
 def seconds_for(call: Callable[[], object], budget_s: float = _TIME_FOR_EACH_S, quantile: float = 0.25) -> float:
     """Time some calls after a first. The quantile is low, since other work on the machine only ever adds time."""
     times: list[float] = []
+    waits = count_devices("gpu") > 0  # a call returns before a GPU has finished
     while len(times) <= _LEAST_CALLS or sum(times[1:]) < budget_s:
         start = time.perf_counter()
         call()
-        tf.test.experimental.sync_devices() if tf.config.list_logical_devices("GPU") else None
+        if waits:
+            tf.test.experimental.sync_devices()
         times.append(time.perf_counter() - start)
     return float(np.quantile(times[1:], quantile))
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from whale.costmodel import kernels
 from whale.costmodel.collectives import efficiency_of
+from whale.costmodel.measured import STREAM
 from whale.inputs.local_cluster import local_cluster, local_cpu_cluster
 from whale.inputs.units import format_bits_rate
-from whale.ir.cluster import Cluster, Device, Link, NodeGroup
+from whale.ir.cluster import Cluster, Device, Link, NodeGroup, OpTime
 from whale.service import hosts
 from whale.service.calibration import calibrated, machine
 from whale.service.op_timing import device_name, time_model
@@ -39,6 +40,10 @@ def calibrate() -> Cluster:
         report(f"Measuring {group.device.name}")
         node = replace(group, device=_device(group, names[0]), link=_link(group, names) if names[1:] else group.link)
         measurements.save_calibration(machine(), node)
+        sizes = (2**power for power in range(12, 27, 2))
+        chained = ((3 * size, rates.chained_s(names[0], size) * (cores or 1)) for size in sizes)
+        times = [OpTime(group.device.name, STREAM, "float32", 0, size, seconds, 0, 0) for size, seconds in chained]
+        measurements.save_op_times(machine(), times)
         for build in rates.REFERENCES:
             for batch_size in (_BATCH[group.device.kind] // 8, _BATCH[group.device.kind]):
                 model = build()
@@ -95,6 +100,7 @@ def _step_factor(cluster: Cluster, devices: int) -> float:
         model = parallelize(build, cluster, strategy=f"dp={devices}")  # type: ignore[arg-type]
         batch = rates.batch_for(build(), _BATCH[cluster.groups[0].device.kind] * devices)
         seconds = timing.seconds_for(partial(model.train_on_batch, *batch), _STEP_BUDGET_S, quantile=0.5)
+        assert model.plan is not None
         ratios.append(seconds / model.plan.estimate.step_time_s)
     return _rounded(geometric_mean(ratios))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from dataclasses import replace
 from math import isclose
 
@@ -14,7 +15,8 @@ from whale.ir.plan import Plan
 from whale.ir.profile import Profile
 from whale.store import measurements
 
-_ASSUMED_RATES = (", at an assumed", " are joined by", " is not in the catalogue")
+# What a description of this machine says only while its rates are assumed.
+_ASSUMED = re.compile(r", at an assumed .*(?=\.$)|.* (are joined by .* at|is not in the catalogue) .*")
 
 
 def machine() -> str:
@@ -50,8 +52,7 @@ def calibrated(cluster: Cluster) -> Cluster:
     times = tuple(found for found in measurements.op_times(machine()) if found.device in names)
     assumptions = cluster.assumptions
     if is_local and all(group.device.name in nodes for group in cluster.groups):
-        kept = (line for line in assumptions if not any(words in line for words in _ASSUMED_RATES[1:]))
-        assumptions = tuple(line.partition(_ASSUMED_RATES[0])[0].rstrip(".") + "." for line in kept)
+        assumptions = tuple(filter(None, (_ASSUMED.sub("", line) for line in assumptions)))
     return replace(cluster, groups=tuple(map(measured, cluster.groups)), assumptions=assumptions, op_times=times)
 
 

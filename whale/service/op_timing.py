@@ -35,10 +35,10 @@ def measure_ops(source: Buildable, spec: Any, batch_size: int | None, seq_len: i
 
 def device_name(cluster: Cluster, device: int) -> str:
     """TensorFlow's name for a device of this machine."""
-    import tensorflow as tf
+    from whale.profiler.timing import count_devices
 
     found = cluster.group_of(device).device
-    if len(tf.config.list_logical_devices(found.kind.upper())) <= device:
+    if count_devices(found.kind) <= device:
         raise InputError(
             f"TensorFlow does not see {found.kind.upper()} {device} ({found.name}), so it cannot be measured. Install "
             "whale-planner[gpu], or set CUDA_VISIBLE_DEVICES to nothing to measure the CPU."

@@ -26,8 +26,8 @@ def calibrations(machine: str) -> dict[str, NodeGroup]:
 
 def save_op_times(machine: str, times: Iterable[OpTime]) -> None:
     """A new time for the same op takes the place of the old."""
-    keyed = ((records.digest([t.device, t.type, t.dtype, round(t.flops), round(t.bytes), t.gradients]), t) for t in times)
-    _replace(tables.op_times, [({"machine": machine, "id": key}, found) for key, found in keyed])
+    keyed = {records.digest([t.device, t.type, t.dtype, int(t.flops), int(t.bytes), t.gradients]): t for t in times}
+    _replace(tables.op_times, [({"machine": machine, "id": key}, found) for key, found in keyed.items()])
 
 
 def op_times(machine: str) -> tuple[OpTime, ...]:
