@@ -9,6 +9,7 @@ import typer
 import whale
 from whale.cli import cluster, jobs, planning, training
 from whale.cli.calibrate import calibrate
+from whale.cli.compare import compare
 from whale.cli.doctor import doctor
 from whale.cli.serve import serve
 
@@ -42,6 +43,7 @@ app.command(epilog="Example: whale verify digits.py:model --data digits.py:data 
 app.command(epilog="Example: whale export digits.py:model --checkpoint-dir checkpoints --save digits.keras")(
     training.export
 )
+app.command(epilog="Example: whale compare plan.json 3f9c0a1b2d4e5f60")(compare)
 app.command(epilog="Example: whale calibrate -o machine.yaml")(calibrate)
 app.command(epilog="Example: whale serve --port 8000")(serve)
 app.command(epilog="Example: whale submit digits.py:model --data digits.py:data --cluster local:2")(jobs.submit)
