@@ -62,9 +62,9 @@ class Cuts:
     @cached_property
     def entries(self) -> np.ndarray:
         """For each sort of inner cut and each read: how often a stage that starts there surely has it, and at most."""
-        cut, piece, read, is_first = self.crossings
+        cut, piece, read, is_first, made = self.crossings
         counts = np.zeros((self.count, 2, len(self.reads)))
-        np.add.at(counts, (cut, 0, read), is_first * (piece <= self.first_reader[cut]))
+        np.add.at(counts, (cut, 0, read), is_first * (piece <= self.first_reader[cut]) * (made == cut - 1))
         np.add.at(counts, (cut, 1, read), 1)
         inner = (self.weighted > 0) & (self.weighted < self.weighted[-1]) & (self.first_reader < self.count)
         return np.unique(counts[inner if inner.any() else slice(1, -1)], axis=0) if self.reads else counts[:1]
@@ -91,8 +91,8 @@ class Cuts:
         return self._weighted_pieces >= stages
 
     def _find_crossings(self, host_ops: frozenset[int]) -> np.ndarray:
-        """Rows of: the cut, the reader's piece, its place in `reads`, and whether it is the first after the cut."""
-        graph, numbers, found = self.folding.structure.graph, self.numbers, [np.zeros((4, 0), dtype=int)]
+        """Rows of: the cut, the reader's piece, its place in `reads`, whether it is the first, and the maker's piece."""
+        graph, numbers, found = self.folding.structure.graph, self.numbers, [np.zeros((5, 0), dtype=int)]
         piece = self._piece_of_unit[self.folding.structure.unit_of_op].tolist()
         for tensor, readers in graph.consumers.items() if self.count > 2 else ():
             maker = graph.producer.get(tensor)
@@ -104,7 +104,7 @@ class Cuts:
                 number = numbers.setdefault((self.folding.twin(reader), read[1]), len(numbers))
                 self.reads[number:number] = [read] * (number == len(self.reads))
                 cuts = np.arange(made + 1, piece[reader] + 1)
-                found.append(np.stack(np.broadcast_arrays(cuts, piece[reader], number, cuts > reached)))
+                found.append(np.stack(np.broadcast_arrays(cuts, piece[reader], number, cuts > reached, made)))
                 self.first_reader[made + 1] = min(self.first_reader[made + 1], piece[reader])
                 reached = piece[reader]
         crossings = np.concatenate(found, axis=1)

@@ -84,14 +84,17 @@ class Folding:
         graph, units = self.structure.graph, self.structure.units
         for unit in range(repeat.stop - repeat.length, repeat.stop):  # what the last block hands on has other readers
             made = (tensor for index in units[unit].ops for tensor in graph.ops[index].outputs)
-            if any(graph.consumers.get(tensor, [0])[-1] >= units[repeat.stop - 1].ops.stop for tensor in made):
+            is_read = any(graph.consumers.get(tensor, [0])[-1] >= units[repeat.stop - 1].ops.stop for tensor in made)
+            if is_read or not self._are_charged_alike(int(self.stand_in[unit]), unit, 1):
                 self.stand_in[unit] = unit
 
     def _is_fused_alike(self, first: int, second: int, length: int) -> bool:
         """Ops are fused within a segment, so blocks that are one each need no closer look."""
+        are_segments = all(self._segment_ends.get(start) == start + length for start in (first, second))
+        return are_segments or self._are_charged_alike(first, second, length)
+
+    def _are_charged_alike(self, first: int, second: int, length: int) -> bool:
         structure, units = self.structure, self.structure.units
-        if self._segment_ends.get(first) == first + length and self._segment_ends.get(second) == second + length:
-            return True
         ours, theirs = (range(units[at].ops.start, units[at + length - 1].ops.stop) for at in (first, second))
         return all(charge_of(structure, a) == charge_of(structure, b) for a, b in zip(ours, theirs, strict=True))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import NamedTuple
@@ -118,13 +119,22 @@ class Load:
         return forward_s + band.crossing(sent[0], -saved[0]), backward_s + band.crossing(sent[1], -saved[1])
 
     def _memory(self, seat: Seat) -> Bytes:
-        table, band = self._pipeline.table(seat), self._band
+        table, band, site = self._pipeline.table(seat), self._band, seat.site
+        working = band.most(table.working_bytes)
+        spare = working * (site.runtime.spare_temporaries * site.on_gpu / site.waste)
+        if site.runtime.fusion != "library":  # the temporaries are as in the simulator
+            if self._pipeline.stages == self._pipeline.count == 1:
+                working = np.maximum(working / 2 - band.sum(table.gradient_bytes), 0)
+            else:
+                total, largest = table.dense_bytes
+                bucket = np.minimum(band.sum(total), np.maximum(band.most(largest), BUCKET_BYTES))
+                working = working + bucket * (1 + (seat.mesh.shape[0] > 1 and table.savers.zero < 2))
         return Bytes(
             band.sum(table.static_bytes) + self._shared(seat).static_bytes,
             band.sum(table.kept_bytes),
             band.most_by_segment(table.passing_bytes),
-            band.most(table.working_bytes),
-            UPDATE_COPIES * band.most(table.updated_bytes),
+            working + spare,
+            UPDATE_COPIES * band.most(table.updated_bytes) + spare,
             seat.room_bytes,
         )
 
@@ -230,8 +240,8 @@ class Pipeline:
             program = self._two_stages(0, stage, unit, seat, setting.rows, savers)
             held = (index for index in variables if 1 in program.holders(index))
             held = (index for index in held if index not in self.bench.structure.sparse_lookups)
-            costs = [
-                VariableCost(0, 0, 0, 0, 0, 0),
+            costs: list[Sequence[float]] = [
+                [0.0] * len(VariableCost._fields),
                 *(variable_cost(program, self._site(stage, seat), index, 1) for index in held),
             ]
             self.bench.holders[key] = VariableCost(*map(sum, zip(*costs, strict=True)))

@@ -54,6 +54,8 @@ class VariableCost(NamedTuple):
     static_bytes: float
     updated_bytes: float
     reduced_bytes: float
+    gradient_bytes: float
+    dense_bytes: float  # of the weight, if its gradient goes through a bucket
 
 
 class Listing(Generic[T]):
@@ -276,12 +278,15 @@ def variable_cost(program: Program, site: Site, variable: int, stage: int = 0) -
     count = program.graph.batch_size // program.rows
     is_sparse = variable in program.structure.sparse_lookups
     cost = upkeep([program] * (count if is_sparse else 1 + program.is_sliced), site, stage, variable)
-    size = program.shard_bytes(program.graph.variables[variable].tensor, program.holders(variable)[stage].gradient)
+    tensor, storage = program.graph.variables[variable].tensor, program.holders(variable)[stage]
+    size, is_trained = program.shard_bytes(tensor, storage.gradient), bool(program.graph.variables[variable].update)
     return VariableCost(
         cost.accumulate_s + cost.scatter_s,
         cost.reduce_s + cost.bucket_s,
         cost.update_s + cost.exchange_s,
         cost.static_bytes,
         cost.updated_bytes,
-        size * bool(program.graph.variables[variable].update),
+        size * is_trained,
+        cost.gradient_bytes,
+        program.shard_bytes(tensor, storage.weight) * (is_trained and not is_sparse),
     )

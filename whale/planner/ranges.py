@@ -34,8 +34,9 @@ class _Ranges:
 class Spans(_Ranges):
     """The stages of one path."""
 
-    def __init__(self, cuts: Cuts, path: Path) -> None:
+    def __init__(self, cuts: Cuts, path: Path, interleaved: bool = False) -> None:
         super().__init__(cuts, np.array(path[:-1]), np.array(path[1:]))
+        self._interleaved = interleaved
         self.starts = tuple(cuts.units[self.first].tolist())
         self.counts = cuts.counts[self.last] - cuts.counts[self.first]
         self.is_chain = bool(self.is_linked.all())
@@ -60,10 +61,11 @@ class Spans(_Ranges):
 
     @cached_property
     def _reads(self) -> np.ndarray:
-        cut, piece, read, is_first = self.cuts.crossings
+        cut, piece, read, is_first, made = self.cuts.crossings
         stage = np.asarray(np.searchsorted(self.last, piece, side="right"))
         own, found = self.first[stage] == cut, np.zeros((2, len(self.first), len(self.cuts.reads)))
-        np.add.at(found[0], (stage[own], read[own]), is_first[own])
+        is_near = (made >= self.first[stage - 1]) | (not self._interleaved)  # an earlier turn may share these devices
+        np.add.at(found[0], (stage[own], read[own]), (is_first * is_near)[own])
         np.add.at(found[1], (stage[own], read[own]), 1)
         return found
 
@@ -106,7 +108,7 @@ class Band(_Ranges):
 
     def crossing(self, first: np.ndarray, every: np.ndarray) -> np.ndarray:
         """Sum amounts by `Cuts.reads`: `every` for each read across a range's start, and `first` for each tensor."""
-        cut, piece, read, is_first = self._crossings
+        cut, piece, read, is_first, _ = self._crossings
         amounts = every[read] + first[read] * is_first
         cells = np.bincount((piece - cut) * self.cuts.count + cut, amounts, self.last.size)
         return cells.reshape(self.last.shape).cumsum(axis=0)

@@ -55,7 +55,7 @@ class Search:
 
     @property
     def gap(self) -> float:
-        return max(0.0, self.value / self.bound - 1) if self.best and self.bound > 0 else 0.0
+        return max(0.0, float(self.value / self.bound) - 1) if self.best and self.bound > 0 else 0.0
 
     @property
     def ranked(self) -> list[tuple[float, Simulation]]:

@@ -146,17 +146,17 @@ class Settings:
         bench = self._bench
         cuts = self.cuts(len(pipeline.seats) * turns)
         if cuts.count - 1 == len(pipeline.seats) * turns:
-            return bench.spans(cuts, tuple(range(cuts.count)))
+            return bench.spans(cuts, tuple(range(cuts.count)), turns > 1)
         sizes = [len(seats[0].mesh.devices) for seats in pipeline.seats]
         slowest = [min(seats, key=lambda seat: -bench.least_s(seat).sum()) for seats in pipeline.seats]
         kinds = tuple((seat.engine, size / sizes[0]) for seat, size in zip(slowest, sizes, strict=True)) * turns
-        if kinds not in bench.even:
+        if (kinds, turns) not in bench.even:
             columns = {
                 kind: bench.least_s(seat).sum(axis=0) / kind[1] for kind, seat in zip(kinds, slowest, strict=False)
             }
             path = even_path(cuts, [columns[kind] for kind in kinds])
-            bench.even[kinds] = bench.spans(cuts, path) if path else None
-        return bench.even[kinds]
+            bench.even[kinds, turns] = bench.spans(cuts, path, turns > 1) if path else None
+        return bench.even[kinds, turns]
 
     def _along(self, pipeline: Pipeline, spans: Spans) -> Branch:
         self._bench.spend(400 + 3 * pipeline.stages)

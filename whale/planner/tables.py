@@ -183,6 +183,15 @@ class Table:
         return self._sum(self._upkeep[0], self._upkeep[1][5])
 
     @cached_property
+    def gradient_bytes(self) -> np.ndarray:
+        return self._sum(self._upkeep[0], self._upkeep[1][6])
+
+    @cached_property
+    def dense_bytes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weights whose gradients go through buckets: their sum, and the largest."""
+        return self._sum(self._upkeep[0], self._upkeep[1][7]), self._most(self._upkeep[0], self._upkeep[1][7])
+
+    @cached_property
     def _buffer_bytes(self) -> np.ndarray:
         def price(buffer: tuple[int, Home]) -> int:
             return self.program.shard_bytes(buffer[0], resized(buffer[1], self.program))
