@@ -113,13 +113,14 @@ def test_ctrl_c_during_a_save_leaves_no_half_written_file(folder, monkeypatch):
     assert names(folder) == ["step-000000004", "step-000000005"]
 
 
-def test_a_full_disk_keeps_the_previous_checkpoint_and_says_so(folder, monkeypatch, caplog):
+def test_a_full_disk_keeps_the_previous_checkpoint_and_says_so(folder, tmp_path, monkeypatch, caplog):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(whale.WhaleError, match=r"No space left.*step 5 is whole"):
         patch.setattr(checkpoint_files.os, "fsync", full)
-        run(steps=8, checkpoint_dir=folder, checkpoint_every=7)
+        run(steps=STEPS, checkpoint_dir=folder, checkpoint_every=7, save=tmp_path / "elsewhere.keras")
+    assert_unbroken(tmp_path / "elsewhere.keras")
     assert "step 7 could not be written" in caplog.text and names(folder) == ["step-000000004", "step-000000005"]
     assert_unbroken(run(steps=STEPS, checkpoint_dir=folder).model)
 

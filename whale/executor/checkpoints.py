@@ -37,6 +37,7 @@ class Checkpoints:
         self.latest = newest_whole(folder)
         self.seed = self.latest.manifest.seed if self.latest else 0
         self._saved_step, self._saved_at = self.first_step, time.monotonic()
+        self._step, self._batch = self.first_step, None
 
     @property
     def first_step(self) -> int:
@@ -85,23 +86,25 @@ class Checkpoints:
             )
 
     def after_step(self, trainer: Trainer, step: int, batch: Any) -> None:
+        self._step, self._batch = step, batch
         is_due = step % self._every == 0 if self._every else time.monotonic() > self._saved_at + _EVERY_S
         dues, stops = zip(*self._network.meet("end of a step", is_due, self._stop.is_set()), strict=True)
         if any(stops):
-            self.save(trainer, step, batch)
-            raise StoppedError(
+            raise self.finish(trainer) or StoppedError(
                 f"Stopped on request after step {step}, with a checkpoint in {self._folder}. Run the same command to "
                 "go on."
             )
-        if any(dues) and (failure := self._write(trainer, step, batch)):
+        if any(dues) and (failure := self._write(trainer)):
             _tell("Note: %s Training goes on.", failure)
 
-    def save(self, trainer: Trainer, step: int, batch: Any) -> None:
-        if step != self._saved_step and (failure := self._write(trainer, step, batch)):
-            raise WhaleError(f"{failure} Free some space, and run the same command again.")
+    def finish(self, trainer: Trainer) -> WhaleError | None:
+        """Write the last checkpoint. An error is returned, so that the model can still be saved elsewhere first."""
+        failure = self._write(trainer) if self._step != self._saved_step else None
+        return WhaleError(f"{failure} Free some space, and run the same command again.") if failure else None
 
-    def _write(self, trainer: Trainer, step: int, batch: Any) -> str | None:
-        heading = Manifest(FORMAT, step, self.seed, order_checksum(batch), type(trainer.model.optimizer).__name__, ())
+    def _write(self, trainer: Trainer) -> str | None:
+        step, optimizer = self._step, type(trainer.model.optimizer).__name__
+        heading = Manifest(FORMAT, step, self.seed, order_checksum(self._batch), optimizer, ())
         failure = checkpoint_files.write(self._folder / f"step-{step:09d}", heading, trainer.state, trainer.shards)
         self._saved_at = time.monotonic()
         if failure:

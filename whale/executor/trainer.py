@@ -121,14 +121,16 @@ class Trainer:
         """Gather the weights, and the optimizer's state, into the Keras model. Without `keep`, only help others to."""
         self.network.meet("gathering of the weights", with_optimizer)
         with tf.device(HOST_DEVICE):
-            pairs = [(variable, variable) for variable in self._variables.values()]
-            with keras_internals.without_allocating():
-                pairs += self._optimizer_pairs() if with_optimizer else []
-            for own, traced in pairs:
-                value = self.value_of(traced)
-                if keep:
-                    keras_internals.store_value(own, value)
+            self._gather([(variable, variable) for variable in self._variables.values()], keep)
+            if with_optimizer:
+                self._gather(self._optimizer_pairs() if keep else [(v, v) for v in self._optimizer.variables], keep)
         return self.model
+
+    def _gather(self, pairs: list[tuple[keras.Variable, keras.Variable]], keep: bool) -> None:
+        for own, traced in pairs:
+            value = self.value_of(traced)
+            if keep:
+                keras_internals.store_value(own, value)
 
     def reload(self, with_optimizer: bool) -> None:
         """Take over what was changed in the Keras model since `write_back`."""

@@ -75,8 +75,6 @@ class Loop:
             reports.append(self._step(number, batch, timeline if self.traces else None))
             if self.checkpoints:
                 self.checkpoints.after_step(self.trainer, number, batch)
-        if self.checkpoints and reports:
-            self.checkpoints.save(self.trainer, number, batch)
         times = [report.seconds for report in reports if report.is_warm] or [report.seconds for report in reports]
         losses, step_s = tuple(report.loss for report in reports), statistics.median(times) if times else None
         return Run(self.plan, losses, step_s, self._devices(), first_step, self._by_stage(timeline))

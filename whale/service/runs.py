@@ -92,6 +92,7 @@ def execute(
         loop = training.Loop(trainer, job.plan, count, report, watcher.on_step, job.checkpoints, request.traces)
         with setting_on_sigterm(watcher.stop) if job.checkpoints else nullcontext():
             result = loop.run(batches)
+            unwritten = job.checkpoints.finish(trainer) if job.checkpoints else None
         watcher.on_end(result)
         keeps = keeps_model or destination is not None
         if any(job.network.gather("end of training", keeps)):
@@ -100,6 +101,8 @@ def execute(
     if destination:
         report("Saving the model")
         saving.save(job.model, destination)
+    if unwritten:
+        raise unwritten
     if job.network.rank == 0 and result.step_time_s:
         record_run(job.plan, result.step_time_s)
     return replace(result, model=job.model if keeps else None)
