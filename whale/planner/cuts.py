@@ -91,7 +91,7 @@ class Cuts:
         return self._weighted_pieces >= stages
 
     def _find_crossings(self, host_ops: frozenset[int]) -> np.ndarray:
-        """Rows of: the cut, the reader's piece, its place in `reads`, whether it is the first, and the maker's piece."""
+        """Rows of: the cut, the reader's piece, its place in `reads`, whether it is the first, the maker's piece."""
         graph, numbers, found = self.folding.structure.graph, self.numbers, [np.zeros((5, 0), dtype=int)]
         piece = self._piece_of_unit[self.folding.structure.unit_of_op].tolist()
         for tensor, readers in graph.consumers.items() if self.count > 2 else ():

@@ -9,6 +9,7 @@ import numpy as np
 
 from whale.costmodel import memory
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
+from whale.ir.program import Program
 from whale.ir.storage import Savers
 from whale.planner.cuts import Cuts
 from whale.planner.folding import Labels
@@ -22,13 +23,23 @@ def index_of(pairs: list[tuple[int, int]]) -> Index:
     return units, entries
 
 
+def _is_for_a_later_user(program: Program, step: Instruction) -> bool:
+    """A stage of its own would hold a shared weight as it needs it, and have no such bridge."""
+    graph = program.graph
+    if isinstance(step, Compute) or step.tensor not in graph.variable_of or step.source.stage == HOST:
+        return False
+    first = graph.consumers[step.tensor][0]
+    return step.target != program.compute(first).homes[graph.ops[first].inputs.index(step.tensor)]
+
+
 class Lowered:
     """The folded model's instructions under one sharding, whatever is recomputed."""
 
     def __init__(self, pricing: Pricing, form: Form, labels: Labels) -> None:
         folding, graph = pricing.folding, pricing.graph
         self.program = program = pricing.stand_in(form, labels)
-        self.instructions = program.lower(index for index in folding.ops if index not in program.timing.host_ops)
+        steps = program.lower(index for index in folding.ops if index not in program.timing.host_ops)
+        self.instructions = tuple(step for step in steps if not _is_for_a_later_user(program, step))
         self.steps: Listing[Instruction] = pricing.listing()
         self.charged: dict[Instruction, tuple[int, int]] = {}
         self.bridges: list[tuple[tuple[int, int], int]] = []  # an op and the position of its input, and the entry

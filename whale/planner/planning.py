@@ -97,7 +97,7 @@ class Planner:
             closest = make_plan(problem.request, leanest, documents.Search(0, None, 0))
             require_fit(closest, True, find_remedies(problem, pins))
         search.offer(leanest)
-        if search.run(deadline) is None:
+        if search.run(deadline, effort=3) is None:
             raise economy.out_of_reach(problem, pins, aim, leanest, deadline)
 
     def _coupling(self, best: Simulation, pins: Strategy, deadline: float) -> list[str]:

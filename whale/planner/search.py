@@ -55,7 +55,7 @@ class Search:
 
     @property
     def gap(self) -> float:
-        return max(0.0, float(self.value / self.bound) - 1) if self.best and self.bound > 0 else 0.0
+        return max(0.0, float(self.value / self.bound) - 1) if self.best else 0.0
 
     @property
     def ranked(self) -> list[tuple[float, Simulation]]:
@@ -72,14 +72,11 @@ class Search:
             self.ran_out_of_time = time.monotonic() > deadline
             patience = 1 if is_good else _PATIENCE
             is_spent = before - start > budget * patience
+            is_spent |= self.best is not None and queue is self._extra and extra > _EXTRA_EFFORT * patience
             if self.best is None and (self.ran_out_of_time or before - start > 2 * budget):
                 if not self.dive(budget):
                     break
-            elif (
-                self.ran_out_of_time
-                or is_spent
-                or (self.best and queue is self._extra and extra > _EXTRA_EFFORT * patience)
-            ):
+            elif self.ran_out_of_time or is_spent:
                 break
             elif before - start > next_dive and not is_good:
                 self.dive(budget / 4, better=True)
@@ -101,13 +98,16 @@ class Search:
         def has_found() -> bool:
             return self.value < value if better else len(self.found) > known
 
+        def is_useless(node: _Node) -> bool:
+            return node.value >= value if better else known > 0 and _key(node.arrangement.meshes) in self.found
+
         for haste in _HASTES:
             stop, aside = self._bench.effort + effort / len(_HASTES), []
             waiting = [(node.value * haste**node.branch.level, node.order, node) for node in self._open]
             heapq.heapify(waiting)
             while waiting and not has_found() and self._bench.effort < stop:
                 self._open, node = [], heapq.heappop(waiting)[2]
-                if node.value >= value if better else self.found and _key(node.arrangement.meshes) in self.found:
+                if is_useless(node):
                     aside.append(node)
                     continue
                 self._expand(node)
@@ -137,7 +137,7 @@ class Search:
             argument = max(held.peak_bytes - held.capacity_bytes for held in memories)
         for child in branch.expand(argument):
             # A branch back up the tree changes a saver or the shares, so its parent's bound says nothing of it.
-            self._push(child, arrangement, node.value * (child.level > min(branch.level, Level.UPKEEP)))
+            self._push(child, arrangement, 0.0 if child.level <= Level.UPKEEP <= branch.level else node.value)
         return None
 
     def offer(self, simulation: Simulation) -> None:

@@ -39,9 +39,9 @@ class Settings:
         self, bench: Bench, pins: Strategy, annotated: Annotated | None, offloads: bool, balances: bool
     ) -> None:
         self._bench, self._pins, self.offloads, self._balances = bench, pins, offloads, balances
-        self._fixed = (
-            annotated.cuts if annotated else cuts_for_layers(bench.structure, pins.layers) if pins.layers else None
-        )
+        self._fixed = annotated.cuts if annotated else None
+        if pins.layers and not annotated:
+            self._fixed = cuts_for_layers(bench.structure, pins.layers)
         self.are_chained = self._fixed is None  # each stage is known to wait for the one before
         self.count = 0
         self._seen: set[Setting] = set()
@@ -52,9 +52,8 @@ class Settings:
         structure = self._bench.structure
         if self._fixed is not None:
             return self._bench.cuts(*self._fixed.tolist())
-        return self._bench.cuts(
-            *(candidate_cuts(structure, stages).tolist() if stages > 1 else (0, len(structure.units)))
-        )
+        units = candidate_cuts(structure, stages).tolist() if stages > 1 else [0, len(structure.units)]
+        return self._bench.cuts(*units)
 
     @staticmethod
     def has_replicas(setting: Setting) -> bool:

@@ -127,20 +127,17 @@ class Tree:
             yield Branch(bound_s, partial(self._sizes, _Line(arrangement, floor, family), bound_s), Level.FAMILY)
 
     def _most_crossing(self, arrangement: Arrangement) -> int:
-        """How many tensors may cross between one mesh and the next, over all turns."""
+        """How many tensors may cross between one mesh and the next, over all turns. A shared weight counts too."""
         stages = arrangement.stages
         turns = self.pins.interleave or min(_INTERLEAVES[-1], len(self.bench.structure.segments) // stages)
-        return self.settings.cuts(stages).most_crossing * (2 * turns - 1 if turns > 1 else 1)
+        shared = sum(map(len, self.bench.folding.shared.values()))
+        return (self.settings.cuts(stages).most_crossing + shared) * (2 * turns - 1 if turns > 1 else 1)
 
     def _sizes(self, line: _Line, step_s: float, _: float) -> Iterator[Branch]:
         bench, arrangement, floor, family = self.bench, line.arrangement, line.floor, line.family
         levels: Iterable[Recompute] = [self.pins.recompute] if self.pins.recompute else get_args(Recompute)
-        rooms, cuts, seated = (
-            floor.rooms(),
-            self.settings.cuts(arrangement.stages),
-            bench.seating.of(arrangement.meshes),
-        )
-        shares = self._takes_shares(arrangement)
+        cuts, seated = self.settings.cuts(arrangement.stages), bench.seating.of(arrangement.meshes)
+        rooms, shares = floor.rooms(), self._takes_shares(arrangement)
         labels = None if bench.is_small or family.is_hybrid else family.fastest(bench.batch_size)[0]
         endings = self._endings(arrangement, labels, family.sequence_parallel) if labels else []
 
