@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 from types import ModuleType
 from typing import Annotated
@@ -128,6 +130,7 @@ def planner() -> ModuleType:
 
 
 def _show_plan(found: whale.Plan, as_json: bool) -> None:
+    atexit.register(gc.freeze)  # or Python spends up to a second on collecting the search's tables as it ends
     if as_json:
         print(to_text(found.to_dict()))
     else:

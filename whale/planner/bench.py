@@ -17,7 +17,7 @@ from whale.planner.choices import Choices
 from whale.planner.cuts import Cuts
 from whale.planner.folding import Folding, Labels
 from whale.planner.pricing import Pricing, VariableCost
-from whale.planner.ranges import Band, Spans
+from whale.planner.ranges import Band, Path, Spans
 from whale.planner.seats import Seat, Seating
 from whale.planner.sharding import Solver
 from whale.planner.tables import Tables
@@ -40,7 +40,7 @@ class Bench:
             self.micro_batch_obstacle, self._host_ops = error, self.structure.whole_batch.host_ops
         self.transfers: dict[object, np.ndarray] = {}
         self.holders: dict[object, VariableCost] = {}
-        self.even: dict[object, Spans | None] = {}
+        self.even: dict[object, Path] = {}
         self.shardings: dict[object, list[Labels]] = {}
         self.floors: dict[object, tuple[float, float]] = {}
         self._solvers: dict[object, Solver] = {}

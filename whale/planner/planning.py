@@ -39,6 +39,9 @@ def _without_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if was_on and not gc.get_freeze_count():  # make them old, or the next collection would walk them all
+            gc.freeze()
+            gc.unfreeze()
         if was_on:
             gc.enable()
 

@@ -34,9 +34,10 @@ class _Ranges:
 class Spans(_Ranges):
     """The stages of one path."""
 
-    def __init__(self, cuts: Cuts, path: Path, interleaved: bool = False) -> None:
+    def __init__(self, cuts: Cuts, path: Path, nodes: tuple[int, ...] = ()) -> None:
+        """Under interleaving, `nodes` has each stage's first node."""
         super().__init__(cuts, np.array(path[:-1]), np.array(path[1:]))
-        self._interleaved = interleaved
+        self._nodes = np.array(nodes or range(len(path) - 1))
         self.starts = tuple(cuts.units[self.first].tolist())
         self.counts = cuts.counts[self.last] - cuts.counts[self.first]
         self.is_chain = bool(self.is_linked.all())
@@ -64,8 +65,10 @@ class Spans(_Ranges):
         cut, piece, read, is_first, made = self.cuts.crossings
         stage = np.asarray(np.searchsorted(self.last, piece, side="right"))
         own, found = self.first[stage] == cut, np.zeros((2, len(self.first), len(self.cuts.reads)))
-        is_near = (made >= self.first[stage - 1]) | (not self._interleaved)  # an earlier turn may share these devices
-        np.add.at(found[0], (stage[own], read[own]), (is_first * is_near)[own])
+        # A transfer is priced as from the stage before. One from an earlier turn on the same node would be faster.
+        source = np.searchsorted(self.last, made, side="right")
+        counts = (source == stage - 1) | (self._nodes[source] != self._nodes[stage])
+        np.add.at(found[0], (stage[own], read[own]), (is_first * counts)[own])
         np.add.at(found[1], (stage[own], read[own]), 1)
         return found
 

@@ -144,18 +144,19 @@ class Settings:
     def _even(self, pipeline: Pipeline, turns: int) -> Spans | None:
         bench = self._bench
         cuts = self.cuts(len(pipeline.seats) * turns)
+        firsts = [mesh.devices[0] for mesh in pipeline.setting.meshes]
+        nodes = tuple(bench.seating.node[firsts].tolist()) * turns if turns > 1 else ()
         if cuts.count - 1 == len(pipeline.seats) * turns:
-            return bench.spans(cuts, tuple(range(cuts.count)), turns > 1)
+            return bench.spans(cuts, tuple(range(cuts.count)), nodes)
         sizes = [len(seats[0].mesh.devices) for seats in pipeline.seats]
         slowest = [min(seats, key=lambda seat: -bench.least_s(seat).sum()) for seats in pipeline.seats]
         kinds = tuple((seat.engine, size / sizes[0]) for seat, size in zip(slowest, sizes, strict=True)) * turns
-        if (kinds, turns) not in bench.even:
+        if kinds not in bench.even:
             columns = {
                 kind: bench.least_s(seat).sum(axis=0) / kind[1] for kind, seat in zip(kinds, slowest, strict=False)
             }
-            path = even_path(cuts, [columns[kind] for kind in kinds])
-            bench.even[kinds, turns] = bench.spans(cuts, path, turns > 1) if path else None
-        return bench.even[kinds, turns]
+            bench.even[kinds] = even_path(cuts, [columns[kind] for kind in kinds])
+        return bench.spans(cuts, bench.even[kinds], nodes) if bench.even[kinds] else None
 
     def _along(self, pipeline: Pipeline, spans: Spans) -> Branch:
         self._bench.spend(400 + 3 * pipeline.stages)
