@@ -25,6 +25,7 @@ class Ending:
         update_s = spread(updates, list(pipeline.kinds.values()), pipeline.bench.folding.copies)
         self.after_s = max(update_s, pipeline.ends_exchange_s(cuts, len(pipeline.seats))) + pipeline.once_s
         self.reduce_s = [_least([pipeline.table(seats[0]).reduce_s for seats in run]) for run in pipeline.runs[0]]
+        self.accumulate_s = [_least([pipeline.table(s[0]).accumulate_s for s in run]) for run in pipeline.runs[0]]
         self._cuts, self._stages = cuts, pipeline.runs[1]
 
     def step_s(self, columns: Sequence[np.ndarray], count: int, extra_s: np.ndarray) -> float:
@@ -36,7 +37,7 @@ class Ending:
 class Totals:
     """Each kind of stage's time for each unit in one whole micro-batch, and in all of them.
 
-    The times are the tables' rough ones. With `upkeep` they include the work on weights.
+    With `upkeep` the times are exact, and include the work on weights. Without, they are the tables' rough ones.
     """
 
     def __init__(self, pipeline: Pipeline, upkeep: bool) -> None:
@@ -56,8 +57,7 @@ class Totals:
         """The ops alone and everything, for one micro-batch; and everything, for all."""
         pipeline = self._pipeline
         table, bench = pipeline.table(seat), pipeline.bench
-        ops, one = table.rough_s
-        one = one + table.accumulate_s if upkeep else one
+        ops, one = table.exact_s if upkeep else table.rough_s
         total = self._whole * one
         if self._whole < pipeline.count and not seat.is_uneven:
             total += bench.least_s(seat).sum(axis=0) * (

@@ -65,7 +65,7 @@ class Search:
         """Search until the best plan is proved, or has a good gap after `effort` times the usual work."""
         start, extra = self._bench.effort, 0.0
         budget = effort * _EFFORT * (1 + len(self._bench.structure.graph.ops) / 10_000)
-        next_dive = budget / 2
+        next_dive, has_looked = budget / 2, False
         while self.bound < self.value * _TIE:
             before, is_good = self._bench.effort, self.bound * (1 + GOOD_GAP) >= self.value
             queue = self._open if self._open and self._open[0].value < self.value * _TIE else self._extra
@@ -76,16 +76,16 @@ class Search:
             if self.best is None and (self.ran_out_of_time or before - start > 2 * budget):
                 if not self.dive(budget):
                     break
-            elif self.ran_out_of_time or is_spent:
+            elif self.ran_out_of_time or (is_spent and has_looked):
                 break
+            elif is_spent:  # a plan that lies closer to the bound may be only a few steps away
+                has_looked = not self.dive(budget / 8, better=True)
             elif before - start > next_dive and not is_good:
                 self.dive(budget / 4, better=True)
                 next_dive = 2 * (self._bench.effort - start)
             else:
                 self._expand(heapq.heappop(queue))
                 extra += (self._bench.effort - before) * (queue is self._extra or extra > 0)
-        while not self.ran_out_of_time and self.gap > 1 - _TIE and self.dive(budget / 8, better=True):
-            pass  # a plan that lies close to the bound may be only a few steps away
         return self.best
 
     def dive(self, effort: float = _DIVE_EFFORT, better: bool = False) -> bool:

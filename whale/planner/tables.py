@@ -114,6 +114,11 @@ class Table:
         return known[key]
 
     @cached_property
+    def exact_s(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same at real prices, with the work on the weights' gradients."""
+        return self.compute_s, self.forward_s + self.backward_s
+
+    @cached_property
     def floor_s(self) -> np.ndarray:
         """A bound on both passes with their replays, that holds for these samples in any micro-batches."""
         times = self._lowered.floor.times(self.seat, self.rows, self._time)

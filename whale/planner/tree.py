@@ -160,6 +160,8 @@ class Tree:
                 columns, extra_s = runs(least, turns[-1])
                 extra_s = extra_s * rows + 2 * floor.call_s
                 columns = [rows * column for column in columns]
+                if endings and count > 1:  # ZeRO-1 accumulates the same whole gradients
+                    columns = [a + b for a, b in zip(columns, endings[0].accumulate_s, strict=True)]
                 piped_s = in_runs(cuts, columns, seated.runs[1], whole, extra_s)
                 bound_s = max(bound_s, piped_s / bubble_factor(arrangement.stages, whole) if turns[-1] > 1 else piped_s)
                 if endings:
