@@ -95,7 +95,7 @@ def test_parameter_counts_follow_the_formulas(weightless, family, settings, expe
 def test_presets_have_their_published_size_and_allocate_nothing(weightless, preset, parameters, output):
     model = build(read_architecture(preset), "float32")
     assert (model.count_params(), model.output_shape) == (parameters, output)
-    assert all(variable._value is None for variable in model.weights)
+    assert not any(map(keras_internals.is_allocated, model.weights))
 
 
 @pytest.mark.parametrize(("family", "settings"), FAMILIES)

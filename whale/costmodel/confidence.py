@@ -11,10 +11,10 @@ from whale.ir.program import Assignment, Program
 # Measured: the ninth decile of the error on published runs of models that the fit left out, rounded up.
 TIME_ERRORS = {"tensorflow": 0.25, "xla": 0.25, "megatron": 0.25, "fsdp": 0.2}
 MEMORY_ERROR = 0.3
-# Assumed, or for a calibrated CPU rounded up from `python -m benchmarks.accuracy --only local`.
+# Assumed.
 UNBACKED_TIME_ERROR = 0.5
-CPU_TIME_ERRORS = {True: 0.35, False: 2.0}  # by whether it was calibrated
-CPU_MEMORY_ERROR = 0.2
+CPU_TIME_ERRORS = {True: 0.5, False: 2.0}  # by whether it was calibrated
+CPU_MEMORY_ERROR = 0.25  # measured: `python -m benchmarks.accuracy --only local`
 
 _BACKED_SAVERS = {"megatron": ("recompute", "zero", "sequence_parallel"), "fsdp": ("recompute", "zero")}
 _ASSUMED = {
