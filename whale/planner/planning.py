@@ -39,6 +39,9 @@ def _without_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if was_on and not gc.get_freeze_count():  # make them old, or the next collection would walk them all
+            gc.freeze()
+            gc.unfreeze()
         if was_on:
             gc.enable()
 
@@ -70,11 +73,14 @@ class Planner:
         for _ in range(_RUNNERS_UP + 1):
             if len(self._others(search, baselines)) >= _RUNNERS_UP or time.monotonic() > deadline or not search.dive():
                 break
+        sized = economy.by_size(problem, pins, deadline) if aim.frontier else []
+        for found in sized:
+            search.offer(found)
         best = search.ranked[0][1]
         notes = ["The time limit ended the search early."] * search.ran_out_of_time + self._overruled(pins)
         notes += explain.left_out(best, baselines["data parallel"], cluster, aim) * is_free
         notes += self._coupling(best, pins, deadline) + economy.notes(aim, cluster)
-        frontier = economy.frontier(problem, pins, best, deadline) if aim.frontier else ()
+        frontier = economy.frontier([best, *sized], cluster) if aim.frontier else ()
         plan = self._finish(best, notes, baselines, documents.Search(0, search.gap, tree.settings.count, aim))
         others = enumerate(self._others(search, baselines)[:_RUNNERS_UP], 1)
         runners_up = tuple(alternative(f"runner-up {number}", found, cluster) for number, found in others)
@@ -94,7 +100,7 @@ class Planner:
             closest = make_plan(problem.request, leanest, documents.Search(0, None, 0))
             require_fit(closest, True, find_remedies(problem, pins))
         search.offer(leanest)
-        if search.run(deadline) is None:
+        if search.run(deadline, effort=3) is None:
             raise economy.out_of_reach(problem, pins, aim, leanest, deadline)
 
     def _coupling(self, best: Simulation, pins: Strategy, deadline: float) -> list[str]:

@@ -55,7 +55,7 @@ class Search:
 
     @property
     def gap(self) -> float:
-        return max(0.0, self.value / self.bound - 1) if self.bound > 0 else 0.0
+        return max(0.0, float(self.value / self.bound) - 1) if self.best else 0.0
 
     @property
     def ranked(self) -> list[tuple[float, Simulation]]:
@@ -65,22 +65,21 @@ class Search:
         """Search until the best plan is proved, or has a good gap after `effort` times the usual work."""
         start, extra = self._bench.effort, 0.0
         budget = effort * _EFFORT * (1 + len(self._bench.structure.graph.ops) / 10_000)
-        next_dive = budget / 2
+        next_dive, has_looked = budget / 2, False
         while self.bound < self.value * _TIE:
             before, is_good = self._bench.effort, self.bound * (1 + GOOD_GAP) >= self.value
             queue = self._open if self._open and self._open[0].value < self.value * _TIE else self._extra
             self.ran_out_of_time = time.monotonic() > deadline
             patience = 1 if is_good else _PATIENCE
             is_spent = before - start > budget * patience
+            is_spent |= self.best is not None and queue is self._extra and extra > _EXTRA_EFFORT * patience
             if self.best is None and (self.ran_out_of_time or before - start > 2 * budget):
                 if not self.dive(budget):
                     break
-            elif (
-                self.ran_out_of_time
-                or is_spent
-                or (self.best and queue is self._extra and extra > _EXTRA_EFFORT * patience)
-            ):
+            elif self.ran_out_of_time or (is_spent and has_looked):
                 break
+            elif is_spent:  # a plan that lies closer to the bound may be only a few steps away
+                has_looked = not self.dive(budget / 8, better=True)
             elif before - start > next_dive and not is_good:
                 self.dive(budget / 4, better=True)
                 next_dive = 2 * (self._bench.effort - start)
@@ -99,13 +98,16 @@ class Search:
         def has_found() -> bool:
             return self.value < value if better else len(self.found) > known
 
+        def is_useless(node: _Node) -> bool:
+            return node.value >= value if better else known > 0 and _key(node.arrangement.meshes) in self.found
+
         for haste in _HASTES:
             stop, aside = self._bench.effort + effort / len(_HASTES), []
             waiting = [(node.value * haste**node.branch.level, node.order, node) for node in self._open]
             heapq.heapify(waiting)
             while waiting and not has_found() and self._bench.effort < stop:
                 self._open, node = [], heapq.heappop(waiting)[2]
-                if node.value >= value if better else self.found and _key(node.arrangement.meshes) in self.found:
+                if is_useless(node):
                     aside.append(node)
                     continue
                 self._expand(node)
@@ -135,7 +137,7 @@ class Search:
             argument = max(held.peak_bytes - held.capacity_bytes for held in memories)
         for child in branch.expand(argument):
             # A branch back up the tree changes a saver or the shares, so its parent's bound says nothing of it.
-            self._push(child, arrangement, node.value * (child.level > min(branch.level, Level.UPKEEP)))
+            self._push(child, arrangement, 0.0 if child.level <= Level.UPKEEP <= branch.level else node.value)
         return None
 
     def offer(self, simulation: Simulation) -> None:

@@ -15,13 +15,14 @@ from whale.ir.storage import Offload, Recompute, Zero
 from whale.planner import balance
 from whale.planner.annotated import Annotated
 from whale.planner.bench import Bench
-from whale.planner.bounds import Totals, flights, fullness, least_excess_bytes
+from whale.planner.bounds import Totals, fullness, least_excess_bytes
 from whale.planner.branch import Branch, Level
 from whale.planner.cuts import Cuts, candidate_cuts, cuts_for_layers
 from whale.planner.folding import BATCH_LABEL
 from whale.planner.loads import Pipeline, Setting
 from whale.planner.ranges import Path, Spans
 from whale.planner.replay import Replay
+from whale.planner.spreading import flights
 from whale.planner.stages import Cutter, Cutting, even_path
 
 # The stage DP first looks only at cuts that stay within these multiples of a perfect balance.
@@ -38,9 +39,9 @@ class Settings:
         self, bench: Bench, pins: Strategy, annotated: Annotated | None, offloads: bool, balances: bool
     ) -> None:
         self._bench, self._pins, self.offloads, self._balances = bench, pins, offloads, balances
-        self._fixed = (
-            annotated.cuts if annotated else cuts_for_layers(bench.structure, pins.layers) if pins.layers else None
-        )
+        self._fixed = annotated.cuts if annotated else None
+        if pins.layers and not annotated:
+            self._fixed = cuts_for_layers(bench.structure, pins.layers)
         self.are_chained = self._fixed is None  # each stage is known to wait for the one before
         self.count = 0
         self._seen: set[Setting] = set()
@@ -51,9 +52,8 @@ class Settings:
         structure = self._bench.structure
         if self._fixed is not None:
             return self._bench.cuts(*self._fixed.tolist())
-        return self._bench.cuts(
-            *(candidate_cuts(structure, stages).tolist() if stages > 1 else (0, len(structure.units)))
-        )
+        units = candidate_cuts(structure, stages).tolist() if stages > 1 else [0, len(structure.units)]
+        return self._bench.cuts(*units)
 
     @staticmethod
     def has_replicas(setting: Setting) -> bool:
@@ -144,8 +144,10 @@ class Settings:
     def _even(self, pipeline: Pipeline, turns: int) -> Spans | None:
         bench = self._bench
         cuts = self.cuts(len(pipeline.seats) * turns)
+        firsts = [mesh.devices[0] for mesh in pipeline.setting.meshes]
+        nodes = tuple(bench.seating.node[firsts].tolist()) * turns if turns > 1 else ()
         if cuts.count - 1 == len(pipeline.seats) * turns:
-            return bench.spans(cuts, tuple(range(cuts.count)))
+            return bench.spans(cuts, tuple(range(cuts.count)), nodes)
         sizes = [len(seats[0].mesh.devices) for seats in pipeline.seats]
         slowest = [min(seats, key=lambda seat: -bench.least_s(seat).sum()) for seats in pipeline.seats]
         kinds = tuple((seat.engine, size / sizes[0]) for seat, size in zip(slowest, sizes, strict=True)) * turns
@@ -153,9 +155,8 @@ class Settings:
             columns = {
                 kind: bench.least_s(seat).sum(axis=0) / kind[1] for kind, seat in zip(kinds, slowest, strict=False)
             }
-            path = even_path(cuts, [columns[kind] for kind in kinds])
-            bench.even[kinds] = bench.spans(cuts, path) if path else None
-        return bench.even[kinds]
+            bench.even[kinds] = even_path(cuts, [columns[kind] for kind in kinds])
+        return bench.spans(cuts, bench.even[kinds], nodes) if bench.even[kinds] else None
 
     def _along(self, pipeline: Pipeline, spans: Spans) -> Branch:
         self._bench.spend(400 + 3 * pipeline.stages)

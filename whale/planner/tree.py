@@ -19,13 +19,15 @@ from whale.ir.storage import Recompute, Savers
 from whale.planner import balance, shardings, space
 from whale.planner.annotated import Annotated
 from whale.planner.bench import Bench
-from whale.planner.bounds import Ending, Floor, bubble_factor, entering_s, flights, in_runs
+from whale.planner.bounds import Ending
 from whale.planner.branch import Branch, Level
+from whale.planner.floor import Floor
 from whale.planner.folding import Labels
 from whale.planner.loads import Pipeline, Setting
 from whale.planner.settings import Settings
 from whale.planner.shardings import Shardings
 from whale.planner.space import Arrangement
+from whale.planner.spreading import bubble_factor, entering_s, flights, in_runs
 
 _INTERLEAVES = (2, 3, 4, 6, 8)
 _REBALANCING_GAIN = 0.9  # other shares are tried for a mesh that would be the best if they saved it this much
@@ -125,20 +127,17 @@ class Tree:
             yield Branch(bound_s, partial(self._sizes, _Line(arrangement, floor, family), bound_s), Level.FAMILY)
 
     def _most_crossing(self, arrangement: Arrangement) -> int:
-        """How many tensors may cross between one mesh and the next, over all turns."""
+        """How many tensors may cross between one mesh and the next, over all turns. A shared weight counts too."""
         stages = arrangement.stages
         turns = self.pins.interleave or min(_INTERLEAVES[-1], len(self.bench.structure.segments) // stages)
-        return self.settings.cuts(stages).most_crossing * (2 * turns - 1 if turns > 1 else 1)
+        shared = sum(map(len, self.bench.folding.shared.values()))
+        return (self.settings.cuts(stages).most_crossing + shared) * (2 * turns - 1 if turns > 1 else 1)
 
     def _sizes(self, line: _Line, step_s: float, _: float) -> Iterator[Branch]:
         bench, arrangement, floor, family = self.bench, line.arrangement, line.floor, line.family
         levels: Iterable[Recompute] = [self.pins.recompute] if self.pins.recompute else get_args(Recompute)
-        rooms, cuts, seated = (
-            floor.rooms(),
-            self.settings.cuts(arrangement.stages),
-            bench.seating.of(arrangement.meshes),
-        )
-        shares = self._takes_shares(arrangement)
+        cuts, seated = self.settings.cuts(arrangement.stages), bench.seating.of(arrangement.meshes)
+        rooms, shares = floor.rooms(), self._takes_shares(arrangement)
         labels = None if bench.is_small or family.is_hybrid else family.fastest(bench.batch_size)[0]
         endings = self._endings(arrangement, labels, family.sequence_parallel) if labels else []
 
@@ -161,6 +160,8 @@ class Tree:
                 columns, extra_s = runs(least, turns[-1])
                 extra_s = extra_s * rows + 2 * floor.call_s
                 columns = [rows * column for column in columns]
+                if endings and count > 1:  # ZeRO-1 accumulates the same whole gradients
+                    columns = [a + b for a, b in zip(columns, endings[0].accumulate_s, strict=True)]
                 piped_s = in_runs(cuts, columns, seated.runs[1], whole, extra_s)
                 bound_s = max(bound_s, piped_s / bubble_factor(arrangement.stages, whole) if turns[-1] > 1 else piped_s)
                 if endings:
