@@ -9,6 +9,7 @@ take turns, and are compared by their median steps.
 import argparse
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help="in each round")
     parser.add_argument("--uncalibrated", action="store_true")
     given = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the namespaces are removed
     with tempfile.TemporaryDirectory() as home, two_hosts(), ExitStack() as stack:
         os.environ["WHALE_HOME"] = home
         if not given.uncalibrated:
