@@ -98,6 +98,7 @@ class JobRequest(_Body):
     seed: int | None = Field(None, ge=0, lt=2**32)
     precision: Precision | None = None
     local_batch_norm: bool = False
+    checkpoint_every: Count | None = Field(None, description="Steps between checkpoints; by default, 10 minutes.")
     weights_only: bool = Field(False, description="Keep a .weights.h5 file in place of a .keras file.")
     name: Text | None = Field(None, max_length=200)
 

@@ -54,7 +54,7 @@ def submit(
         request: dict[str, Any] = {"model": model, "data": data, "cluster": cluster, "strategy": strategy, "plan": plan}
         request |= {"steps": steps, "epochs": epochs, "seed": seed, "precision": precision, "name": name}
         request |= {"local_batch_norm": local_batch_norm, "weights_only": bool(save and save.suffix == ".h5")}
-        request |= {"checkpoint_every": checkpoint_every} if checkpoint_every is not None else {}
+        request |= {"checkpoint_every": checkpoint_every}
         client = _client()
         job = remote.submit(client, request, key)
     if not wait:

@@ -56,7 +56,7 @@ class Runner:
             **{name: given[name] for name in names},
             cluster=cluster,
             checkpoint_dir=self._folder.checkpoints,
-            checkpoint_every=given.get("checkpoint_every"),
+            checkpoint_every=given["checkpoint_every"],
         )
         name = _WEIGHTS if given["weights_only"] else "model.keras"
         try:
