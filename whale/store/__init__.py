@@ -1,1 +1,1 @@
-"""The database of profiles, plans, requests and jobs."""
+"""The database of profiles, plans, requests, jobs and measurements."""

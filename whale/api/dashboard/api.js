@@ -1,4 +1,4 @@
-// The REST API, and the token that goes with it. Paths are relative, so a proxy can serve Whale under a prefix.
+// The REST API, and the token that goes with it.
 
 import { pause, saveFile } from "./dom.js";
 
@@ -52,7 +52,7 @@ export async function compute(route, body, onProgress, signal) {
     const pending = await response.json();
     onProgress(pending.progress || (pending.status === "queued" ? "Waiting for a free worker" : "Starting"));
     await pause(400, signal);
-    response = await send(path`requests/${pending.id}?wait=0`, { signal });
+    response = await send(path`requests/${pending.id}`, { signal });
   }
   return response.json();
 }
