@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -12,6 +13,8 @@ from whale.ir.layout import Box, Mesh, Piece, extent
 
 _REDUCED_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
 _RING_BYTES = 1 << 16  # a smaller sum takes less time on one host than round a ring
+
+_nccl_names = itertools.count()  # not keys: a host that works alone must not use up those that all hosts count
 
 
 def all_reduce(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.Tensor]:
@@ -41,8 +44,8 @@ def _add(tensors: Sequence[tf.Tensor], device: str) -> tf.Tensor:
 
 def _reduce_in_group(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.Tensor]:
     """NCCL between GPUs, and TensorFlow's ring between the CPUs of several hosts."""
-    key, dtype, results = new_key(), tensors[0].dtype, []
     is_one_host = len(set(map(host_of, devices))) == 1
+    key, dtype, results = next(_nccl_names) if is_one_host else new_key(), tensors[0].dtype, []
     for tensor, device in zip(tensors, devices, strict=True):
         with tf.device(device):
             sent = tensor if dtype in _REDUCED_DTYPES else tf.cast(tensor, tf.float32)
