@@ -19,6 +19,7 @@ from whale.ir.plan import Plan
 from whale.ir.results import Run
 from whale.service import hosts, packing, plans, ray_nodes
 from whale.service.preparation import Request, trainable
+from whale.service.profiles import precision_of
 from whale.service.progress import report
 from whale.service.signals import setting_on_sigterm
 
@@ -93,6 +94,10 @@ def _portable(request: Request) -> Request:
     trainable(request.model, request.precision, request.plan)
     choice, devices = plans.read_choice(request.strategy, request.plan, request.cluster)
     plan = choice if isinstance(choice, Plan) else None
+    if plan:  # these must outlive the plan, which is dropped when nodes are lost
+        precision = request.precision or precision_of(plan, request.model)
+        local_batch_norm = request.local_batch_norm or plan.local_batch_norm
+        request = replace(request, precision=precision, local_batch_norm=local_batch_norm)
     folder = None if request.checkpoint_dir is None else Path(request.checkpoint_dir).expanduser().absolute()
     cluster: Any = request.cluster if hosts.is_local(request.cluster, plan) else devices
     model, data = map(_in_working_folder, (request.model, request.data))
