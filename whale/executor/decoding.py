@@ -70,9 +70,8 @@ def _rows_read(trainer: Trainer, batch: Any) -> np.ndarray:
     graph, first_row = step.program.graph, 0
     is_read = np.arange(graph.batch_size) == 0
     on_host = (tensor for index in step.program.timing.host_ops for tensor in graph.ops[index].inputs)
-    if not set(graph.inputs).isdisjoint(
-        [*on_host, *graph.results]
-    ):  # such as the count of unmasked labels in the whole batch
+    # Such as the count of unmasked labels in the whole batch.
+    if not set(graph.inputs).isdisjoint([*on_host, *graph.results]):
         return np.ones_like(is_read)
     for program in step.programs:
         moves = (found for stage in program.stages for segment in stage for found in segment if isinstance(found, Move))

@@ -1,4 +1,4 @@
-"""TensorFlow's private calls that join processes into one job. `tf_internals` has all its other private calls."""
+"""TensorFlow's private calls that join processes into one job."""
 
 from __future__ import annotations
 
