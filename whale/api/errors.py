@@ -27,7 +27,9 @@ _CODES = {
     503: "unavailable",
     504: "timeout",
 }
-_FLAG = re.compile(r"--(batch-size|seq-len|precision|strategy|time-limit|local-batch-norm|plan|cluster)\b")
+_FLAG = re.compile(
+    r"--(batch-size|seq-len|precision|strategy|time-limit|local-batch-norm|plan|cluster|steps|budget|deadline|minimize)\b"
+)
 _AT_FAULT = re.compile(r"--(batch-size|seq-len|precision)\b")  # the others are named only as ways out
 
 

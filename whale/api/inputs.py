@@ -9,7 +9,7 @@ from typing import Any
 
 from whale.api.errors import ApiError, blaming, over_limit
 from whale.costmodel import runtimes
-from whale.inputs.clusters import _from_shorthand, load_cluster
+from whale.inputs.clusters import from_shorthand, load_cluster
 from whale.inputs.configs import PRESETS, read_architecture
 from whale.inputs.files import parse_json
 from whale.inputs.local_cluster import local_cpu_cluster
@@ -91,7 +91,7 @@ def _cluster(given: Given, local: Cluster) -> Cluster:
         raise ApiError(
             422, "The service reads no files. Send the cluster file's content in place of its path.", "cluster"
         )
-    return _from_shorthand(text)
+    return from_shorthand(text)
 
 
 def plan_of(given: Given | None, strategy: Given | None) -> Plan | None:

@@ -53,7 +53,7 @@ class ModelRequest(_Body):
 
 class ProfileRequest(ModelRequest):
     measure: bool = Field(
-        False, description="Time each distinct op of a preset or a config on the service's device, for later estimates."
+        False, description="Time each distinct op of a preset or a config on the service's CPU, for later estimates."
     )
 
 

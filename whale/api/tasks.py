@@ -64,7 +64,7 @@ def identify(task_json: str) -> str:
 @cache
 def code_version() -> str:
     package = Path(__file__).parents[1]
-    parts = ("ir", "inputs", "profiler", "costmodel", "planner", "service")
+    parts = ("ir", "inputs", "profiler", "costmodel", "planner", "service", "api")
     files = sorted(path for part in parts for path in (package / part).glob("*.*") if path.is_file())
     versions = repr([metadata.version(name) for name in ("tensorflow", "keras", "keras-hub", "ortools")])
     return hashlib.sha256(b"".join([versions.encode(), *map(Path.read_bytes, files)])).hexdigest()

@@ -43,7 +43,7 @@ def run(
 
         training = (steps, epochs, seed, precision, local_batch_norm, checkpoint_dir, checkpoint_every)
         request = Request(model, data, cluster, strategy, plan, *training, traces=trace is not None)
-        if trace and not trace.parent.is_dir():
+        if trace and not trace.expanduser().parent.is_dir():
             raise InputError(f"Cannot write the trace to {trace}. Name a file in a folder that exists.")
         result = runs.execute(request, save, runs.Watcher(), ray)
         if ray is None and not hosts.is_first():

@@ -42,7 +42,7 @@ def load_cluster(spec: str | os.PathLike[str] | Mapping[str, object] | Cluster) 
         return local_cpu_cluster(text.partition(":")[2])
     if os.path.isfile(text) or "/" in text or text.lower().endswith((".yaml", ".yml", ".json")):
         return _from_file(Path(text))
-    return _from_shorthand(text)
+    return from_shorthand(text)
 
 
 def _from_file(path: Path) -> Cluster:
@@ -58,7 +58,7 @@ def _from_text(text: str, where: str, name: str, *, is_json: bool = False) -> Cl
     return cluster_from_content(parse(text, where), where, name)
 
 
-def _from_shorthand(text: str) -> Cluster:
+def from_shorthand(text: str) -> Cluster:
     """Fill each device's usual nodes; what is left over makes one smaller node."""
     if len(text) > _MAX_SHORTHAND_CHARACTERS:
         raise InputError(f"The cluster is over the limit of {_MAX_SHORTHAND_CHARACTERS} characters. Write a file.")

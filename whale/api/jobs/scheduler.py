@@ -61,6 +61,8 @@ class Scheduler:
                     return True
         if resume(folder):
             _log.warning("Job %s was interrupted, and will resume from its checkpoint", job_id)
+        elif (jobs.find(job_id) or {}).get("cancel_requested"):
+            jobs.finish(job_id, "cancelled", 1)
         elif jobs.finish(job_id, "failed", 1, _LOST):
             _log.warning("Job %s has died", job_id)
         return False
