@@ -169,9 +169,8 @@ class _Segment:
                 charge.saves += [position] * saved
         for index, position in kept:
             tensor = graph.ops[index].operands[position]
-            if graph.tensors[tensor].dtype == "bool" and any(
-                self._drawn.intersection(op.inputs) for op in ops
-            ):  # dropout's mask
+            is_mask = graph.tensors[tensor].dtype == "bool"
+            if is_mask and any(self._drawn.intersection(op.inputs) for op in ops):  # dropout's
                 self.charges[index].forward[position] = self.charges[index].backward[position] = 1.0
                 self.charges[index].saves.append(position)
         if graph.fusion == "compiler":  # the passes are compiled apart, so all that a gradient reads is kept

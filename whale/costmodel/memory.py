@@ -70,9 +70,8 @@ def _is_dropped(program: Program, step: Instruction) -> bool:
     """A library's selective recomputation runs only the core of attention again, and flash attention has none."""
     graph, savers = program.graph, program.assignment.savers
     if isinstance(step, Move) and graph.fusion == "library" and step.tensor not in graph.from_weights:
-        maker = graph.producer.get(
-            step.tensor
-        )  # it makes only its own part of a mask, so the cut is no step of its own
+        # It makes only its own part of a mask, so the cut is no step of its own.
+        maker = graph.producer.get(step.tensor)
         return maker is not None and _is_dropped(program, program.compute(maker))
     if isinstance(step, Move) or savers.recompute != "selective":
         return is_dropped(program, step)

@@ -25,8 +25,6 @@ from whale.ir.program import Assignment, Program
 from whale.ir.schedule import Action, Schedule, make_schedule
 from whale.ir.structure import Structure
 
-__all__ = ["UPDATE_COPIES", "Simulation", "Step", "exposed_s", "lower", "price", "simulate"]
-
 _SHARPNESS = 4  # the best of 3, 4, 6 and 10 on the published single-node sweeps
 _MOST_RETAINED = 0.2  # of a device's memory: beyond this, a caching allocator has had time to reuse its blocks
 

@@ -11,7 +11,6 @@ from whale.ir.blocks import Repeat, crossing_bytes, find_repeats, find_segments
 from whale.ir.dimensions import Dimensions
 from whale.ir.graph import Graph
 from whale.ir.microbatches import Timing, split_in_time, whole_in_time
-from whale.ir.storage import Savers
 from whale.ir.units import find_units
 
 
@@ -48,28 +47,6 @@ class Structure:
     @cached_property
     def weighted_units(self) -> int:
         return sum(bool(unit.weight_splits) for unit in self.units)
-
-    @cached_property
-    def _static_items(self) -> tuple[int, int, int]:
-        """The bytes of the optimizer's state, of dense gradients and of weights."""
-        state = gradients = weights = 0
-        for index, variable in enumerate(self.graph.variables):
-            size = self.graph.tensors[variable.tensor].bytes * (variable.role != "seed")
-            weights += size
-            if variable.update:
-                state += variable.update.state_bytes
-                gradients += size * (index not in self.sparse_lookups)
-        return state, gradients, weights
-
-    @property
-    def static_bytes(self) -> int:
-        return sum(self._static_items)
-
-    def least_static_bytes(self, savers: Savers, replicas: int) -> float:
-        """What one replica must hold of them."""
-        on_device = {"none": 0, "optimizer": 1, "all": 3}[savers.offload]
-        items = enumerate(self._static_items, 1)
-        return sum(size / (replicas if savers.zero >= level else 1) for level, size in items if level > on_device)
 
     @cached_property
     def local_statistics(self) -> list[int]:

@@ -54,9 +54,8 @@ class Choices:
         for decision in range(len(self.sizes)):
             self._offset((decision,))
         self._ops = [index for index in folding.ops if index not in self._programs[0].timing.host_ops]
-        self._split_axes: list[
-            tuple[int, bool]
-        ] = []  # for each term of an op: the op, and whether the inner axis splits it
+        # For each term of an op: the op, and whether the inner axis splits it.
+        self._split_axes: list[tuple[int, bool]] = []
         computes, bridges = list(self._op_terms()), list(self._bridge_terms())
         self._step_terms, self._variable_terms = _columns(computes + bridges), _columns(list(self._weight_terms()))
         self._op_splits = np.array(self._split_axes).T

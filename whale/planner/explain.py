@@ -9,7 +9,7 @@ from whale.inputs.aims import format_duration
 from whale.inputs.units import format_size
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim
-from whale.planner.goal import devices_of
+from whale.planner.goal import Goal, devices_of
 
 _SMALL = 0.1  # of a step: less than this is no bottleneck
 
@@ -50,7 +50,7 @@ def left_out(best: Simulation, everyone: Simulation, cluster: Cluster, aim: Aim)
     idle = Counter(cluster.group_of(device).device.name for device in range(cluster.size) if device not in used)
     names = " and ".join(f"{count} x {name}" for name, count in idle.items())
     start = f"It uses {len(used)} of {cluster.size} devices, and leaves out {names}: "
-    if aim.minimize == "cost" or aim.budget is not None:
+    if Goal(cluster, aim).weighs_cost:
         return [start + "with more, training is predicted to cost more."]
     text = start + "with more, communication, waiting and starting kernels are predicted to outweigh the compute saved."
     estimate, count = everyone.estimate, len(devices_of(everyone))

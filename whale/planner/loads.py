@@ -11,8 +11,9 @@ import numpy as np
 
 from whale.costmodel import memory
 from whale.costmodel.hardware import Site
-from whale.costmodel.simulate import UPDATE_COPIES, exposed_s
+from whale.costmodel.simulate import exposed_s
 from whale.costmodel.time import instruction_time
+from whale.costmodel.upkeep import UPDATE_COPIES
 from whale.ir.gradients import BUCKET_BYTES
 from whale.ir.instructions import Move
 from whale.ir.layout import Mesh

@@ -36,7 +36,7 @@ class Search:
     def __init__(
         self, tree: Tree, arrangements: Iterable[Arrangement], goal: Goal, progress: Callable[[str], None]
     ) -> None:
-        self._tree, self._bench, self._goal, self._progress = tree, tree.bench, goal, progress
+        self._bench, self._goal, self._progress = tree.bench, goal, progress
         self._order = count()
         self._open: list[_Node] = []
         self._extra: list[_Node] = []

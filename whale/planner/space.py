@@ -104,9 +104,9 @@ class Space:
         self._kind_of = {device: number for number, kind in enumerate(kinds) for device in kind}
         self._node = max(group.devices for group in cluster.groups)
 
-    def uniform(self, every_size: bool = False) -> Iterator[Arrangement]:
+    def uniform(self) -> Iterator[Arrangement]:
         """What `dp`, `tp` and `pp` describe: equal meshes, on the fastest devices."""
-        return self._equal_meshes(self._kinds, every_size)
+        return self._equal_meshes(self._kinds, every_size=False)
 
     def everything(self, every_size: bool = False) -> list[Arrangement]:
         """With `every_size`, also many numbers of nodes between all and half, and so on down."""

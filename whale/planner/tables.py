@@ -160,9 +160,8 @@ class Table:
         reads, entries = self._lowered.replaced(cuts)
         times = (self._rough_times if rough else self._times)[:, entries]
         found = np.array([np.bincount(reads, seconds, len(cuts.reads)) for seconds in times], dtype=float)
-        found[1] += found[0] * (
-            self.savers.recompute != "none" or self.savers.sequence_parallel
-        )  # in case they are replayed
+        may_be_replayed = self.savers.recompute != "none" or self.savers.sequence_parallel
+        found[1] += found[0] * may_be_replayed
         return found
 
     @cached_property
