@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import whale
 
@@ -174,6 +175,9 @@ def callbacks():
             np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
     x = models.normal(7, 6)
     np.testing.assert_allclose(ours.predict(x, verbose=0), stock.predict(x, verbose=0), rtol=1e-4, atol=1e-5)
+    ours.optimizer.learning_rate = 0.1 * (1 + RANK)
+    with pytest.raises(whale.WhaleError, match="learning rates differ"):
+        ours.train_on_batch(x, models.integers(5, 7))
 
 
 if __name__ == "__main__":

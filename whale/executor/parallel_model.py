@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from whale.errors import WhaleError
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.feeding import same_batch
-from whale.executor.network import Network
+from whale.executor.network import Network, checksum
 from whale.executor.trainer import Trainer
 from whale.executor.training import make_trainer
 from whale.ir.plan import Plan
@@ -124,11 +126,19 @@ class ParallelModel:
     def _step(self, iterator: Iterator[Any], mode: Mode) -> dict[str, Any]:
         batch = _shared(next(iterator), mode)
         trainer = self._ready(batch, mode)
+        if trainer.network.size > 1 and mode == "train":
+            self._check_rate(trainer.network)
         wanted = keras_internals.has_metrics(self._model)
         loss, predictions = trainer.run(batch, mode, wanted)
         masks = keras.tree.map_structure(keras_internals.mask_of, predictions)
         with tf.device(HOST_DEVICE):
             return self._update_metrics(batch if wanted else tensors_of(batch)[:1], loss, predictions, masks)
+
+    def _check_rate(self, network: Network) -> None:
+        """Each host's callbacks set its own copy, and replicas would drift apart unnoticed."""
+        rates = network.meet("learning rate", checksum(np.asarray(self._model.optimizer.learning_rate)))
+        if len(set(rates)) > 1:
+            raise WhaleError("The hosts' learning rates differ. Give all the same callbacks, which decide by the logs.")
 
     def _metrics(self, batch: Any, loss: tf.Tensor, predictions: Any, masks: Any) -> dict[str, Any]:
         """Metrics see the whole batch's predictions, on the host, so every kind has one device's value."""

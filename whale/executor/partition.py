@@ -99,6 +99,7 @@ class Partition:
             inputs = [(self._index[tensor.op], tensor.value_index) for tensor in op.inputs]
             digest.update(repr((op.type, _host(op), inputs)).encode())
             digest.update(op.get_attr("value").SerializeToString() if op.type == "Const" else b"")
+            digest.update(repr([op.get_attr(a.name) for a in op.op_def.attr if a.name in ("seed", "seed2")]).encode())
         found = self._network.meet("next routine", int.from_bytes(digest.digest()[:7]))
         if other := next((rank for rank, value in enumerate(found) if value != found[0]), None):
             raise InputError(
