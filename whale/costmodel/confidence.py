@@ -25,8 +25,8 @@ _ASSUMED = {
 
 
 def _groups(assignment: Assignment, cluster: Cluster) -> list[NodeGroup]:
-    ends = (device for mesh in assignment.meshes for device in (mesh.devices[0], mesh.devices[-1]))
-    return list(dict.fromkeys(map(cluster.group_of, ends)))
+    groups = (cluster.group_of(device) for mesh in assignment.meshes for device in mesh.devices)
+    return list({id(group): group for group in groups}.values())
 
 
 def _unmeasured(program: Program, name: str) -> list[str]:

@@ -142,7 +142,7 @@ def least_time(structure: Structure, site: Site, index: int) -> Time:
     forward, backward = (sum(a * b for a, b in zip(at, sizes, strict=True)) for at in (charge.forward, charge.backward))
     dtype, is_product = graph.tensors[op.outputs[0]].dtype, op.rule.family == "product"
     flops, gradients = op.flops * is_product, len(op.backward.gradients) if op.backward else 0
-    if site.measured and (graph.fusion == "none" or is_product) and not charge.flash:
+    if site.measured and (graph.fusion == "none" or is_product) and not charge.flash and charge.siblings == 1:
         least = site.measured.least(
             op.type, dtype, flops, forward, gradients * (index not in structure.row_gradient_ops)
         )

@@ -223,12 +223,12 @@ class Graph:
     def check(self) -> None:
         """Refuse a graph that is not well formed, such as one from a damaged profile."""
         count = len(self.tensors)
-        named = [*self.inputs, *(variable.tensor for variable in self.variables), self.loss]
+        named = [*self.inputs, *(variable.tensor for variable in self.variables), *self.outputs, self.loss]
         named += [variable.assigned for variable in self.variables if variable.assigned is not None]
-        if not self.inputs or any(tensor is None or not 0 <= tensor < count for tensor in named):
+        if not self.inputs or not self.ops or any(tensor is None or not 0 <= tensor < count for tensor in named):
             raise InputError("The profile's inputs, variables or loss are not in its graph. Profile the model again.")
         for index, op in enumerate(self.ops):
-            known = all(0 <= tensor < count for tensor in op.operands)
+            known = op.outputs and all(0 <= tensor < count for tensor in op.operands)
             if (
                 not known
                 or [len(self.tensors[tensor].shape) for tensor in op.operands] != list(map(len, op.rule.dims))
