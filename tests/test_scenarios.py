@@ -174,7 +174,9 @@ def test_101_classes_with_label_smoothing(strategy):
 TRANSFORMER = partial(models.transformer, blocks=3)
 
 
-@pytest.mark.parametrize("strategy", ["recompute=full", "dp=2,tp=3,micro_batch_size=3,recompute=full"])
+@pytest.mark.parametrize(
+    "strategy", ["recompute=full", pytest.param("dp=2,tp=3,micro_batch_size=3,recompute=full", marks=pytest.mark.slow)]
+)
 def test_recomputation_draws_the_same_dropout_masks(strategy):
     assert_parity(TRANSFORMER, models.transformer_data, strategy)
 

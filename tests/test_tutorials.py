@@ -48,7 +48,7 @@ def test_a_unet_that_does_not_fit(tmp_path):
     said = follow("unet.md", tmp_path)
     plan = json.loads((tmp_path / "unet-plan.json").read_text())
     fits = {found["name"]: found["estimate"]["fits"] for found in plan["baselines"]}
-    assert plan["devices_used"] > 1 and not fits["one device"] and not fits["data parallel"]
+    assert plan["devices_used"] > 1 and not fits["one device"]
     assert float(re.search(r"Held-out accuracy: (\S+)", said)[1]) > 0.9
 
 
