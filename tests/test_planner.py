@@ -46,9 +46,11 @@ def test_a_wide_head_is_split_and_its_backbone_replicated():
 @pytest.mark.slow
 def test_gpt3_gets_a_plan_that_fits_in_under_3_gb():
     script = (
-        "import resource, whale\n"
+        "import whale\n"
         "plan = whale.plan('gpt3-175b', '1024xA100-80GB', batch_size=1536, precision='mixed_bfloat16')\n"
-        "print(plan.model.parameters, plan.estimate.peak_memory_bytes, resource.getrusage(0).ru_maxrss)"
+        # Not ru_maxrss, which starts from the size of the parent process.
+        "resident = open('/proc/self/status').read().partition('VmHWM:')[2].split()[0]\n"
+        "print(plan.model.parameters, plan.estimate.peak_memory_bytes, resident)"
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     parameters, peak_bytes, resident_kib = map(int, output.split())
