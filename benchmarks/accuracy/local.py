@@ -11,7 +11,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
+from timeit import timeit
 
 CONFIGS = {
     "gpt": {"model_type": "gpt2", "vocab_size": 8000, "n_layer": 2, "n_embd": 256, "n_head": 4, "n_positions": 96},
@@ -37,7 +38,7 @@ PLANS = {
         "micro_batch_size=64",
     ],
 }
-STEPS = 5
+MEMORY_STEPS, TIMED_STEPS = 3, 7
 COUNTING = {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
 
 
@@ -61,7 +62,7 @@ def model_and_batch(name: str) -> tuple:
     return getattr(workloads, name), next(iter(getattr(workloads, f"{name}_data")()))
 
 
-def measure(name: str, strategies: list[str]) -> list[dict[str, tuple[float, float]]]:
+def measure(name: str, strategies: list[str], timed: bool) -> list[dict[str, tuple[float, float]]]:
     """For each strategy, the predicted and the measured step time and peak memory."""
     import whale
 
@@ -70,7 +71,7 @@ def measure(name: str, strategies: list[str]) -> list[dict[str, tuple[float, flo
     import tensorflow as tf
 
     build, batch = model_and_batch(name)
-    found = []
+    found, steps = [], []
     for strategy in strategies:
         gc.collect()
         before = tf.config.experimental.get_memory_info("CPU:0")["current"]
@@ -78,18 +79,21 @@ def measure(name: str, strategies: list[str]) -> list[dict[str, tuple[float, flo
         keras.config.set_dtype_policy("float32" if settings.pop("float16", None) is None else "mixed_float16")
         model = whale.parallelize(build, "local:2", strategy=settings, seq_len=96 if name in CONFIGS else None)
         model.train_on_batch(*batch)
-        times, peaks = [], []
-        for _ in range(STEPS):
+        peaks = []
+        for _ in range(MEMORY_STEPS):
             tf.config.experimental.reset_memory_stats("CPU:0")
-            start = time.perf_counter()
             model.train_on_batch(*batch)
-            times.append(time.perf_counter() - start)
             peaks.append(tf.config.experimental.get_memory_info("CPU:0")["peak"] - before)
         meshes = {stage.devices: stage.estimate.memory.peak_bytes for stage in model.plan.stages}
         peak_bytes = sum(len(devices) * size for devices, size in meshes.items())
-        step_s = model.plan.estimate.step_time_s
-        found.append({"time": (step_s, statistics.median(times)), "memory": (peak_bytes, statistics.median(peaks))})
+        found.append({"memory": (peak_bytes, statistics.median(peaks))})
+        if timed:
+            steps.append((model.plan.estimate.step_time_s, partial(model.train_on_batch, *batch)))
         del model
+    # The plans take turns, so that a slow spell of the machine does not fall on one of them.
+    rounds = [[timeit(step, number=1) for _, step in steps] for _ in range(TIMED_STEPS)]
+    for figures, (predicted_s, _), times in zip(found, steps, zip(*rounds, strict=True), strict=False):
+        figures["time"] = (predicted_s, statistics.median(times))
     return found
 
 
@@ -109,11 +113,11 @@ def run() -> list[dict[str, list[float]]]:
         for name, strategies in PLANS.items():
             for strategy, figures in zip(strategies, in_a_process(name, strategies, environment), strict=True):
                 found.append(figures)
-                pairs = zip(figures.values(), (1e3, 2**-20), strict=True)
+                pairs = zip((figures["time"], figures["memory"]), (1e3, 2**-20), strict=True)
                 cells = "".join(f"{a * scale:7.0f}{b * scale:7.0f}{a / b - 1:+7.0%}" for (a, b), scale in pairs)
                 print(f"{name:<10}{strategy:<42}{cells}", flush=True)
     return found
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2:])))
+    print(json.dumps(measure(sys.argv[1], sys.argv[2:], timed=sys.argv[1] in PLANS)))

@@ -12,6 +12,7 @@ from whale.costmodel.measured import STREAM, MeasuredOps
 from whale.costmodel.runtimes import runtime_of
 from whale.ir.cluster import Cluster
 from whale.ir.layout import Mesh
+from whale.ir.schedule import ScheduleName
 
 # Assumed.
 CALL_S = 3e-4  # to call one routine from Python, on a CPU
@@ -95,6 +96,13 @@ class Site:
     def transfer_s(self, source: Mesh, size_bytes: float) -> float:
         """Each device reads so much from its counterpart in another mesh, all at once."""
         return collective_s("transfer", size_bytes, _across(_wiring(self.cluster), source, self.mesh))
+
+    def receives_ahead(self, source: Mesh, schedule: ScheduleName) -> bool:
+        """Whether what comes from another mesh travels while this one computes. Whale's executor does that between
+        hosts, and the eager schedule leaves it the time."""
+        if schedule != "eager_1f1b" or self.runtime.fusion == "library":
+            return False
+        return _across(_wiring(self.cluster), source, self.mesh).nodes > 1
 
 
 def _wiring(cluster: Cluster) -> Cluster:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from whale.costmodel.fusion import charge_of, prepares_weights
+from whale.ir.graph import Graph
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
 from whale.ir.program import Program, Segment
 from whale.ir.recomputation import is_dropped
@@ -37,7 +38,7 @@ class Residuals:
     """What a segment's backward pass reads. Each entry names the op that first needs it."""
 
     kept: dict[Buffer, int] = field(default_factory=dict)
-    remade: dict[Buffer, int] = field(default_factory=dict)  # activations that last until the segment's pass ends
+    remade: dict[Buffer, int] = field(default_factory=dict)  # activations that the backward pass makes again
     replayed: dict[Instruction, int] = field(default_factory=dict)
 
 
@@ -81,6 +82,11 @@ def _is_dropped(program: Program, step: Instruction) -> bool:
     if graph.fusion != "library":
         return is_dropped(program, step)
     return charge.in_attention or (savers.fetches_weights and prepares_weights(graph, op))
+
+
+def remakes_by_unit(graph: Graph, savers: Savers) -> bool:
+    """Whale makes a dropped result again only when a gradient needs it, so few outlast the unit that reads them."""
+    return savers.recompute == "selective" and graph.fusion != "library"
 
 
 def is_replayed(program: Program, step: Instruction) -> bool:

@@ -22,7 +22,7 @@ from whale.ir.layout import Mesh
 from whale.ir.members import members
 from whale.ir.plan import Estimate, Event, Memory, StageEstimate
 from whale.ir.program import Assignment, Program
-from whale.ir.schedule import Action, Schedule, make_schedule
+from whale.ir.schedule import Action, Schedule, ScheduleName, make_schedule
 from whale.ir.structure import Structure
 
 _SHARPNESS = 4  # the best of 3, 4, 6 and 10 on the published single-node sweeps
@@ -45,6 +45,7 @@ class Step:
     workloads: tuple[Mapping[int, Workload], ...]  # by stage, then by each rank that stands for others
     sizes: tuple[int, ...]  # of the micro-batches
     schedule: Schedule
+    schedule_name: ScheduleName
     half: str | None
 
     @cached_property
@@ -118,6 +119,7 @@ class _Member:
         last_s = reduce_s * min(1, BUCKET_BYTES / max(reduced, 1))
         once_s = (site.call_s + site.runtime.step_s * site.on_gpu) * (stage < len(step.schedule.actions))
         self.work = {"update": _Work(total.update_s + once_s, total.exchange_s), "reduce": _Work(site.call_s, reduce_s)}
+        self.travel_s = self._travel_s(load.tasks[step.sizes[0]])
         for rows, tasks in load.tasks.items():
             forward, backward = self._passes(tasks)
             again = self._passes(load.replayed[rows])[0]
@@ -157,10 +159,25 @@ class _Member:
     def _host_s(self, tasks: Counter[Task], which: int) -> float:
         return sum(count * host_time(task, self.site)[which] for task, count in tasks.items())
 
+    def _arrives_ahead(self, task: Task) -> bool:
+        if not (isinstance(task, Traffic) and task.source):
+            return False
+        return self.site.receives_ahead(self._meshes[self._stage - task.source], self._step.schedule_name)
+
+    def _travel_s(self, tasks: Counter[Task]) -> list[float]:
+        """For each pass, how long what the stage receives ahead is on its way."""
+        travel_s = [0.0, 0.0]
+        for task in filter(self._arrives_ahead, tasks) if self._step.schedule_name == "eager_1f1b" else ():
+            time = task_time(task, self.site, self._meshes, self._stage, self._step.half)
+            travel_s = [before + tasks[task] * seconds for before, seconds in zip(travel_s, time, strict=True)]
+        return travel_s
+
     def _passes(self, tasks: Counter[Task]) -> tuple[_Work, _Work]:
         """A stage reads what it receives, so the reader pays for a transfer."""
-        forward, backward, hidden = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0]
+        forward, backward, hidden = [0.0, 0.0], [0.0, 0.0], self._travel_s(tasks)
         for task, count in tasks.items():
+            if any(hidden) and self._arrives_ahead(task):
+                continue
             time = task_time(task, self.site, self._meshes, self._stage, self._step.half)
             moves = isinstance(task, Traffic)
             forward[moves] += count * time.forward_s
@@ -215,7 +232,8 @@ def lower(structure: Structure, assignment: Assignment, cluster: Cluster) -> tup
                 known[key] = load
     sources = [sorted(stage - back for back in loads[0].sources) for stage, loads in enumerate(workloads)]
     schedule = make_schedule(assignment.schedule, sources, len(set(assignment.meshes)), len(sizes))
-    return program, Step(assignment.meshes, tuple(workloads), tuple(sizes), schedule, structure.graph.half_dtype)
+    half = structure.graph.half_dtype
+    return program, Step(assignment.meshes, tuple(workloads), tuple(sizes), schedule, assignment.schedule, half)
 
 
 class Priced(NamedTuple):
@@ -234,10 +252,13 @@ def price(step: Step, cluster: Cluster) -> Priced:
     }
     seconds = {key: sum(work) for key, work in works.items()}
     free_s, spans = [0.0] * count, list[tuple[float, float]]()
-    for _, mesh, key, waits in step.order:
+    travel_s = [max(member.travel_s for member in found.values()) for found in stages]
+    for action, mesh, key, waits in step.order:
         start_s = free_s[mesh]
         for position in waits:
-            start_s = max(start_s, spans[position][1])
+            other = step.order[position][0].stage
+            way_s = 0.0 if other == action.stage else travel_s[max(other, action.stage)][other > action.stage]
+            start_s = max(start_s, spans[position][1] + way_s)
         free_s[mesh] = start_s + seconds[key]
         spans.append((start_s, free_s[mesh]))
     free_s = [max(free_s)] * count

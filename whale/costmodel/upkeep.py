@@ -155,7 +155,8 @@ def _update_s(held: Holding, update: Update, site: Site) -> float:
         (1, 3 * held.update_bytes + 2 * update.state_bytes) if fused else (update.kernels, update.traffic_bytes)
     )
     if not site.on_gpu:
-        return site.upkeep_s(count, traffic)
+        clearing_s = site.upkeep_s(1, 3 * held.gradient_bytes) * held.accumulates * (held.rows is None)
+        return site.upkeep_s(count, traffic) + clearing_s
     return max(site.stream_s(count, traffic * site.runtime.update_factor), count * site.launch_s)
 
 

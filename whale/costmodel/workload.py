@@ -121,7 +121,7 @@ class _Lowered:
 
     def activation_bytes(self) -> tuple[int, int]:
         """The bytes kept for each micro-batch in flight, and those that one backward pass makes again."""
-        program = self._program
+        program, structure, savers = self._program, self._program.structure, self._program.assignment.savers
 
         def size(buffers: dict[memory.Buffer, int]) -> int:
             return sum(program.shard_bytes(*b) * count for b, count in buffers.items() if b[1].stage == self._stage)
@@ -134,7 +134,12 @@ class _Lowered:
         kept |= {buffer: self._count(op) for buffer, op in self._residuals[0].kept.items()}
         remade: dict[int, dict[memory.Buffer, int]] = {}
         for buffer, op in self._residuals[0].remade.items():
-            remade.setdefault(program.structure.segment_of_op(op), {})[buffer] = 1
+            part = (
+                structure.unit_of_op[op]
+                if memory.remakes_by_unit(program.graph, savers)
+                else structure.segment_of_op(op)
+            )
+            remade.setdefault(part, {})[buffer] = 1
         return size(kept), max(map(size, remade.values()), default=0)
 
     def _sent(self) -> list[memory.Buffer]:

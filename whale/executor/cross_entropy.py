@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from whale.executor.collectives import all_reduce
 from whale.executor.kernels import Shard, local_ids
 from whale.profiler.tape import Tape
+
+
+class _Picked(NamedTuple):
+    """Each row's labelled class, where this shard has it."""
+
+    is_mine: tf.Tensor
+    places: tf.Tensor
+    logits: tf.Tensor
+
+
+def _pick(shard: Shard, logits: tf.Tensor) -> _Picked:
+    ids, is_mine = local_ids(shard.inputs[1], shard.start(0, 1), shard.shapes[0][1], shard.whole_shapes[0][1])
+    places = tf.stack([tf.range(tf.size(ids, ids.dtype)), ids], 1)
+    return _Picked(is_mine, places, tf.gather_nd(logits, places))
 
 
 def sharded_cross_entropy(shards: Sequence[Shard], devices: Sequence[str], tape: Tape) -> list[list[tf.Tensor]]:
@@ -20,26 +35,25 @@ def sharded_cross_entropy(shards: Sequence[Shard], devices: Sequence[str], tape:
         with tf.device(device):
             logits = tf.cast(shard.inputs[0], wide)
             peak = tf.maximum(tf.reduce_max(logits, 1), wide.min)
-            weights = tf.exp(logits - peak[:, None])
-            local.append((logits, peak, weights))
+            picked = _pick(shard, logits) if len(shard.shapes[1]) == 1 else None
+            with tf.control_dependencies([picked.logits] if picked else []):  # so that this may overwrite the logits
+                weights = tf.exp(logits - peak[:, None])
+            local.append((logits, peak, weights, picked))
             log_sum = peak + tf.math.log(tf.reduce_sum(weights, 1))
             offers.append(tf.pad(log_sum[None], [(rank, len(shards) - rank - 1), (0, 0)]))
     results = []
-    for shard, device, (logits, peak, weights), table in zip(
+    for shard, device, (logits, peak, weights, picked), table in zip(
         shards, devices, local, all_reduce(offers, devices), strict=True
     ):
         with tf.device(device):
             log_sum = tf.reduce_logsumexp(table, 0)
-            surprise = None
-            if len(shard.shapes[1]) == 1:
-                start, held = shard.start(0, 1), shard.shapes[0][1]
-                ids, mine = local_ids(shard.inputs[1], start, held, shard.whole_shapes[0][1])
-                loss = tf.where(mine, log_sum - tf.gather(logits, ids, batch_dims=1), 0)
-                labels = tf.one_hot(tf.where(mine, ids, -1), held, dtype=wide)
+            chances, surprise = weights * tf.exp(peak - log_sum)[:, None], None
+            if picked:
+                loss = tf.where(picked.is_mine, log_sum - picked.logits, 0)
+                slope = tf.tensor_scatter_nd_sub(chances, picked.places, tf.cast(picked.is_mine, wide))
             else:
                 labels, surprise = tf.cast(shard.inputs[1], wide), log_sum[:, None] - logits
-                loss = tf.reduce_sum(labels * surprise, 1)
-            slope = weights * tf.exp(peak - log_sum)[:, None] - labels
+                loss, slope = tf.reduce_sum(labels * surprise, 1), chances - labels
             results.append([tf.cast(loss, dtype), tf.cast(slope, dtype)])
             _record(shard, results[-1], surprise, tape)
     return results

@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 
 from whale.errors import InputError
 
-ScheduleName = Literal["1f1b", "gpipe"]
+# Eager 1F1B (Zhuang et al., 2022) has more micro-batches in flight, so that they travel while a stage computes.
+ScheduleName = Literal["1f1b", "gpipe", "eager_1f1b"]
 
 
 class Action(NamedTuple):
@@ -89,7 +90,7 @@ def _rounds(micro_batches: int, meshes: int) -> list[range]:
 def warm_up(name: ScheduleName, mesh: int, meshes: int, interleave: int, micro_batches: int) -> int:
     """How many forward passes a mesh runs before its first backward pass."""
     ahead = meshes - mesh
-    if interleave > 1:
+    if interleave > 1 or name == "eager_1f1b":
         ahead = 2 * ahead - 1 + (interleave - 1) * max(map(len, _rounds(micro_batches, meshes)))
     return interleave * micro_batches if name == "gpipe" else min(interleave * micro_batches, ahead)
 

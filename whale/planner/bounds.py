@@ -80,7 +80,7 @@ class Totals:
             by_run.append(
                 (sizes * is_usual, np.max([saved_s, *(other[1] for other in others)], axis=0) if others else saved_s)
             )
-        return entering_s(pipeline.seated, by_run, turns) + 2 * pipeline.call_s
+        return entering_s(pipeline.seated, by_run, pipeline.setting.schedule, turns) + 2 * pipeline.call_s
 
     def _after_s(self, cuts: Cuts, stages: int) -> float:
         return (

@@ -117,7 +117,11 @@ class Load:
         if self._stage == 0:
             return forward_s, backward_s
         sent, saved = self._pipeline.transfers_s(self._stage, table, band.cuts), table.bridges_s(band.cuts)
-        return forward_s + band.crossing(sent[0], -saved[0]), backward_s + band.crossing(sent[1], -saved[1])
+        if not self._pipeline.receives_ahead(self._stage, table.seat):
+            return forward_s + band.crossing(sent[0], -saved[0]), backward_s + band.crossing(sent[1], -saved[1])
+        passes = zip((forward_s, backward_s), sent, saved, strict=True)
+        first, second = (np.maximum(own + band.crossing(0 * a, -b), band.crossing(a, 0 * b)) for own, a, b in passes)
+        return first, second
 
     def _memory(self, seat: Seat) -> Bytes:
         table, band, site = self._pipeline.table(seat), self._band, seat.site
@@ -130,10 +134,11 @@ class Load:
                 total, largest = table.dense_bytes
                 bucket = np.minimum(band.sum(total), np.maximum(band.most(largest), BUCKET_BYTES))
                 working = working + bucket * (1 + (seat.mesh.shape[0] > 1 and table.savers.zero < 2))
+        by_unit = memory.remakes_by_unit(self._pipeline.bench.structure.graph, table.savers)
         return Bytes(
             band.sum(table.static_bytes) + self._shared(seat).static_bytes,
             band.sum(table.kept_bytes),
-            band.most_by_segment(table.passing_bytes),
+            (band.most if by_unit else band.most_by_segment)(table.passing_bytes),
             working + spare,
             UPDATE_COPIES * band.most(table.updated_bytes) + spare,
             seat.room_bytes,
@@ -201,6 +206,13 @@ class Pipeline:
         meshes = tuple(setting.meshes[stage % len(setting.meshes)] for stage in (source, target))
         assignment = Assignment(meshes, (0, unit), self.bench.folding.splits(setting.labels), savers=savers)
         return Program(self.bench.structure, assignment, rows).on(1, seat.rank)
+
+    def receives_ahead(self, stage: int, seat: Seat) -> bool:
+        meshes, schedule = self.setting.meshes, self.setting.schedule
+        if schedule != "eager_1f1b":
+            return False
+        # A tensor from further back may come from another host, even if the stage before is on this one.
+        return any(self._site(stage, seat).receives_ahead(mesh, schedule) for mesh in meshes)
 
     def transfers_s(self, stage: int, table: Table, cuts: Cuts) -> np.ndarray:
         """Both passes of each of `cuts.reads`, from the stage before."""

@@ -51,7 +51,7 @@ def describe(program: Program) -> str:
     if assignment.micro_batch_rows:
         per_replica = words[0].startswith("dp=") and program.rows % dp == 0 and not is_balanced
         words.append(f"micro_batch_size={program.rows // dp}" if per_replica else f" micro-batches of {program.rows}")
-    words += ["schedule=gpipe"] * (assignment.schedule == "gpipe")
+    words += [f"schedule={assignment.schedule}"] * (assignment.schedule != "1f1b")
     words += [f"interleave={assignment.interleave}"] * (assignment.interleave > 1)
     words += [f"{key}={str(on).lower()}" for key, on in vars(assignment.savers).items() if on not in ("none", 0)]
     return ",".join(words + [" uneven shares"] * is_balanced)

@@ -47,7 +47,8 @@ class Search:
         self.ran_out_of_time = False
         for arrangement in arrangements:
             self._rates[arrangement] = goal.rate(arrangement.devices), goal.longest_s(arrangement.devices)
-            self._push(tree.root(arrangement), arrangement, 0.0)
+            for root in tree.roots(arrangement):
+                self._push(root, arrangement, 0.0)
 
     @property
     def bound(self) -> float:

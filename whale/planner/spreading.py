@@ -63,13 +63,14 @@ def flights(schedule: ScheduleName, stages: int, count: int) -> np.ndarray:
 Entering = tuple[np.ndarray, np.ndarray]  # as from `Table.entering`
 
 
-def entering_s(seated: Seated, by_run: Sequence[Entering], turns: int = 1) -> np.ndarray:
+def entering_s(seated: Seated, by_run: Sequence[Entering], schedule: ScheduleName | None, turns: int = 1) -> np.ndarray:
     """The least by which its cuts lengthen each stage's micro-batch: its transfers, less what they replace."""
     if len(seated.seats) == 1:
         return np.zeros(1)
     stops = list(accumulate(seated.runs[1]))
     spans = zip(by_run, [0, *stops], stops, strict=False)
-    parts = [(seated.byte_s[a:b, None] * sizes - saved_s).min(axis=1) for (sizes, saved_s), a, b in spans]
+    byte_s = seated.byte_s * (schedule != "eager_1f1b")  # which may hide them
+    parts = [(byte_s[a:b, None] * sizes - saved_s).min(axis=1) for (sizes, saved_s), a, b in spans]
     found = np.concatenate(parts * turns)
     found[0] = -by_run[0][1].min()  # the first stage receives nothing, but may be spared replays
     return found

@@ -66,6 +66,20 @@ class Tree:
         found = space.Space(bench.structure, bench.cluster, bench.kinds, self.pins)
         return list(found.uniform()) if self._uniform else found.everything(every_size)
 
+    def roots(self, arrangement: Arrangement) -> list[Branch]:
+        """A pipeline across CPU hosts also tries the eager schedule, whose overlap has been measured only there."""
+        cluster, found = self.bench.cluster, [self.root(arrangement)]
+        on_cpus = all(group.device.kind == "cpu" for group in cluster.groups)
+        is_open = on_cpus and not self.pins.schedule and arrangement.stages > 1
+        if is_open and len({cluster.node_of(mesh.devices[0]) for mesh in arrangement.meshes}) > 1:
+            found.append(self._eager.root(arrangement))
+        return found
+
+    @cached_property
+    def _eager(self) -> Tree:
+        pins = replace(self.pins, schedule="eager_1f1b", interleave=self.pins.interleave or 1)
+        return Tree(self.bench, pins, self.annotated, self._uniform)
+
     def root(self, arrangement: Arrangement) -> Branch:
         floor = Floor(self.bench, arrangement)
         self.bench.spend(100)
@@ -145,7 +159,7 @@ class Tree:
         def runs(level: Recompute, turns: int) -> tuple[list[np.ndarray], np.ndarray]:
             savers = Savers(level, sequence_parallel=family.sequence_parallel)
             columns, entering = floor.runs(labels, savers, cuts, shares)
-            extra_s = entering_s(seated, entering)
+            extra_s = entering_s(seated, entering, self.pins.schedule)
             return columns, np.minimum(extra_s * cuts.has_weights_for(arrangement.stages * turns), extra_s * turns)
 
         for rows in self.row_counts(arrangement):

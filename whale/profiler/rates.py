@@ -12,6 +12,8 @@ from whale.profiler.timing import seconds_for
 
 _LONG_ENOUGH_S = 0.02  # to time one call
 _BUDGET_S = 0.3
+_UNCACHED_BYTES, _MOST_VARIABLES = 32 << 20, 32
+_UPDATE_PASSES = 10  # over three tensors of a variable's size, which is what the twelve kernels of `chained_s` move
 
 
 def flops_per_s(device: str, dtype: str) -> float:
@@ -34,19 +36,21 @@ def bytes_per_s(device: str, size_bytes: int) -> float:
 
 
 def chained_s(device: str, size_bytes: int) -> float:
-    """One of a chain of kernels like an optimizer's, each of which reads two tensors of this size and writes one."""
+    """One kernel of an update like Adam's, over variables of this size. As in a real step, no cache holds them all."""
+    count = min(_MOST_VARIABLES, -(-_UNCACHED_BYTES // size_bytes))
+    with tf.device(device):
+        groups = [[tf.Variable(tf.ones(size_bytes // 4)) for _ in range(4)] for _ in range(count)]
 
-    def chain(count: int) -> float:
-        @tf.function
-        def run(total: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
-            for _ in range(count):
-                total = total * other + other * (total - other)
-            return total
+        @tf.function(autograph=False)
+        def update() -> None:
+            for earlier, (weight, gradient, first, second) in zip([[], *groups], groups, strict=False):
+                with tf.control_dependencies([variable.read_value() for variable in earlier[:1]]):
+                    mean, square = first + (gradient - first) * 0.1, second + (tf.square(gradient) - second) * 0.01
+                    first.assign(mean)
+                    second.assign(square)
+                    weight.assign(weight - mean * 1e-6 / (tf.sqrt(square) + 1e-7))
 
-        with tf.device(device):
-            return seconds_for(partial(run, tf.ones(size_bytes // 4), tf.ones(size_bytes // 4)), _BUDGET_S / 3)
-
-    return max(0.0, (chain(4) - chain(1)) / 12)
+        return seconds_for(update, _BUDGET_S, quantile=0.5) / count / _UPDATE_PASSES
 
 
 def round_trip_s(first: str, second: str, size_bytes: int) -> float:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,12 @@ from whale.profiler import tf_internals
 from whale.profiler.nodes import Capture
 from whale.profiler.tape import Gradients, Tape
 
-_TIME_FOR_EACH_S = 0.03
-_LEAST_CALLS = 3
+_TIME_FOR_EACH_S = 0.01
+_LEAST_CALLS = 2
+_ROUNDS = 3  # through all ops, so that a burst of other work on the machine spoils only one of an op's timings
+_CHAIN_BYTES, _LONGEST_CHAIN = 16 << 20, 6  # a small op runs several times in one call, or the call's noise drowns it
+
+Timer = Callable[[], float]
 
 
 def count_devices(kind: str) -> int:
@@ -36,6 +41,13 @@ def seconds_for(call: Callable[[], object], budget_s: float = _TIME_FOR_EACH_S, 
     return float(np.quantile(times[1:], quantile))
 
 
+def in_rounds(timers: Sequence[Timer], rounds: int = _ROUNDS) -> list[float]:
+    """Let the timers take turns, and return the median of each."""
+    return [
+        float(np.median(found)) for found in zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True)
+    ]
+
+
 def distinct_ops(capture: Capture, most_bytes: int) -> list[int]:
     """One op of each type and shape, of those that run a kernel and whose operands fit."""
     graph, found = capture.graph, {}
@@ -47,51 +59,72 @@ def distinct_ops(capture: Capture, most_bytes: int) -> list[int]:
     return list(found.values())
 
 
-def time_ops(capture: Capture, ops: Sequence[int], device: str, name: str) -> Iterator[OpTime]:
-    graph = capture.graph
-    for index in ops:
+def time_ops(
+    capture: Capture, ops: Sequence[int], device: str, name: str, progress: Callable[[], None]
+) -> list[OpTime]:
+    graph, timers, times = capture.graph, {}, []
+    with tf.device(device):
+        for index in ops:
+            # An op with no kernel here, or that refuses made-up values, keeps its modelled time.
+            with suppress(tf.errors.OpError):
+                timers[index] = _timers(capture, index)
+            progress()
+        seconds = iter(in_rounds([timer for pair in timers.values() for timer in pair]))
+    for index, forward_s, backward_s in zip(timers, seconds, seconds, strict=False):
         op = graph.ops[index]
-        try:
-            with tf.device(device):
-                forward_s, backward_s = _time_op(capture, index)
-        except tf.errors.OpError:  # it has no kernel here, or refuses made-up values, and so keeps its modelled time
-            continue
         size = traffic_bytes(op, [graph.tensors[tensor].bytes for tensor in op.operands])
         flops, gradients = op.flops * (op.rule.family == "product"), len(op.backward.gradients) if op.backward else 0
-        yield OpTime(name, op.type, graph.tensors[op.outputs[0]].dtype, flops, size, forward_s, backward_s, gradients)
+        dtype = graph.tensors[op.outputs[0]].dtype
+        times.append(OpTime(name, op.type, dtype, flops, size, forward_s, backward_s, gradients))
+    return times
 
 
-def _time_op(capture: Capture, index: int) -> tuple[float, float]:
+def _timers(capture: Capture, index: int) -> tuple[Timer, Timer]:
+    """For each pass, a chain of copies of the op. Each has operands of its own, and waits for the one before."""
     op, tensors = capture.graph.ops[index], capture.graph.tensors
-    tape, gradients = Tape(), Gradients()
     wanted = op.backward.gradients if op.backward else ()
-    with tf_internals.FunctionGraph("forward").as_default() as forward:
-        inputs = [
-            capture.constant(t) if t in capture.constants else forward.placeholder(tensors[t].dtype, tensors[t].shape)
-            for t in op.inputs
-        ]
-        with tape.watching(inputs[position] for position in wanted):
-            outputs = capture.nodes[index].apply(inputs, tape)
-    with tf_internals.FunctionGraph("backward").as_default() as backward:
-        for tensor, number in zip(outputs, op.outputs, strict=True):
-            if number in capture.graph.differentiated:
-                gradients.add(tensor, backward.placeholder(tensor.dtype, tensors[number].shape))
-        tape.run(gradients)
-        found = [gradient for position in wanted if (gradient := gradients.take(inputs[position])) is not None]
-    return _graph_s(forward, outputs), _graph_s(backward, found) if found else 0.0
+    copies = min(_LONGEST_CHAIN, 1 + _CHAIN_BYTES // (1 + sum(tensors[tensor].bytes for tensor in op.operands)))
+    forward, backward = tf_internals.FunctionGraph("forward"), tf_internals.FunctionGraph("backward")
+    results: list[tf.Tensor] = []
+    found: list[tf.Tensor] = []
+    for _ in range(copies):
+        tape, gradients = Tape(), Gradients()
+        with forward.as_default(), tf.control_dependencies(results[-1:]):
+            inputs = [
+                capture.constant(t)
+                if t in capture.constants
+                else forward.placeholder(tensors[t].dtype, tensors[t].shape)
+                for t in op.inputs
+            ]
+            with tape.watching(inputs[position] for position in wanted):
+                outputs = capture.nodes[index].apply(inputs, tape)
+        with backward.as_default(), tf.control_dependencies(found[-len(wanted) :]):
+            for tensor, number in zip(outputs, op.outputs, strict=True):
+                if number in capture.graph.differentiated:
+                    gradients.add(tensor, backward.placeholder(tensor.dtype, tensors[number].shape))
+            tape.run(gradients)
+            found += [gradient for position in wanted if (gradient := gradients.take(inputs[position])) is not None]
+        results += outputs
+    return _timer(forward, results, copies), _timer(backward, found, copies)
 
 
-def _graph_s(graph: Any, results: Sequence[tf.Tensor]) -> float:
-    """The time of a function, less that of one with the same arguments which does nothing."""
+def _timer(graph: Any, results: Sequence[tf.Tensor], copies: int) -> Timer:
+    """Times a function, less one with the same arguments which does nothing. It holds no tensor between its turns."""
     needed = tf_internals.ancestors(tensor.op for tensor in results)
     ops = [op for op in graph.get_operations() if op in needed]
     arguments = [op.outputs[0] for op in ops if op.type == "Placeholder"]
     if not arguments or len(arguments) == len(ops):
-        return 0.0
-    values = [_made_up(tensor) for tensor in arguments]
+        return lambda: 0.0
     busy = graph.function(ops, arguments, results, [])
     idle = graph.function([tensor.op for tensor in arguments], arguments, arguments[:1], [])
-    return max(0.0, seconds_for(lambda: busy(values)) - seconds_for(lambda: idle(values), _TIME_FOR_EACH_S / 10))
+    busy([_made_up(tensor) for tensor in arguments])
+
+    def seconds() -> float:
+        values = [_made_up(tensor) for tensor in arguments]
+        busy_s, idle_s = seconds_for(lambda: busy(values), quantile=0.5), seconds_for(lambda: idle(values), 0)
+        return max(0.0, busy_s - idle_s) / copies
+
+    return seconds
 
 
 def _made_up(like: tf.Tensor) -> tf.Tensor:

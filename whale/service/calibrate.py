@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from operator import truediv
 from statistics import geometric_mean
 from typing import Any
 
@@ -23,7 +25,7 @@ from whale.store import measurements
 _BATCH = {"cpu": 32, "gpu": 512}
 _STREAM_BYTES = {"cpu": 2**24, "gpu": 2**28}
 _MOST_CPU_DEVICES = 8  # to run at once, in the step that shows what sharing the cores costs
-_STEP_BUDGET_S = 0.8
+_STEP_ROUNDS = 7
 
 
 def calibrate() -> Cluster:
@@ -49,7 +51,7 @@ def calibrate() -> Cluster:
                 model = build()
                 time_model(model, spec_of(rates.batch_for(model, batch_size)), cluster, index)
         if index == 0:  # a plan starts from the first device
-            factors = [_step_factor(cluster, count) for count in dict.fromkeys((1, group.devices))]
+            factors = _step_factors(cluster, list(dict.fromkeys((1, group.devices))))
             measurements.save_calibration(machine(), replace(node, step_factors=(factors[0], factors[-1])))
     return calibrated(local_cluster())
 
@@ -90,19 +92,21 @@ def _link(group: NodeGroup, names: list[str]) -> Link:
     )
 
 
-def _step_factor(cluster: Cluster, devices: int) -> float:
-    """How much longer real steps take than their ops would say, with so many devices at work."""
+def _step_factors(cluster: Cluster, counts: list[int]) -> list[float]:
+    """How much longer real steps take than their ops would say, with each of these counts of devices at work."""
     from whale.profiler import rates, timing
 
-    report(f"Timing steps on {devices} device{'s' * (devices > 1)}")
-    ratios = []
-    for build in rates.REFERENCES:
+    report("Timing whole steps")
+    timers, predicted = [], []
+    for devices, build in product(counts, rates.REFERENCES):
         model = parallelize(build, cluster, strategy=f"dp={devices}")  # type: ignore[arg-type]
         batch = rates.batch_for(build(), _BATCH[cluster.groups[0].device.kind] * devices)
-        seconds = timing.seconds_for(partial(model.train_on_batch, *batch), _STEP_BUDGET_S, quantile=0.5)
+        model.train_on_batch(*batch)
         assert model.plan is not None
-        ratios.append(seconds / model.plan.estimate.step_time_s)
-    return _rounded(geometric_mean(ratios))
+        predicted.append(model.plan.estimate.step_time_s)
+        timers.append(partial(timing.seconds_for, partial(model.train_on_batch, *batch), 0, 0.5))
+    ratios, size = list(map(truediv, timing.in_rounds(timers, _STEP_ROUNDS), predicted)), len(rates.REFERENCES)
+    return [_rounded(geometric_mean(ratios[at : at + size])) for at in range(0, len(ratios), size)]
 
 
 def _rounded(value: float) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -54,9 +55,10 @@ def time_model(model: Any, spec: Any, cluster: Cluster, group_index: int) -> int
     group, where = cluster.groups[group_index], device_name(cluster, cluster.devices_of(group_index)[0])
     device, cores, capture = group.device, group.shared_cores or 1, trace_model(model, spec).capture
     ops = timing.distinct_ops(capture, min(_LARGEST_OP_BYTES[device.kind], device.memory_bytes // 4))
-    times = []
-    for found in timing.time_ops(capture, ops, where, device.name):
-        times.append(replace(found, forward_s=found.forward_s * cores, backward_s=found.backward_s * cores))
-        report(f"Timing op {len(times)} of {len(ops)} on {device.name}")
+    numbers = itertools.count(1)
+    found = timing.time_ops(
+        capture, ops, where, device.name, lambda: report(f"Timing op {next(numbers)} of {len(ops)} on {device.name}")
+    )
+    times = [replace(one, forward_s=one.forward_s * cores, backward_s=one.backward_s * cores) for one in found]
     measurements.save_op_times(machine(), times)
     return len(times)

@@ -29,7 +29,7 @@ const KEYS = [
   ["tp", "Devices that split each weight"],
   ["pp", "Pipeline stages"],
   ["micro_batch_size", "Samples in one replica's micro-batch"],
-  ["schedule", "1f1b or gpipe"],
+  ["schedule", "1f1b, gpipe or eager_1f1b"],
   ["interleave", "Stages that each mesh runs in turn"],
   ["recompute", "none, selective or full"],
   ["zero", "0 to 3: replicas share the optimizer's state, then gradients, then weights"],
