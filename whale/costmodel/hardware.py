@@ -29,7 +29,7 @@ class Site:
         group, runtime = cluster.group_of(mesh.devices[rank]), self.runtime
         self.device, self.on_gpu = group.device, group.device.kind == "gpu"
         at_work = min(devices_used, group.devices)
-        self.speed = group.shared_cores / at_work if group.shared_cores else 1.0
+        self._cores = self.speed = group.shared_cores / at_work if group.shared_cores else 1.0
         if group.step_factors:
             alone, together = group.step_factors
             self.speed /= alone + (together - alone) * min(
@@ -69,11 +69,11 @@ class Site:
         return count * (rates.floor_s or self.launch_s) + traffic_bytes / rates.bytes_per_s * self.traffic_factor
 
     def upkeep_s(self, count: int, traffic_bytes: float) -> float:
-        """The same for a chain of kernels on one variable, which may stay in a cache: as calibrated, where it is."""
+        """The same for a chain of kernels on one variable. Calibration times those as they run in a step."""
         found = (
             self.measured.times(STREAM, "float32", 0, traffic_bytes / count, 0) if count and not self.on_gpu else None
         )
-        return count * found[0] / self.speed if found else self.stream_s(count, traffic_bytes)
+        return count * found[0] / self._cores if found else self.stream_s(count, traffic_bytes)
 
     def ways(self, axes: Sequence[int]) -> int:
         return prod(self.mesh.shape[axis] for axis in axes)

@@ -175,4 +175,6 @@ def _add_dense_gradient(cost: Upkeep, held: Holding, site: Site) -> None:
     cost.scatter_s = scatter_s * (1 - runtime.weight_overlap * site.overlaps)
     bucket = max(held.gradient_bytes, LIBRARY_BUCKET_BYTES if runtime.fusion == "library" else BUCKET_BYTES)
     cost.bucket_s = weights_s(site, bucket, held.reduce_axes, half, True) * held.gradient_bytes / bucket
+    if cost.bucket_s and not site.on_gpu:  # its cores also copy the gradient into its bucket, and out again
+        cost.bucket_s += site.upkeep_s(2, 4 * held.gradient_bytes)
     cost.reduce_s = weights_s(site, held.gradient_bytes, held.late_scatter_axes, half, False)

@@ -54,14 +54,14 @@ def chained_s(device: str, size_bytes: int) -> float:
 
 
 def round_trip_s(first: str, second: str, size_bytes: int) -> float:
-    """How long it takes to add one device's tensor to another's and hand the sum back."""
+    """How long it takes to combine one device's tensor with another's and hand the result back."""
 
     def trips(count: int) -> float:
         @tf.function
         def run(own: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
             for _ in range(count):
                 with tf.device(first):
-                    total = own + other
+                    total = tf.maximum(own, other)  # TensorFlow would merge a chain of sums
                 with tf.device(second):
                     other = tf.identity(total)
             with tf.device(second):
@@ -100,7 +100,15 @@ def image_model() -> keras.Model:
     return _compiled(images, x, 2000)
 
 
-REFERENCES = (attention_model, image_model)
+def dense_model() -> keras.Model:
+    """Its weights and their state are too many for a CPU's cache."""
+    features = x = keras.Input((6, 1280))
+    for _ in range(6):
+        x = layers.Dense(1280, "relu")(x)
+    return _compiled(features, x, 10)
+
+
+REFERENCES = (attention_model, image_model, dense_model)
 
 
 def batch_for(model: keras.Model, size: int) -> tuple[tf.Tensor, tf.Tensor]:

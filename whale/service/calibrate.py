@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from operator import truediv
 from statistics import geometric_mean
 from typing import Any
 
@@ -25,7 +24,7 @@ from whale.store import measurements
 _BATCH = {"cpu": 32, "gpu": 512}
 _STREAM_BYTES = {"cpu": 2**24, "gpu": 2**28}
 _MOST_CPU_DEVICES = 8  # to run at once, in the step that shows what sharing the cores costs
-_STEP_ROUNDS = 7
+_STEP_ROUNDS = 5
 
 
 def calibrate() -> Cluster:
@@ -97,15 +96,19 @@ def _step_factors(cluster: Cluster, counts: list[int]) -> list[float]:
     from whale.profiler import rates, timing
 
     report("Timing whole steps")
-    timers, predicted = [], []
+    timers, plans, kind = [], [], cluster.groups[0].device.kind
     for devices, build in product(counts, rates.REFERENCES):
         model = parallelize(build, cluster, strategy=f"dp={devices}")  # type: ignore[arg-type]
-        batch = rates.batch_for(build(), _BATCH[cluster.groups[0].device.kind] * devices)
+        batch = rates.batch_for(build(), _BATCH[kind] * devices)
         model.train_on_batch(*batch)
         assert model.plan is not None
-        predicted.append(model.plan.estimate.step_time_s)
+        plans.append(model.plan)
         timers.append(partial(timing.seconds_for, partial(model.train_on_batch, *batch), 0, 0.5))
-    ratios, size = list(map(truediv, timing.in_rounds(timers, _STEP_ROUNDS), predicted)), len(rates.REFERENCES)
+    ratios, size = [], len(rates.REFERENCES)
+    for plan, seconds in zip(plans, timing.in_rounds(timers, _STEP_ROUNDS), strict=True):
+        update = plan.timeline[0][-1]
+        known_s = (update.end_s - update.start_s + plan.estimate.communication_s) * (kind == "cpu")  # timed apart
+        ratios.append(max(seconds - known_s, seconds / 4) / (plan.estimate.step_time_s - known_s))
     return [_rounded(geometric_mean(ratios[at : at + size])) for at in range(0, len(ratios), size)]
 
 
