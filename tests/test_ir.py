@@ -39,7 +39,7 @@ def test_uneven_shards_keep_their_parts_whole():
     assert boxes((32,), heads, Mesh((0, 1, 2), (3,))) == [((0, 16),), ((16, 24),), ((24, 32),)]
 
 
-@pytest.mark.parametrize(("name", "in_flight"), [("1f1b", [3, 2, 1]), ("gpipe", [5, 5, 5])])
+@pytest.mark.parametrize(("name", "in_flight"), [("1f1b", [3, 2, 1]), ("gpipe", [5, 5, 5]), ("eager_1f1b", [5, 3, 1])])
 def test_schedules_run_each_pass_once_and_bound_the_activations(name, in_flight):
     schedule = make_schedule(name, [[], [0], [0, 1]], 3, 5)
     assert len(set(schedule.walk())) == 3 * 2 * 5 + 2
@@ -47,9 +47,9 @@ def test_schedules_run_each_pass_once_and_bound_the_activations(name, in_flight)
 
 
 def test_no_interleaved_schedule_deadlocks_even_with_skips():
-    for meshes, turns, count in itertools.product((2, 3, 4), (1, 2, 3), range(1, 14)):
+    for name, meshes, turns, count in itertools.product(("1f1b", "eager_1f1b"), (2, 3, 4), (1, 2, 3), range(1, 14)):
         stages = meshes * turns
-        schedule = make_schedule("1f1b", [range(stage) for stage in range(stages)], meshes, count)
+        schedule = make_schedule(name, [range(stage) for stage in range(stages)], meshes, count)
         assert len(set(schedule.walk())) == 2 * stages * count + stages - 1
 
 

@@ -17,6 +17,7 @@ from whale.inputs.clusters import load_cluster
 from whale.ir.binding import bind
 from whale.ir.layout import apportion
 from whale.ir.structure import Structure
+from whale.planner.comparison import compare
 from whale.service.calibration import for_pricing
 
 GPT = {"model_type": "gpt2", "n_layer": 8, "n_embd": 1024, "n_head": 16, "vocab_size": 32000, "n_positions": 512}
@@ -123,6 +124,29 @@ def test_a_tiny_model_on_a_slow_network_stays_on_one_device_and_says_why():
     cluster = {"nodes": [{"device": "T4", "devices": 1, "count": 2, "network": "100 Mbit/s"}]}
     plan = whale.plan(models.mlp, cluster, batch_size=32)
     assert plan.devices_used == 1 and "1 of 2 devices" in plan.notes[0]
+
+
+def test_the_eager_schedule_hides_transfers_between_hosts_only_and_is_chosen_for_cpus():
+    def estimates(cluster):
+        strategies = (f"pp=2,layers=2:2,micro_batch_size=1,schedule={name}" for name in ("1f1b", "eager_1f1b"))
+        return (whale.estimate(profile, cluster, batch_size=16, strategy=strategy) for strategy in strategies)
+
+    profile = gpt(n_layer=4, n_embd=256, n_head=4, vocab_size=100)
+    hosts = {"nodes": [{"device": "cpu", "devices": 1, "count": 2, "network": "100 Mbit/s"}]}
+    plain, eager = estimates(hosts)
+    assert eager.estimate.step_time_s < 0.95 * plain.estimate.step_time_s
+    assert eager.stages[0].estimate.memory.activation_bytes > plain.stages[0].estimate.memory.activation_bytes
+    assert eager.timeline[1][0].start_s > eager.timeline[0][0].end_s  # the first micro-batch is still on its way
+    plain, eager = estimates("2xT4")
+    assert eager.estimate.communication_s == plain.estimate.communication_s
+    plan = whale.plan(profile, hosts, batch_size=16)
+    assert plan.schedule == "eager_1f1b" and "schedule=eager_1f1b" in plan.strategy
+
+
+def test_a_plan_without_throughput_cannot_be_compared():
+    plan = whale.estimate(models.mlp, "1xT4", batch_size=8, strategy="dp=1")
+    with pytest.raises(whale.InputError, match="samples_per_s"):
+        compare([plan, replace(plan, estimate=replace(plan.estimate, samples_per_s=0))])
 
 
 def test_a_large_vocabulary_moves_the_cuts():

@@ -148,14 +148,18 @@ def test_the_plan_is_no_worse_than_any_uniform_strategy_and_is_the_same_each_tim
 
 @pytest.mark.parametrize(
     ("cluster", "runtime"),
-    [("2xA100-40GB+2xT4", None), *(pytest.param("8xV100-16GB", name, marks=pytest.mark.slow) for name in RUNTIMES)],
+    [
+        ("2xA100-40GB+2xT4", None),
+        ({"nodes": [{"device": "cpu", "devices": 2, "count": 2, "memory": "32 GB", "network": "50 Mbit/s"}]}, None),
+        *(pytest.param("8xV100-16GB", name, marks=pytest.mark.slow) for name in RUNTIMES),
+    ],
 )
 def test_no_bound_on_the_way_to_a_plan_exceeds_its_simulated_step(cluster, runtime):
     profile, devices = for_pricing(gpt(), with_runtime(load_cluster(cluster), runtime))
     problem, draw, ratios = Problem(Request(profile, devices, False), 20), random.Random(0), []
     while len(ratios) < 25:
         tree = problem.tree(Strategy())
-        branches = [tree.root(draw.choice(tree.arrangements()))]
+        branches = [draw.choice(tree.roots(draw.choice(tree.arrangements())))]
         while not (last := branches[-1]).leaf:
             # A branch that does not lead down changes a saver, or holds what the first look at the cuts left out.
             children = [branch for branch in last.expand(inf) if not branch.is_extra]

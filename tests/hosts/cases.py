@@ -24,8 +24,21 @@ def parity(name, strategy, cluster):
 
 
 def hybrid():
-    run = parity("mlp", "tp=2,pp=2,micro_batch_size=5", "local:2")
+    run = parity("mlp", "tp=2,pp=2,micro_batch_size=3,schedule=eager_1f1b", "local:2")
     assert max(device.weight_bytes for device in run.devices) < 0.45 * 4 * run.model.count_params()
+
+
+def chunks():
+    """A gradient of over 4 MiB is swapped in chunks, which do not divide it evenly."""
+    from tests import models
+    from tests.parity import assert_parity
+
+    def build():
+        model = models.mlp(classes=120_003)
+        assert max(np.prod(weight.shape) for weight in model.weights) > 2**20
+        return model
+
+    assert_parity(build, models.mlp_data, "dp=2", "local")
 
 
 def architectures():

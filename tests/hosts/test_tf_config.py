@@ -21,7 +21,7 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("hosts", "checks"),
     [
-        (2, "hybrid shuffles decoding"),
+        (2, "hybrid chunks shuffles decoding"),
         pytest.param(2, "callbacks architectures compiled", marks=slow),
         pytest.param(3, "scenarios", marks=slow),
         pytest.param(12, "twelve", marks=slow),

@@ -124,7 +124,7 @@ def test_yaml_anchors_merge_and_a_leading_zero_is_not_octal():
 
 def test_measured_fields_override_the_catalogue():
     (group,) = one_node(device="cpu", cores=2, float32_tflops=0.1, link="3 GB/s", link_latency="1 ms").groups
-    assert (group.device.float32_flops_per_s, group.device.source) == (1e11, "measured")
+    assert (group.device.float32_flops_per_s, group.device.source) == (1e11, "given")
     assert (group.link.bytes_per_s, group.link.latency_s) == (3e9, 1e-3)
     assert (group.shared_cores, group.device.memory_bytes) == (2, 8 * 2**30)
 

@@ -54,7 +54,11 @@ def _measured(task: Kernels, site: Site) -> tuple[float, float] | None:
         return None
     flops = task.product.flops if task.product else 0.0
     found = site.measured.times(task.type, task.dtype, flops, task.own_bytes, len(task.gradients))
-    return found and (found[0] / site.speed, found[1] / site.speed)
+    if found is None:
+        return None
+    # A timing leaves out what a routine pays for each kernel besides: its views, and handing over its residuals.
+    each_s = 0.0 if site.on_gpu else site.launch_s
+    return found[0] / site.speed + task.forward.kernels * each_s, found[1] / site.speed + task.backward.kernels * each_s
 
 
 def _modelled(task: Kernels, site: Site) -> tuple[float, float]:

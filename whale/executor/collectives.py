@@ -13,6 +13,7 @@ from whale.ir.layout import Box, Mesh, Piece, extent
 
 _REDUCED_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
 _RING_BYTES = 1 << 16  # a smaller sum takes less time on one host than round a ring
+_CHUNK_BYTES, _CHUNKS_AT_ONCE = 1 << 20, 4
 
 _nccl_names = itertools.count()  # not keys: a host that works alone must not use up those that all hosts count
 
@@ -27,9 +28,12 @@ def all_reduce(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.
             return _reduce_in_group(tensors, devices)
         leaders = [devices[ranks[0]] for ranks in by_host.values()]
         sums = [_add([tensors[rank] for rank in ranks], devices[ranks[0]]) for ranks in by_host.values()]
-        if len(leaders) <= 2:  # two terms add up to the same bits in either order
+        size_bytes = (tensors[0].shape.num_elements() or 0) * tensors[0].dtype.size
+        if len(leaders) == 2 and size_bytes > _CHUNKS_AT_ONCE * _CHUNK_BYTES:
+            totals = _swap_in_chunks(sums, leaders, -(-size_bytes // _CHUNK_BYTES))
+        elif len(leaders) <= 2:  # two terms add up to the same bits in either order
             totals = [_add(sums, leader) for leader in leaders]
-        elif (tensors[0].shape.num_elements() or 0) * tensors[0].dtype.size > _RING_BYTES:
+        elif size_bytes > _RING_BYTES:
             totals = _reduce_in_group(sums, leaders)
         else:
             totals = [_add(sums, leaders[0])] * len(leaders)
@@ -40,6 +44,26 @@ def all_reduce(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.
 def _add(tensors: Sequence[tf.Tensor], device: str) -> tf.Tensor:
     with tf.device(device):
         return tf.add_n(tensors)
+
+
+def _swap_in_chunks(tensors: Sequence[tf.Tensor], devices: Sequence[str], count: int) -> list[tf.Tensor]:
+    """Two hosts' sums, a few chunks at a time, so that a host copies and adds some while others are on the wire."""
+    shape, chunks, sums, totals = tensors[0].shape, [], [list[tf.Tensor]() for _ in devices], []
+    sizes = [b - a for a, b in itertools.pairwise(shape.num_elements() * at // count for at in range(count + 1))]
+    for tensor, device in zip(tensors, devices, strict=True):
+        with tf.device(device):
+            chunks.append(tf.split(tf.reshape(tensor, [-1]), sizes))
+    for pair in zip(*chunks, strict=True):
+        sent = []
+        for chunk, own, device in zip(pair, sums, devices, strict=True):
+            with tf.control_dependencies(own[-_CHUNKS_AT_ONCE : 1 - _CHUNKS_AT_ONCE]):
+                sent.append(copy_to(chunk, device))
+        for own, device in zip(sums, devices, strict=True):
+            own.append(_add(sent, device))
+    for own, device in zip(sums, devices, strict=True):
+        with tf.device(device):
+            totals.append(tf.reshape(tf.concat(own, 0), shape))
+    return totals
 
 
 def _reduce_in_group(tensors: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.Tensor]:

@@ -159,7 +159,7 @@ def _device(node: Fields, device: Device) -> Device:
         device = replace(device, float16_flops_per_s=_flops(node, "float16_tflops"))
     if "bfloat16_tflops" in node:
         device = replace(device, bfloat16_flops_per_s=_flops(node, "bfloat16_tflops"))
-    return replace(device, source="measured") if any(key in node for key in _SPEED_KEYS) else device
+    return replace(device, source="given") if any(key in node for key in _SPEED_KEYS) else device
 
 
 def _memory(node: Fields) -> int:

@@ -21,7 +21,7 @@ class Device:
     float32_flops_per_s: float  # of matrix products as TensorFlow runs them: TF32 where the device has it
     float16_flops_per_s: float
     bfloat16_flops_per_s: float | None  # None: no hardware support
-    source: str  # "measured", "datasheet" or "assumed"
+    source: str  # "measured", "datasheet", "assumed", or "given" by a cluster file
 
 
 @dataclass(frozen=True)

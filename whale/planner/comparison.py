@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from whale.errors import InputError
 from whale.inputs.aims import format_duration
 from whale.inputs.units import format_size
 from whale.ir import records
@@ -34,6 +35,8 @@ class Comparison:
 
 
 def compare(plans: Sequence[Plan]) -> Comparison:
+    if stalled := next((plan for plan in plans if not plan.estimate.samples_per_s > 0), None):
+        raise InputError(f"The plan {stalled.id} has no positive samples_per_s. Price it again with `whale estimate`.")
     best, *_ = ranked = sorted(plans, key=lambda plan: (not plan.estimate.fits, -plan.estimate.samples_per_s))
     ranking = (
         Verdict(

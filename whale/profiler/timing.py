@@ -18,6 +18,7 @@ from whale.profiler.tape import Gradients, Tape
 
 _TIME_FOR_EACH_S = 0.01
 _LEAST_CALLS = 2
+_CACHE_BYTES = 64 << 20
 _ROUNDS = 3  # through all ops, so that a burst of other work on the machine spoils only one of an op's timings
 _CHAIN_BYTES, _LONGEST_CHAIN = 16 << 20, 6  # a small op runs several times in one call, or the call's noise drowns it
 
@@ -28,11 +29,15 @@ def count_devices(kind: str) -> int:
     return len(tf.config.list_logical_devices(kind.upper()))
 
 
-def seconds_for(call: Callable[[], object], budget_s: float = _TIME_FOR_EACH_S, quantile: float = 0.25) -> float:
+def seconds_for(
+    call: Callable[[], object], budget_s: float = _TIME_FOR_EACH_S, quantile: float = 0.25, cold: bool = False
+) -> float:
     """Time some calls after a first. The quantile is low, since other work on the machine only ever adds time."""
     times: list[float] = []
     waits = count_devices("gpu") > 0  # a call returns before a GPU has finished
+    ballast = np.zeros(_CACHE_BYTES * (cold and not waits), np.uint8)
     while len(times) <= _LEAST_CALLS or sum(times[1:]) < budget_s:
+        ballast += 1  # pushes all else out of a CPU's caches
         start = time.perf_counter()
         call()
         if waits:
@@ -105,10 +110,13 @@ def _timers(capture: Capture, index: int) -> tuple[Timer, Timer]:
             tape.run(gradients)
             found += [gradient for position in wanted if (gradient := gradients.take(inputs[position])) is not None]
         results += outputs
-    return _timer(forward, results, copies), _timer(backward, found, copies)
+    cold = (
+        op.rule.family == "product"
+    )  # a step finds its weights and residuals in memory, and other operands in a cache
+    return _timer(forward, results, copies, cold), _timer(backward, found, copies, cold)
 
 
-def _timer(graph: Any, results: Sequence[tf.Tensor], copies: int) -> Timer:
+def _timer(graph: Any, results: Sequence[tf.Tensor], copies: int, cold: bool) -> Timer:
     """Times a function, less one with the same arguments which does nothing. It holds no tensor between its turns."""
     needed = tf_internals.ancestors(tensor.op for tensor in results)
     ops = [op for op in graph.get_operations() if op in needed]
@@ -121,8 +129,8 @@ def _timer(graph: Any, results: Sequence[tf.Tensor], copies: int) -> Timer:
 
     def seconds() -> float:
         values = [_made_up(tensor) for tensor in arguments]
-        busy_s, idle_s = seconds_for(lambda: busy(values), quantile=0.5), seconds_for(lambda: idle(values), 0)
-        return max(0.0, busy_s - idle_s) / copies
+        busy_s = seconds_for(lambda: busy(values), _TIME_FOR_EACH_S * (not cold), 0.5, cold)
+        return max(0.0, busy_s - seconds_for(lambda: idle(values), 0, cold=cold)) / copies
 
     return seconds
 

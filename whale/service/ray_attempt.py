@@ -20,6 +20,7 @@ from whale.service.ray_worker import Failure, Worker
 
 _POLL_S = 0.25
 _SILENCE_S = 20  # after which a worker that does not answer counts as frozen
+_START_WITHIN_S = 600  # for every worker to start and unpack the working folder
 _CAUSE_WITHIN_S = 3  # for the host that failed first to say why
 
 
@@ -70,7 +71,8 @@ class Attempt:
         report("Starting the workers")
         self.start_workers()
         try:
-            versions, addresses = zip(*ray.get([w.settle.remote(archive, number) for w in self._workers]), strict=True)
+            calls = [worker.settle.remote(archive, number) for worker in self._workers]
+            versions, addresses = zip(*ray.get(calls, timeout=_START_WITHIN_S), strict=True)
         except RayError as error:
             cause = str(error).strip().splitlines()[-1].rstrip(".")
             return Failure(f"Ray could not start the workers: {cause}. Check that whale-planner is on every node.")
