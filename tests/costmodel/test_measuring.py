@@ -70,6 +70,20 @@ def test_a_calibration_serves_local_and_the_file_that_describes_it():
     assert compute_s(profile, calibrate.cluster_file(plan.cluster)) == pytest.approx(plan.estimate.compute_s, rel=1e-3)
 
 
+def test_a_calibrated_kernel_cost_is_paid_in_every_micro_batch():
+    profile, node = whale.profile(models.mlp), load_cluster("local:1").groups[0]
+
+    def added_s(strategy):
+        times = []
+        for kernel_s in (0.0, 1e-3):
+            measurements.save_calibration(calibration.machine(), replace(node, kernel_s=kernel_s))
+            times.append(whale.estimate(profile, "local:1", batch_size=64, strategy=strategy).estimate.step_time_s)
+        return times[1] - times[0]
+
+    whole_s = added_s("dp=1")
+    assert whole_s > 0.01 and added_s("micro_batch_size=16") == pytest.approx(4 * whole_s, rel=0.15)
+
+
 def test_a_finished_run_records_measured_against_predicted():
     run = whale.run(models.mlp, models.mlp_data, "local:1", strategy="dp=1", steps=3)
     ((_, strategy, predicted_s, measured_s),) = measurements.runs(calibration.machine(), 10)

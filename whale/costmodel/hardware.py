@@ -35,10 +35,11 @@ class Site:
             self.speed /= alone + (together - alone) * min(
                 1, (at_work - 1) / max(1, (group.shared_cores or group.devices) - 1)
             )
-        self.kind = (self.device, self.speed, mesh.shape)
+        self.kind = (self.device, self.speed, group.kernel_s, mesh.shape)
         self.overlaps = self.on_gpu  # a CPU's copies take its own cores
         self.call_s = runtime.call_s if self.on_gpu else CALL_S
         self.launch_s = runtime.launch_s if self.on_gpu else CPU_LAUNCH_S / min(self.speed, 1)
+        self.kernel_s = (group.kernel_s or 0.0) / min(self._cores, 1)
         self.collective_launch_s = runtime.collective_launch_s if self.on_gpu else self.launch_s
         self.waits = 1 - runtime.run_ahead * self.on_gpu  # for this part of an op's own launches
         # The allocator's waste is charged to the capacity, so that the planner can add up plain tensors.

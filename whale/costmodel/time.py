@@ -44,7 +44,9 @@ def _kernels_time(task: Kernels, site: Site) -> Time:
             site.all_reduce_s(task.exchange.bytes, task.exchange.axes), site.collective_launch_s * site.waits
         )
     if not site.on_gpu:  # a CPU starts its kernels itself
-        return Time(forward_s, backward_s)
+        return Time(
+            forward_s + task.forward.kernels * site.kernel_s, backward_s + task.backward.kernels * site.kernel_s
+        )
     host = host_time(task, site)
     return Time(max(forward_s, host.forward_s * site.waits), max(backward_s, host.backward_s * site.waits))
 
@@ -54,11 +56,7 @@ def _measured(task: Kernels, site: Site) -> tuple[float, float] | None:
         return None
     flops = task.product.flops if task.product else 0.0
     found = site.measured.times(task.type, task.dtype, flops, task.own_bytes, len(task.gradients))
-    if found is None:
-        return None
-    # A timing leaves out what a routine pays for each kernel besides: its views, and handing over its residuals.
-    each_s = 0.0 if site.on_gpu else site.launch_s
-    return found[0] / site.speed + task.forward.kernels * each_s, found[1] / site.speed + task.backward.kernels * each_s
+    return found and (found[0] / site.speed, found[1] / site.speed)
 
 
 def _modelled(task: Kernels, site: Site) -> tuple[float, float]:

@@ -47,10 +47,13 @@ class NodeGroup:
     shared_cores: int | None = None
     # Measured: how much longer a step's kernels take than each alone, on one device and on all of a node's.
     step_factors: tuple[float, float] | None = None
+    kernel_s: float | None = None  # measured on a CPU: what each kernel adds to a step, beyond its own time
 
     def __post_init__(self) -> None:
         if not all(1e-3 <= factor <= 1e3 for factor in self.step_factors or ()):
             raise ValueError("step_factors must be from 0.001 to 1000")
+        if not 0 <= (self.kernel_s or 0) <= 1:
+            raise ValueError("kernel_s must be from 0 to 1")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from whale.service import hosts
 from whale.service.calibration import calibrated, machine
 from whale.service.op_timing import device_name, time_model
 from whale.service.parallel import parallelize
+from whale.service.plans import estimate
 from whale.service.progress import report
 from whale.store import measurements
 
@@ -25,6 +26,7 @@ _BATCH = {"cpu": 32, "gpu": 512}
 _STREAM_BYTES = {"cpu": 2**24, "gpu": 2**28}
 _MOST_CPU_DEVICES = 8  # to run at once, in the step that shows what sharing the cores costs
 _STEP_ROUNDS = 5
+_MOST_KERNEL_S = 1e-4
 
 
 def calibrate() -> Cluster:
@@ -50,6 +52,8 @@ def calibrate() -> Cluster:
                 model = build()
                 time_model(model, spec_of(rates.batch_for(model, batch_size)), cluster, index)
         if index == 0:  # a plan starts from the first device
+            node = replace(node, kernel_s=_kernel_s(cluster, node) if group.device.kind == "cpu" else None)
+            measurements.save_calibration(machine(), node)
             factors = _step_factors(cluster, list(dict.fromkeys((1, group.devices))))
             measurements.save_calibration(machine(), replace(node, step_factors=(factors[0], factors[-1])))
     return calibrated(local_cluster())
@@ -89,6 +93,27 @@ def _link(group: NodeGroup, names: list[str]) -> Link:
         bytes_per_s=_rounded(bytes_per_s),
         latency_s=group.link.latency_s if on_gpus else _rounded(small_s / 2),
     )
+
+
+def _kernel_s(cluster: Cluster, node: NodeGroup) -> float:
+    """The cost of a kernel at which small micro-batches are as much slower than one whole batch as they really are."""
+    from whale.profiler import rates, timing
+
+    report("Timing micro-batches")
+    size, build = _BATCH["cpu"], rates.attention_model
+    strategies, batch = ["dp=1", f"dp=1,micro_batch_size={size // 8}"], rates.batch_for(build(), size)
+    spec: Any = cluster
+    models = [parallelize(build, spec, strategy=strategy) for strategy in strategies]
+    timers = [partial(timing.seconds_for, partial(model.train_on_batch, *batch), 0, 0.5) for model in models]
+    whole_s, cut_s = timing.in_rounds(timers, _STEP_ROUNDS)
+
+    def excess_s(kernel_s: float) -> float:
+        measurements.save_calibration(machine(), replace(node, kernel_s=kernel_s))
+        whole, cut = (estimate(build, spec, batch_size=size, strategy=strategy) for strategy in strategies)
+        return cut.estimate.step_time_s - whole.estimate.step_time_s * cut_s / whole_s
+
+    low_s, high_s = excess_s(0.0), excess_s(_MOST_KERNEL_S)
+    return _rounded(_MOST_KERNEL_S * min(1, max(0, -low_s) / max(high_s - low_s, 1e-9)))
 
 
 def _step_factors(cluster: Cluster, counts: list[int]) -> list[float]:

@@ -44,7 +44,7 @@ def calibrated(cluster: Cluster) -> Cluster:
         node = nodes.get(group.device.name)
         if node is None or not is_ours(group):
             return group
-        group = replace(group, step_factors=node.step_factors)
+        group = replace(group, step_factors=node.step_factors, kernel_s=node.kernel_s)
         device = replace(node.device, memory_bytes=group.device.memory_bytes)
         return replace(group, device=device, link=node.link) if is_local else group
 
