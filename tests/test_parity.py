@@ -15,6 +15,8 @@ BUILDERS = {
     for name in ("cnn", "transformer", "unet")
     for optimizer in (models.sgd, models.adam)
 }
+# Adam would hide a gradient of the wrong scale, so where only one optimizer runs quickly, it is SGD.
+SGD_FIRST = [pytest.param(*key, marks=[pytest.mark.slow] * (key[1] != "sgd")) for key in BUILDERS]
 TIED_BYTES = {"cnn": 0, "transformer": 31 * 16 * 4, "unet": 0}
 
 
@@ -29,13 +31,13 @@ def parity(name, optimizer, strategy, **options):
     return run, held, 4 * run.model.count_params()
 
 
-@pytest.mark.parametrize(("name", "optimizer"), BUILDERS)
+@pytest.mark.parametrize(("name", "optimizer"), SGD_FIRST)
 def test_data_parallel(name, optimizer):
     _, held, total = parity(name, optimizer, "dp=3")
     assert list(held) == [total] * 3
 
 
-@pytest.mark.parametrize(("name", "optimizer"), BUILDERS)
+@pytest.mark.parametrize(("name", "optimizer"), SGD_FIRST)
 def test_operator_sharding(name, optimizer):
     run, held, total = parity(name, optimizer, "tp=2")
     vectors = sum(4 * int(np.prod(weight.shape)) for weight in run.model.weights if len(weight.shape) == 1)
@@ -44,7 +46,7 @@ def test_operator_sharding(name, optimizer):
     assert held.max() < 0.6 * total
 
 
-@pytest.mark.parametrize(("name", "optimizer"), BUILDERS)
+@pytest.mark.parametrize(("name", "optimizer"), SGD_FIRST)
 def test_pipeline(name, optimizer):
     _, held, total = parity(name, optimizer, "pp=3,micro_batch_size=2")
     assert len(held) == 3 and held.min() > 0
@@ -59,7 +61,7 @@ def test_all_three_together(name, optimizer):
     assert total <= by_replica[0].sum() - TIED_BYTES[name] < 1.1 * total
 
 
-@pytest.mark.parametrize(("name", "optimizer"), BUILDERS)
+@pytest.mark.parametrize(("name", "optimizer"), SGD_FIRST)
 def test_the_planners_own_choice_when_one_device_is_too_small(name, optimizer):
     data = getattr(models, f"{name}_data")
     least = whale.estimate(BUILDERS[name, optimizer], data=data, strategy="micro_batch_size=1,recompute=full")

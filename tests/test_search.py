@@ -102,7 +102,7 @@ def seeds(quick, slow):
     return [*quick, *(pytest.param(seed, marks=pytest.mark.slow) for seed in slow if seed not in quick)]
 
 
-@pytest.mark.parametrize("seed", seeds([2, 7], range(30)))
+@pytest.mark.parametrize("seed", seeds([2], range(30)))
 def test_the_plan_is_the_best_of_an_enumeration(seed):
     profile, cluster, batch_size = random_case(seed)
     plan = whale.plan(profile, cluster, batch_size=batch_size, strategy="interleave=1,sequence_parallel=false")

@@ -113,7 +113,10 @@ def test_a_model_without_weights_can_be_traced(weightless, family, settings):
     assert not any(map(keras_internals.is_allocated, model.weights))
 
 
-@pytest.mark.parametrize(("family", "settings"), FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (at > 1)) for at, case in enumerate(FAMILIES)],
+)
 def test_each_family_trains_and_reloads(family, settings, tmp_path):
     model = tiny(family, num_hidden_layers=1, **settings)
     before = [weight.numpy() for weight in model.trainable_weights]
