@@ -112,7 +112,10 @@ def _kernel_s(cluster: Cluster, node: NodeGroup) -> float:
         whole, cut = (estimate(build, spec, batch_size=size, strategy=strategy) for strategy in strategies)
         return cut.estimate.step_time_s - whole.estimate.step_time_s * cut_s / whole_s
 
-    low_s, high_s = excess_s(0.0), excess_s(_MOST_KERNEL_S)
+    try:
+        low_s, high_s = excess_s(0.0), excess_s(_MOST_KERNEL_S)
+    finally:  # Ctrl-C must not leave a trial value for later estimates
+        measurements.save_calibration(machine(), node)
     return _rounded(_MOST_KERNEL_S * min(1, max(0, -low_s) / max(high_s - low_s, 1e-9)))
 
 
