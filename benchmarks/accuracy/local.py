@@ -62,7 +62,7 @@ def model_and_batch(name: str) -> tuple:
     return getattr(workloads, name), next(iter(getattr(workloads, f"{name}_data")()))
 
 
-def measure(name: str, strategies: list[str], timed: bool) -> list[dict[str, tuple[float, float]]]:
+def measure(name: str, strategies: list[str]) -> list[dict[str, tuple[float, float]]]:
     """For each strategy, the predicted and the measured step time and peak memory."""
     import whale
 
@@ -87,7 +87,7 @@ def measure(name: str, strategies: list[str], timed: bool) -> list[dict[str, tup
         meshes = {stage.devices: stage.estimate.memory.peak_bytes for stage in model.plan.stages}
         peak_bytes = sum(len(devices) * size for devices, size in meshes.items())
         found.append({"memory": (peak_bytes, statistics.median(peaks))})
-        if timed:
+        if name in PLANS:  # the memory savers' models are not timed
             steps.append((model.plan.estimate.step_time_s, partial(model.train_on_batch, *batch)))
         del model
     # The plans take turns, so that a slow spell of the machine does not fall on one of them.
@@ -120,4 +120,4 @@ def run() -> list[dict[str, list[float]]]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2:], timed=sys.argv[1] in PLANS)))
+    print(json.dumps(measure(sys.argv[1], sys.argv[2:])))

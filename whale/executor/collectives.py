@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from whale.executor.network import host_of, key_of, new_key
 from whale.ir.graph import UNKNOWN
-from whale.ir.layout import Box, Mesh, Piece, extent
+from whale.ir.layout import Box, Mesh, Piece, apportion, extent
 
 _REDUCED_DTYPES = (tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
 _RING_BYTES = 1 << 16  # a smaller sum takes less time on one host than round a ring
@@ -49,7 +49,7 @@ def _add(tensors: Sequence[tf.Tensor], device: str) -> tf.Tensor:
 def _swap_in_chunks(tensors: Sequence[tf.Tensor], devices: Sequence[str], count: int) -> list[tf.Tensor]:
     """Two hosts' sums, a few chunks at a time, so that a host copies and adds some while others are on the wire."""
     shape, chunks, sums, totals = tensors[0].shape, [], [list[tf.Tensor]() for _ in devices], []
-    sizes = [b - a for a, b in itertools.pairwise(shape.num_elements() * at // count for at in range(count + 1))]
+    sizes = list(apportion(shape.num_elements(), (1,) * count))
     for tensor, device in zip(tensors, devices, strict=True):
         with tf.device(device):
             chunks.append(tf.split(tf.reshape(tensor, [-1]), sizes))

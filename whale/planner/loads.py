@@ -212,7 +212,8 @@ class Pipeline:
         if schedule != "eager_1f1b":
             return False
         # A tensor from further back may come from another host, even if the stage before is on this one.
-        return any(self._site(stage, seat).receives_ahead(mesh, schedule) for mesh in meshes)
+        site = self._site(stage, seat)
+        return any(site.receives_ahead(mesh, schedule) for mesh in meshes)
 
     def transfers_s(self, stage: int, table: Table, cuts: Cuts) -> np.ndarray:
         """Both passes of each of `cuts.reads`, from the stage before."""

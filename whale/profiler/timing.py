@@ -110,9 +110,8 @@ def _timers(capture: Capture, index: int) -> tuple[Timer, Timer]:
             tape.run(gradients)
             found += [gradient for position in wanted if (gradient := gradients.take(inputs[position])) is not None]
         results += outputs
-    cold = (
-        op.rule.family == "product"
-    )  # a step finds its weights and residuals in memory, and other operands in a cache
+    # A step finds a product's weights and residuals in memory, and other ops' operands in a cache.
+    cold = op.rule.family == "product"
     return _timer(forward, results, copies, cold), _timer(backward, found, copies, cold)
 
 
