@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from whale.errors import DivergedError, InputError, NoFitError, StoppedError, WhaleError
 
 if TYPE_CHECKING:
-    from whale.interface import compare, estimate, parallelize, plan, profile, run, use_cpu_devices, verify
+    from whale.interface.planning import compare, estimate, plan, profile
+    from whale.interface.training import parallelize, run, use_cpu_devices, verify
     from whale.ir.plan import Plan
     from whale.ir.profile import Profile
     from whale.ir.results import Run, Verification
@@ -45,7 +46,8 @@ _MODULES = {
     "whale.ir.profile": ("Profile",),
     "whale.ir.results": ("Run", "Verification"),
     "whale.profiler.pins": ("replicate", "split", "stage"),
-    "whale.interface": ("compare", "estimate", "parallelize", "plan", "profile", "run", "use_cpu_devices", "verify"),
+    "whale.interface.planning": ("compare", "estimate", "plan", "profile"),
+    "whale.interface.training": ("parallelize", "run", "use_cpu_devices", "verify"),
 }
 
 

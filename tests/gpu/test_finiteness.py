@@ -14,8 +14,8 @@ def bytes_to_host():
     import keras
     import tensorflow as tf
 
-    from whale.service.requests import RunRequest
     from whale.service.training import runs
+    from whale.service.training.request import RunRequest
 
     def model():
         built = keras.Sequential([keras.Input((WIDTH,)), keras.layers.Dense(WIDTH), keras.layers.Dense(1)])

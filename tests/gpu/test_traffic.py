@@ -24,7 +24,7 @@ def warm_step(name, strategy, metrics):
     from tests.gpu import workloads
     from tests.gpu.simulated import simulated_calls
     from whale.profiler.batches import tensors_of
-    from whale.service.requests import RunRequest
+    from whale.service.training.request import RunRequest
     from whale.service.training.runs import Watcher, execute
 
     build, data, counts = partial(getattr(workloads, name), metrics), getattr(workloads, f"{name}_data"), []

@@ -8,10 +8,13 @@ import pytest
 
 import whale
 from tests.api import samples
-from whale.api import schemas
-from whale.cli import requests as commands
+from whale.api.schemas import planning as planning_schemas
+from whale.api.schemas.jobs import JobRequest
+from whale.api.schemas.planning import EstimateRequest
+from whale.cli import planning, training
 from whale.costmodel.runtimes import RUNTIMES
-from whale.service.requests import ModelRequest, PlanRequest, RunRequest
+from whale.service.requests import ModelRequest, PlanRequest
+from whale.service.training.request import RunRequest
 
 
 def names_of(record):
@@ -28,24 +31,24 @@ SEARCH = names_of(PlanRequest) - {"measure", "plan", "aim"} | {"minimize", "step
 @pytest.mark.parametrize(
     ("name", "body", "expected"),
     [
-        ("plan", schemas.PlanRequest, SEARCH),
-        ("estimate", schemas.EstimateRequest, names_of(PlanRequest) - {"measure", "aim", "time_limit"}),
+        ("plan", planning_schemas.PlanRequest, SEARCH),
+        ("estimate", EstimateRequest, names_of(PlanRequest) - {"measure", "aim", "time_limit"}),
     ],
 )
 def test_python_the_command_line_and_rest_have_every_option_of_the_record(name, body, expected):
     assert parameters_of(getattr(whale, name)) == expected
-    assert parameters_of(getattr(commands, name)) == expected | {"output", "as_json"}
+    assert parameters_of(getattr(planning, name)) == expected | {"output", "as_json"}
     assert set(body.model_fields) == expected - {"data"}
 
 
 def test_the_other_interfaces_agree_with_each_other_and_name_only_fields():
     run, verify = parameters_of(whale.run), parameters_of(whale.verify)
     assert parameters_of(whale.profile) == names_of(ModelRequest)
-    assert parameters_of(commands.profile) == names_of(ModelRequest) | {"output", "as_json"}
+    assert parameters_of(planning.profile) == names_of(ModelRequest) | {"output", "as_json"}
     assert parameters_of(whale.parallelize) <= names_of(PlanRequest) and verify <= run <= names_of(RunRequest)
-    assert (parameters_of(commands.run), parameters_of(commands.verify)) == (run | {"as_json"}, verify | {"as_json"})
+    assert (parameters_of(training.run), parameters_of(training.verify)) == (run | {"as_json"}, verify | {"as_json"})
     job = run - {"save", "checkpoint_dir", "ray", "trace"}
-    assert set(schemas.JobRequest.model_fields) == job | {"name", "weights_only"}
+    assert set(JobRequest.model_fields) == job | {"name", "weights_only"}
 
 
 @pytest.fixture

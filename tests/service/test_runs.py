@@ -17,8 +17,8 @@ import whale
 from whale.cli.commands import app
 from whale.errors import DivergedError, StoppedError
 from whale.executor import finiteness, saving
-from whale.service.requests import RunRequest
 from whale.service.training import destinations, runs
+from whale.service.training.request import RunRequest
 
 X = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
 Y = X.sum(1, keepdims=True)

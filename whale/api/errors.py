@@ -12,7 +12,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from whale.api.schemas import Error, EstimateRequest, PlanRequest, Problem
+from whale.api.schemas.common import Error, Problem
+from whale.api.schemas.planning import EstimateRequest, PlanRequest
 from whale.errors import InputError, NoFitError
 from whale.store.database import StoreError
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from whale.api import schemas
+from whale.api.schemas.planning import EstimateRequest, ModelRequest, PlanRequest
 from whale.costmodel.runtimes import RUNTIMES
 from whale.ir.strategy import KEYS, as_text
 
-_BODIES: dict[str, type[schemas.ModelRequest]] = {"plans": schemas.PlanRequest, "estimates": schemas.EstimateRequest}
+_BODIES: dict[str, type[ModelRequest]] = {"plans": PlanRequest, "estimates": EstimateRequest}
 
 
 def describe_form() -> dict[str, Any]:

@@ -10,8 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from whale.api import inputs, schemas
+from whale.api import inputs
 from whale.api.errors import ApiError, blaming, over_limit
+from whale.api.schemas import planning as planning_schemas
+from whale.api.schemas.listings import ProfileSummary
+from whale.api.schemas.planning import EstimateRequest
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.ir.cluster import Cluster
@@ -67,11 +70,11 @@ def code_version() -> str:
     return hashlib.sha256(b"".join([versions.encode(), *map(Path.read_bytes, files)])).hexdigest()
 
 
-def admit(body: schemas.ModelRequest, local: Cluster) -> Task:
+def admit(body: planning_schemas.ModelRequest, local: Cluster) -> Task:
     """Refuse at once whatever can be refused without a worker. `local` is the service's machine."""
     over_limit("batch_size", body.batch_size or 0, limits.BATCH_SIZE, "samples")
     fields: Fields = dict(body) | {"model": inputs.model_of(body.model, body.seq_len)}
-    if not isinstance(body, schemas.PlanRequest | schemas.EstimateRequest):
+    if not isinstance(body, planning_schemas.PlanRequest | EstimateRequest):
         return Task("profile", PlanRequest(**fields))
     # The library could take the text of these fields for a path, so they are read here. The others go on as they are.
     plan = inputs.plan_of(fields.get("plan"), body.strategy)
@@ -81,12 +84,12 @@ def admit(body: schemas.ModelRequest, local: Cluster) -> Task:
     fields |= {"plan": plan, "strategy": strategy, "cluster": cluster, "runtime": runtime}
     if body.batch_size is None and plan is None and not inputs.is_profile(fields["model"]):  # which may have its own
         raise ApiError(422, "A plan needs the global batch size. Give batch_size.", "batch_size")
-    if isinstance(body, schemas.PlanRequest):
+    if isinstance(body, planning_schemas.PlanRequest):
         return Task("plan", _search_request(body, fields))
     return Task("estimate", _estimate_request(plan, fields))
 
 
-def _search_request(body: schemas.PlanRequest, fields: Fields) -> PlanRequest:
+def _search_request(body: planning_schemas.PlanRequest, fields: Fields) -> PlanRequest:
     over_limit("time_limit", body.time_limit or 0, limits.SEARCH_S, "seconds")
     fields["time_limit"] = body.time_limit or limits.SEARCH_S
     with blaming("deadline" if body.steps else "steps"):
@@ -115,7 +118,7 @@ def perform(task: Task) -> str:
         profiled = profile_of(request)
     over_limit("model", len(profiled.profile.graph.ops), limits.OPS, "ops")
     if task.kind == "profile":
-        return schemas.ProfileSummary.model_validate(listings.profile(profiled.profile.id)).model_dump_json()
+        return ProfileSummary.model_validate(listings.profile(profiled.profile.id)).model_dump_json()
     with blaming("plan" if request.plan else "strategy"):
         plan = plans.stored(plans.search(request, profiled) if task.kind == "plan" else plans.price(request, profiled))
     # As `GET /v1/plans/{id}` has it: an equal plan may have been stored first, with its own search's duration.

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import whale
-from whale.cli import cluster, deletion, jobs, requests
+from whale.cli import cluster, deletion, jobs, planning, training
 from whale.cli.calibrate import calibrate
 from whale.cli.compare import compare
 from whale.cli.doctor import doctor
@@ -30,22 +30,22 @@ def _main(
     """Plan and run hybrid-parallel training for an unchanged Keras model."""
 
 
-app.command(epilog="Example: whale profile bert-large --seq-len 384")(requests.profile)
-app.command(epilog="Example: whale plan resnet50-100k --cluster 64xV100-16GB --batch-size 2048")(requests.plan)
+app.command(epilog="Example: whale profile bert-large --seq-len 384")(planning.profile)
+app.command(epilog="Example: whale plan resnet50-100k --cluster 64xV100-16GB --batch-size 2048")(planning.plan)
 app.command(epilog="Example: whale estimate gpt2 --cluster 8xA100-40GB --batch-size 64 --strategy dp=4,tp=2")(
-    requests.estimate
+    planning.estimate
 )
 app.command(epilog="Example: whale run digits.py:model --data digits.py:data --cluster local:4 --strategy dp=2,tp=2")(
-    requests.run
+    training.run
 )
 app.command(epilog="Example: whale verify digits.py:model --data digits.py:data --cluster local:2 --strategy tp=2")(
-    requests.verify
+    training.verify
 )
 app.command(epilog="Example: whale export digits.py:model --checkpoint-dir checkpoints --save digits.keras")(export)
 app.command(epilog="Example: whale compare plan.json 3f9c0a1b2d4e5f60")(compare)
 app.command(epilog="Example: whale calibrate -o machine.yaml")(calibrate)
 app.command(epilog="Example: whale serve --port 8000")(serve)
-app.command(epilog="Example: whale submit digits.py:model --data digits.py:data --cluster local:2")(requests.submit)
+app.command(epilog="Example: whale submit digits.py:model --data digits.py:data --cluster local:2")(training.submit)
 app.command(epilog="Example: whale doctor --json")(doctor)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(deletion.plans, name="plans")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from types import ModuleType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,7 +23,31 @@ RequiredData = Annotated[str, _DATA]
 Precision = Annotated[
     str | None, typer.Option(help="For presets and configs: float32 (the default), mixed_float16 or mixed_bfloat16.")
 ]
+Lora = Annotated[
+    int | None, typer.Option(metavar="RANK", help="For presets and configs: freeze the weights, and train adapters.")
+]
+Cluster = Annotated[
+    str | None,
+    typer.Option(
+        "--cluster",
+        metavar="CLUSTER",
+        help="local (the default), local:4, 64xA100-80GB, 8xV100-32GB+8xP100, or a YAML or JSON file.",
+    ),
+]
+Strategy = Annotated[
+    str | None, typer.Option(help="Such as dp=4,tp=2,pp=2,micro_batch_size=2. A key that is left out is off.")
+]
+Plan = Annotated[str | None, typer.Option("--plan", help="A plan's file or id.")]
+LocalBatchNorm = Annotated[
+    bool,
+    typer.Option("--local-batch-norm", help="Let BatchNorm use one replica's micro-batch. This changes the maths."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on standard output.")]
+
+
+def request_fields(flags: dict[str, Any], *own: str) -> dict[str, Any]:
+    """A command's flags, less --json and those that the command acts on itself."""
+    return {name: value for name, value in flags.items() if name not in ("as_json", *own)}
 
 
 def has_server() -> bool:

@@ -27,8 +27,9 @@ from whale.service import plans
 from whale.service.machine.calibration import as_it_is_now, machine
 from whale.service.profiles import profile_of
 from whale.service.progress import report
-from whale.service.requests import STORED_ID, ModelRequest, PlanRequest, PlanSpec, RunRequest, read_plan
+from whale.service.requests import STORED_ID, ModelRequest, PlanRequest, PlanSpec, read_plan
 from whale.service.training.preparation import trainable
+from whale.service.training.request import RunRequest
 from whale.store import listings, queries
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from whale.errors import InputError
 from whale.ir.results import Run
-from whale.service.requests import RunRequest
 from whale.service.training import runs
+from whale.service.training.request import RunRequest
 
 
 def train(request: RunRequest, watcher: runs.Watcher, keeps_model: bool = False) -> Run:

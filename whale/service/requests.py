@@ -1,4 +1,4 @@
-"""What a user asks for: a model's profile, a plan for it, or a run under that plan.
+"""What a user asks for: a model's profile, or a plan for it. `training/request.py` adds a run under that plan.
 
 Each record extends the one before it. A field has the same name as its Python keyword, its flag and its REST field, so
 the interfaces pass their arguments on by name, and nothing between them and an option's user has to list it.
@@ -30,7 +30,6 @@ from whale.store import queries
 ClusterSpec = str | os.PathLike[str] | Mapping[str, object]
 StrategySpec = str | Mapping[str, object]
 PlanSpec = Plan | str | os.PathLike[str] | Mapping[str, object]
-Destination = str | os.PathLike[str]
 
 STORED_ID = re.compile(r"[0-9a-f]{16}")  # of a profile or a plan
 
@@ -48,12 +47,13 @@ class ModelRequest:
     seq_len: int | None = None
     precision: str | None = None
     attention: str | None = None
+    lora: int | None = None  # the rank of the adapters that a config trains in place of its weights
     measure: bool = False  # whether its ops are also timed on this machine
 
     def __post_init__(self) -> None:
         if self.attention not in (None, "standard", "flash"):
             raise InputError(f"Unknown attention {self.attention!r}. Use standard or flash.")
-        check_counts(batch_size=self.batch_size, seq_len=self.seq_len)
+        check_counts(batch_size=self.batch_size, seq_len=self.seq_len, lora=self.lora)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that are not at their defaults, as JSON values. The model and the data must be text or content."""
@@ -151,28 +151,6 @@ class PlanRequest(ModelRequest):
         choice = self.strategy if self.plan is None else self.plan
         assert isinstance(choice, Strategy | Plan | None), "the request is not resolved"
         return choice
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunRequest(PlanRequest):
-    """Training under the request's strategy or plan, or else under the best plan."""
-
-    steps: int | None = None
-    epochs: int | None = None
-    seed: int | None = None
-    save: Destination | None = None
-    checkpoint_dir: Destination | None = None
-    checkpoint_every: int | None = None
-    ray: str | None = None  # the address of the Ray cluster to train on
-    trace: bool = False  # whether the last step's timeline is measured
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_counts(steps=self.steps, epochs=self.epochs, checkpoint_every=self.checkpoint_every)
-        if self.steps and self.epochs:
-            raise InputError("Pass only one of --steps and --epochs.")
-        if self.seed is not None and not 0 <= self.seed < 2**32:
-            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
 
 
 def check_counts(**counts: object) -> None:

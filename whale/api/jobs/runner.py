@@ -23,7 +23,7 @@ from whale.ir.plan import Plan
 from whale.ir.results import Run, StepReport
 from whale.remote import dispatch
 from whale.service.progress import reporting_to
-from whale.service.requests import RunRequest
+from whale.service.training.request import RunRequest
 from whale.service.training.runs import Watcher
 
 _LOG_EVERY_S = 1  # between the log's lines about steps

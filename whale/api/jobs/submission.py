@@ -14,7 +14,7 @@ from whale.api.jobs import disk
 from whale.api.jobs.archive import unpack
 from whale.api.jobs.devices import Machine, ray_address, waiting_for
 from whale.api.jobs.files import Site
-from whale.api.schemas import JobRequest
+from whale.api.schemas.jobs import JobRequest
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.remote import limits

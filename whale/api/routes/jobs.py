@@ -10,12 +10,14 @@ from fastapi import APIRouter, File, Form, Header, Response, UploadFile
 from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import ValidationError
 
-from whale.api import schemas
 from whale.api.errors import ApiError, documented, found, invalid
 from whale.api.jobs import ended
 from whale.api.jobs.folder_tar import FolderTar
 from whale.api.jobs.submission import submit
 from whale.api.routes.parameters import After, Id, Paging, TheService, attachment, paged
+from whale.api.schemas import jobs as jobs_schemas
+from whale.api.schemas.common import Page
+from whale.api.schemas.jobs import JobSummary, Logs, Steps
 from whale.store import jobs, queries
 from whale.store.tables import JobStatus
 
@@ -28,7 +30,7 @@ _STEPS = 5000
 @router.post(
     "",
     status_code=201,
-    responses={200: {"model": schemas.Job, "description": "The job that already has this key."}}
+    responses={200: {"model": jobs_schemas.Job, "description": "The job that already has this key."}}
     | documented(400, 409, 413, 429),
 )
 async def create_job(
@@ -41,9 +43,9 @@ async def create_job(
     idempotency_key: Annotated[
         str | None, Header(max_length=200, description="Makes it safe to send this again.")
     ] = None,
-) -> schemas.Job:
+) -> jobs_schemas.Job:
     try:
-        body = schemas.JobRequest.model_validate_json(request)
+        body = jobs_schemas.JobRequest.model_validate_json(request)
     except ValidationError as error:
         raise invalid(error.errors()) from None
     key = idempotency_key or None
@@ -53,18 +55,18 @@ async def create_job(
     return await asyncio.to_thread(get_job, job_id, service)
 
 
-@router.get("", response_model=schemas.Page[schemas.JobSummary])
+@router.get("", response_model=Page[JobSummary])
 def list_jobs(window: Paging, status: JobStatus | None = None) -> Response:
     """Newest first."""
-    return paged(schemas.Page[schemas.JobSummary], jobs.listing(status, window), window)
+    return paged(Page[JobSummary], jobs.listing(status, window), window)
 
 
 @router.get("/{id}")
-def get_job(id: Id, service: TheService) -> schemas.Job:
+def get_job(id: Id, service: TheService) -> jobs_schemas.Job:
     job = found(jobs.find(id), "job", id)
     plan = job["plan_id"] and queries.plan_json(job["plan_id"])
     step, _ = service.site.folder(job["id"]).last_checkpoint() or (None, None)
-    return schemas.Job(**job, plan=json.loads(plan) if plan else None, checkpoint_step=step)
+    return jobs_schemas.Job(**job, plan=json.loads(plan) if plan else None, checkpoint_step=step)
 
 
 @router.delete("/{id}", status_code=204, responses=documented(409))
@@ -74,12 +76,12 @@ async def delete_job(id: Id, service: TheService) -> None:
 
 
 @router.get("/{id}/logs")
-def get_logs(id: Id, after: After = 0) -> schemas.Logs:
+def get_logs(id: Id, after: After = 0) -> Logs:
     tail = found(jobs.logs(id, after, _LOG_PARTS), "job", id)
-    return schemas.Logs(text="".join(row["text"] for row in tail.rows), next=tail.next, done=tail.done)
+    return Logs(text="".join(row["text"] for row in tail.rows), next=tail.next, done=tail.done)
 
 
-@router.get("/{id}/steps", response_model=schemas.Steps)
+@router.get("/{id}/steps", response_model=Steps)
 def get_steps(id: Id, after: After = 0) -> Any:
     """Loss and throughput by step."""
     tail = found(jobs.steps(id, after, _STEPS), "job", id)
@@ -87,14 +89,14 @@ def get_steps(id: Id, after: After = 0) -> Any:
 
 
 @router.post("/{id}/cancel")
-def cancel_job(id: Id, service: TheService) -> schemas.Job:
+def cancel_job(id: Id, service: TheService) -> jobs_schemas.Job:
     """A job that has ended stays as it is."""
     jobs.cancel(id)
     return get_job(id, service)
 
 
 @router.post("/{id}/retry", responses=documented(409))
-async def retry_job(id: Id, service: TheService) -> schemas.Job:
+async def retry_job(id: Id, service: TheService) -> jobs_schemas.Job:
     """Queue a failed or cancelled job again, under the same id. It goes on from its last checkpoint, if it has one."""
     await asyncio.to_thread(ended.retry, id, service.site)
     return await asyncio.to_thread(get_job, id, service)

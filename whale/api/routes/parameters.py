@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Path, Query, Request, Response
 
-from whale.api.schemas import Page
+from whale.api.schemas.common import Page
 from whale.api.state import Service
 from whale.store.listings import Listing, Window
 

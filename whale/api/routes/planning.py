@@ -8,9 +8,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
-from whale.api import schemas, tasks
+from whale.api import tasks
 from whale.api.errors import documented, found
 from whale.api.routes.parameters import Id, TheService, raw_json
+from whale.api.schemas.common import Pending
+from whale.api.schemas.listings import ProfileSummary
+from whale.api.schemas.planning import EstimateRequest, ModelRequest, PlanRequest, ProfileRequest
 from whale.api.state import Service
 from whale.ir.plan import Plan
 from whale.planner.report.comparison import Comparison, compare
@@ -23,26 +26,26 @@ router = APIRouter(prefix="/v1")
 Ids = Annotated[list[Annotated[str, Field(pattern=f"^{STORED_ID.pattern}$")]], Query(min_length=2, max_length=8)]
 Wait = Annotated[float, Query(ge=0, le=limits.SEARCH_S, description="Seconds to wait before answering 202.")]
 _LATER: dict[int | str, dict[str, Any]] = {
-    202: {"model": schemas.Pending, "description": "Not yet done. Poll the Location."},
+    202: {"model": Pending, "description": "Not yet done. Poll the Location."},
     **documented(500, 504),
 }
 _CREATES: dict[str, Any] = {"status_code": 201, "responses": _LATER | documented(400, 413, 429)}
 
 
 @router.post("/plans", tags=["plans"], response_model=Plan, **_CREATES)
-async def create_plan(body: schemas.PlanRequest, service: TheService, wait: Wait = 30) -> Response:
+async def create_plan(body: PlanRequest, service: TheService, wait: Wait = 30) -> Response:
     """Find the fastest or the cheapest plan that fits. When none does, the answer is 422 with the code `no_fit`."""
     return await _answer(body, service, wait)
 
 
 @router.post("/estimates", tags=["plans"], response_model=Plan, **_CREATES)
-async def create_estimate(body: schemas.EstimateRequest, service: TheService, wait: Wait = 30) -> Response:
+async def create_estimate(body: EstimateRequest, service: TheService, wait: Wait = 30) -> Response:
     """Price a strategy or a plan. The result is stored as a plan, even if it does not fit."""
     return await _answer(body, service, wait)
 
 
-@router.post("/profiles", tags=["profiles"], response_model=schemas.ProfileSummary, **_CREATES)
-async def create_profile(body: schemas.ProfileRequest, service: TheService, wait: Wait = 30) -> Response:
+@router.post("/profiles", tags=["profiles"], response_model=ProfileSummary, **_CREATES)
+async def create_profile(body: ProfileRequest, service: TheService, wait: Wait = 30) -> Response:
     """Profile a preset or a config, or store a profile that was made elsewhere."""
     return await _answer(body, service, wait)
 
@@ -53,15 +56,13 @@ def get_comparison(plan: Ids) -> Comparison:
     return compare([found(queries.load_plan(id), "plan", id) for id in plan])
 
 
-@router.get(
-    "/requests/{id}", tags=["plans"], response_model=Plan | schemas.ProfileSummary, responses=_LATER | documented(404)
-)
+@router.get("/requests/{id}", tags=["plans"], response_model=Plan | ProfileSummary, responses=_LATER | documented(404))
 def get_request(id: Id) -> Response:
     """202 until the request is done, and then its result or its error."""
     return _response(id, found(requests.find(id), "request", id), 200)
 
 
-async def _answer(body: schemas.ModelRequest, service: Service, wait_s: float) -> Response:
+async def _answer(body: ModelRequest, service: Service, wait_s: float) -> Response:
     # Not on the routes' threads, where a few large uploads would hold up the reads.
     ticket = await asyncio.to_thread(lambda: service.pool.submit(tasks.admit(body, service.machine.cluster).to_json()))
     if ticket.state.answer is None:
@@ -72,6 +73,6 @@ async def _answer(body: schemas.ModelRequest, service: Service, wait_s: float) -
 def _response(request_id: str, state: requests.State, success: int) -> Response:
     location = f"/v1/requests/{request_id}"
     if state.answer is None or state.http_status is None:
-        pending = schemas.Pending.model_validate({"id": request_id, "location": location, **state._asdict()})
+        pending = Pending.model_validate({"id": request_id, "location": location, **state._asdict()})
         return raw_json(pending.model_dump_json(), 202, {"Location": location, "Retry-After": "1"})
     return raw_json(state.answer, success if state.status == "answered" else state.http_status)

@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Response
 
-from whale.api import schemas
 from whale.api.errors import documented, found
 from whale.api.routes.parameters import Id, Paging, Search, TheService, attachment, paged, raw_json
+from whale.api.schemas.common import Page, Trace
+from whale.api.schemas.listings import CatalogueEntry, Clusters, LocalDevices, OpRow, PlanSummary, ProfileSummary
 from whale.api.trace import chrome_trace
 from whale.inputs.catalogue import CATALOGUE
 from whale.inputs.configs import PRESETS
@@ -21,10 +22,10 @@ from whale.store import listings, queries
 router = APIRouter(prefix="/v1", responses=documented(404))
 
 
-@router.get("/plans", tags=["plans"], response_model=schemas.Page[schemas.PlanSummary])
+@router.get("/plans", tags=["plans"], response_model=Page[PlanSummary])
 def list_plans(window: Paging, q: Search = "") -> Response:
     """Newest first. `q` searches the id, model, cluster and strategy."""
-    return paged(schemas.Page[schemas.PlanSummary], listings.plans(q, window), window)
+    return paged(Page[PlanSummary], listings.plans(q, window), window)
 
 
 @router.get("/plans/{id}", tags=["plans"], response_model=Plan)
@@ -32,19 +33,19 @@ def get_plan(id: Id) -> Response:
     return raw_json(found(queries.plan_json(id), "plan", id))
 
 
-@router.get("/plans/{id}/trace", tags=["plans"], response_model=schemas.Trace)
+@router.get("/plans/{id}/trace", tags=["plans"], response_model=Trace)
 def get_trace(id: Id) -> Response:
     """The simulated step as a Chrome trace, for Perfetto."""
     plan = found(queries.load_plan(id), "plan", id)
     return raw_json(json.dumps(chrome_trace(plan)), headers=attachment(f"plan-{plan.id}.trace.json"))
 
 
-@router.get("/profiles", tags=["profiles"], response_model=schemas.Page[schemas.ProfileSummary])
+@router.get("/profiles", tags=["profiles"], response_model=Page[ProfileSummary])
 def list_profiles(window: Paging, q: Search = "") -> Response:
-    return paged(schemas.Page[schemas.ProfileSummary], listings.profiles(q, window), window)
+    return paged(Page[ProfileSummary], listings.profiles(q, window), window)
 
 
-@router.get("/profiles/{id}", tags=["profiles"], response_model=schemas.ProfileSummary)
+@router.get("/profiles/{id}", tags=["profiles"], response_model=ProfileSummary)
 def get_profile(id: Id) -> Any:
     return found(listings.profile(id), "profile", id)
 
@@ -56,20 +57,20 @@ async def get_profile_document(id: Id) -> Response:
     return raw_json(text, headers=attachment(f"profile-{id}.json"))
 
 
-@router.get("/profiles/{id}/ops", tags=["profiles"], response_model=schemas.Page[schemas.OpRow])
+@router.get("/profiles/{id}/ops", tags=["profiles"], response_model=Page[OpRow])
 def list_ops(
     id: Id, window: Paging, sort: Literal["flops", "backward_flops", "bytes", "parameters", "position"] = "flops"
 ) -> Response:
     """Largest first, or in the graph's order for `position`."""
     found(listings.profile(id), "profile", id)
-    return paged(schemas.Page[schemas.OpRow], listings.ops(id, sort, window), window)
+    return paged(Page[OpRow], listings.ops(id, sort, window), window)
 
 
 @router.get("/clusters", tags=["clusters"])
-async def get_clusters(service: TheService) -> schemas.Clusters:
+async def get_clusters(service: TheService) -> Clusters:
     """The devices that a cluster can name, the presets, and what jobs can run on."""
     devices = [
-        schemas.CatalogueEntry(
+        CatalogueEntry(
             device=entry.device,
             devices_per_node=entry.devices_per_node,
             link=entry.link_name,
@@ -79,5 +80,5 @@ async def get_clusters(service: TheService) -> schemas.Clusters:
         )
         for entry in CATALOGUE.values()
     ]
-    local = schemas.LocalDevices(gpus=service.machine.gpu_names, cpu_devices=service.machine.cpu_devices)
-    return schemas.Clusters(devices=devices, presets=list(PRESETS), local=local, machine=machine())
+    local = LocalDevices(gpus=service.machine.gpu_names, cpu_devices=service.machine.cpu_devices)
+    return Clusters(devices=devices, presets=list(PRESETS), local=local, machine=machine())

@@ -10,11 +10,11 @@ from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from whale.api import schemas
 from whale.api.errors import ApiError, documented
 from whale.api.form import describe_form
 from whale.api.jobs import disk
 from whale.api.routes.parameters import TheService
+from whale.api.schemas.common import DiskSpace, Health
 from whale.inputs.units import format_size
 from whale.store import database
 
@@ -30,7 +30,7 @@ router = APIRouter(tags=["service"])
 
 
 @router.get("/healthz", responses=documented(503))
-def get_health(request: Request, service: TheService) -> schemas.Health:
+def get_health(request: Request, service: TheService) -> Health:
     """503 while the disk is full, or the database does not answer."""
     try:
         space = service.site.disk()
@@ -43,7 +43,7 @@ def get_health(request: Request, service: TheService) -> schemas.Health:
     except database.StoreError:
         # The cause names the database, and this route needs no token.
         raise ApiError(503, "The database does not answer. The service's log has the cause.") from None
-    return schemas.Health(status="ok", version=request.app.version, disk=schemas.DiskSpace(**space._asdict()))
+    return Health(status="ok", version=request.app.version, disk=DiskSpace(**space._asdict()))
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

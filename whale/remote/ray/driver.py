@@ -22,10 +22,10 @@ from whale.remote.ray import seating
 from whale.remote.ray.worker import Failure
 from whale.service import plans
 from whale.service.progress import report
-from whale.service.requests import RunRequest
 from whale.service.training import folder_lock
 from whale.service.training.destinations import check_destination
 from whale.service.training.preparation import trainable
+from whale.service.training.request import RunRequest
 from whale.service.training.runs import Watcher
 from whale.service.training.signals import setting_on_signals
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from whale.errors import InputError, SavedElsewhereError, UnsavedConfigError, WhaleError
 from whale.inputs.units import format_size
-from whale.service.requests import Destination
+from whale.service.training.request import Destination
 from whale.store.database import home
 
 # Writes the model or its weights, as the name's ending says. It raises OSError, or UnsavedConfigError with the cause.

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from whale.ir.checkpoint import Manifest, Seed
 from whale.ir.plan import Plan
 from whale.service.progress import report
-from whale.service.requests import RunRequest
 from whale.service.training import folder_lock, hosts, seeds
 from whale.service.training.chooser import Chooser
 from whale.service.training.preparation import build, trainable
+from whale.service.training.request import RunRequest
 
 if TYPE_CHECKING:
     from whale.executor.checkpoints import Checkpoints

@@ -15,12 +15,13 @@ from whale.ir.plan import Plan
 from whale.ir.results import Run, StepReport, Verification
 from whale.service.machine.calibration import record_run
 from whale.service.progress import report
-from whale.service.requests import Destination, ModelRequest, PlanRequest, RunRequest
+from whale.service.requests import ModelRequest, PlanRequest
 from whale.service.training import hosts, seeds
 from whale.service.training.chooser import Chooser
 from whale.service.training.destinations import check_destination, check_room, deliver
 from whale.service.training.job import Job, prepared
 from whale.service.training.preparation import build, trainable
+from whale.service.training.request import Destination, RunRequest
 from whale.service.training.signals import setting_on_signals
 
 if TYPE_CHECKING:

@@ -1,83 +1,14 @@
-"""Each op type described once, as factors over its dims. FLOPs, shardings and collectives derive from this table."""
+"""The rules of the ops that forward passes, losses and optimizers use."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from math import gcd
 from operator import mul
-from typing import Any
 
-from whale.ir.graph import UNKNOWN, WHOLE, Family, Rule, Shape, elements
-
-
-@dataclass(frozen=True)
-class Call:
-    """One use of an op, as far as a rule can see it."""
-
-    type: str
-    inputs: Sequence[Shape]
-    outputs: Sequence[Shape]
-    attrs: Mapping[str, Any]
-    constants: Mapping[int, Any]  # by input position, as Python numbers and lists
-
-
-@dataclass(frozen=True)
-class Factors:
-    """A rule's answer. Operands left out at the end of `inputs`, or given as `()`, stay whole."""
-
-    family: Family
-    inputs: Sequence[Sequence[int]]
-    outputs: Sequence[Sequence[int]]
-    sums: Iterable[int] = ()
-    flops: int = 0
-
-
-Describe = Callable[[Call], Factors | None]
-_TABLE: dict[str, Describe] = {}
-
-
-def rule(types: str) -> Callable[[Describe], Describe]:
-    def register(function: Describe) -> Describe:
-        _TABLE.update(dict.fromkeys(types.split(), function))
-        return function
-
-    return register
-
-
-def describe(call: Call) -> tuple[Rule, int]:
-    """Return the op's rule and FLOPs. An op that no rule covers stays whole, which is always correct."""
-    shapes = [*call.inputs, *call.outputs]
-    factors = None
-    if call.type in _TABLE and not any(UNKNOWN in shape for shape in shapes):
-        try:
-            factors = _TABLE[call.type](call)
-        except KeyError:  # an axis or a size that is known only when the op runs
-            factors = None
-    if factors is None:
-        return Rule("whole", tuple((WHOLE,) * len(shape) for shape in shapes)), 0
-    given = [*factors.inputs, *[()] * (len(call.inputs) - len(factors.inputs)), *factors.outputs]
-    # A dim of size one is broadcast or trivial, so it carries no factor.
-    dims = tuple(
-        tuple(named[dim] if named and size > 1 else WHOLE for dim, size in enumerate(shape))
-        for named, shape in zip(given, shapes, strict=True)
-    )
-    return Rule(factors.family, dims, tuple(factors.sums)), factors.flops
-
-
-def _all_but(rank: int, fixed: Iterable[int]) -> list[int]:
-    whole = {dim % rank for dim in fixed}
-    return [WHOLE if dim in whole else dim for dim in range(rank)]
-
-
-def _listed(value: Any) -> list[int]:
-    return value if isinstance(value, list) else [value]
-
-
-def _trailing(shape: Shape, rank: int) -> range:
-    return range(rank - len(shape), rank)
-
+from whale.ir.graph import WHOLE, Shape, elements
+from whale.ir.rules.table import Call, Describe, Factors, all_but, listed, rule, trailing
 
 ELEMENTWISE = """Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Cast Ceil
 ClipByValue Cos Cosh Digamma Div DivNoNan Elu Equal Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater
@@ -90,7 +21,7 @@ CheckNumerics LeftShift RightShift"""
 @rule(ELEMENTWISE)
 def _elementwise(call: Call) -> Factors:
     rank = len(call.outputs[0])
-    inputs = [_trailing(shape, rank) for shape in call.inputs]
+    inputs = [trailing(shape, rank) for shape in call.inputs]
     return Factors("elementwise", inputs, [range(rank)], flops=elements(call.outputs[0]))
 
 
@@ -105,7 +36,7 @@ def _select(call: Call) -> Factors:
 def _bitcast(call: Call) -> Factors:
     """Between types of unequal size, the smaller has one more dim."""
     shared = min(len(call.inputs[0]), len(call.outputs[0]))
-    before, after = (_all_but(len(shape), range(shared, len(shape))) for shape in (call.inputs[0], call.outputs[0]))
+    before, after = (all_but(len(shape), range(shared, len(shape))) for shape in (call.inputs[0], call.outputs[0]))
     return Factors("view", [before], [after])
 
 
@@ -114,7 +45,7 @@ def _custom_gradient(call: Call) -> Factors | None:
     if not call.attrs["elementwise"]:
         return None
     rank = len(call.outputs[0])
-    return Factors("view", [_trailing(shape, rank) for shape in call.inputs], [range(rank)] * len(call.outputs))
+    return Factors("view", [trailing(shape, rank) for shape in call.inputs], [range(rank)] * len(call.outputs))
 
 
 @rule("BiasAdd")
@@ -144,7 +75,7 @@ def _transpose(call: Call) -> Factors:
 @rule("BroadcastTo")
 def _broadcast(call: Call) -> Factors:
     rank = len(call.outputs[0])
-    return Factors("other", [_trailing(call.inputs[0], rank)], [range(rank)])
+    return Factors("other", [trailing(call.inputs[0], rank)], [range(rank)])
 
 
 @rule("Fill")
@@ -165,15 +96,15 @@ def _random(call: Call) -> Factors | None:
     rank = len(call.outputs[0])
     if call.constants[3] not in (1, 3) or call.attrs["dtype"] == "float64":  # Philox, four values a count
         return None
-    return Factors("other", [], [_all_but(rank, range(1, rank))], flops=elements(call.outputs[0]))
+    return Factors("other", [], [all_but(rank, range(1, rank))], flops=elements(call.outputs[0]))
 
 
 @rule("Sum Mean Max Min Prod All Any ArgMax ArgMin")
 def _reduction(call: Call) -> Factors:
     rank = len(call.inputs[0])
-    axes = sorted({axis % rank for axis in _listed(call.constants[1])})
+    axes = sorted({axis % rank for axis in listed(call.constants[1])})
     additive = call.type == "Sum" or (call.type == "Mean" and "float" in call.attrs["T"])
-    kept = _all_but(rank, axes)
+    kept = all_but(rank, axes)
     output = kept if len(call.outputs[0]) == rank else [dim for dim in kept if dim != WHOLE]
     work = elements(call.inputs[0])
     return Factors("reduction", [range(rank) if additive else kept], [output], axes if additive else (), work)
@@ -183,7 +114,7 @@ def _along(fixed: Callable[[Call], Iterable[int]], data: slice = slice(0, 1), wo
     """Describe an op that acts along some dims, and leaves the others of its `data` inputs alone."""
 
     def factors(call: Call) -> Factors:
-        dims = _all_but(len(call.outputs[0]), fixed(call))
+        dims = all_but(len(call.outputs[0]), fixed(call))
         positions = range(len(call.inputs))
         inputs = [dims if position in positions[data] else () for position in positions]
         return Factors("other", inputs, [dims] * len(call.outputs), flops=work * elements(call.outputs[0]))
@@ -194,8 +125,8 @@ def _along(fixed: Callable[[Call], Iterable[int]], data: slice = slice(0, 1), wo
 rule("Softmax LogSoftmax")(_along(lambda call: [-1], work=4))
 rule("TopKV2")(_along(lambda call: [-1]))
 rule("MatrixBandPart")(_along(lambda call: [-2, -1]))
-rule("Cumsum Cumprod ReverseV2")(_along(lambda call: _listed(call.constants[1])))
-rule("Roll")(_along(lambda call: _listed(call.constants[2])))
+rule("Cumsum Cumprod ReverseV2")(_along(lambda call: listed(call.constants[1])))
+rule("Roll")(_along(lambda call: listed(call.constants[2])))
 rule("ConcatV2")(_along(lambda call: [call.constants[len(call.inputs) - 1]], slice(0, -1)))
 rule("Split")(_along(lambda call: [call.constants[0]], slice(1, 2)))
 rule("SplitV")(_along(lambda call: [call.constants[2]]))
@@ -205,7 +136,7 @@ rule("Pad PadV2 MirrorPad")(_along(lambda call: [dim for dim, pair in enumerate(
 @rule("Pack Unpack OneHot")
 def _new_dim(call: Call) -> Factors:
     stacked = call.inputs[0] if call.type == "Unpack" else call.outputs[0]
-    large = _all_but(len(stacked), [call.attrs["axis"]])
+    large = all_but(len(stacked), [call.attrs["axis"]])
     small = [dim for dim in large if dim != WHOLE]
     if call.type == "Unpack":
         return Factors("other", [large], [small] * len(call.outputs))
@@ -252,7 +183,7 @@ def _gather(call: Call) -> Factors:
     indices = [*range(shared), *own]
     if axis == 0 and "float" in call.attrs["Tparams"]:
         return Factors("lookup", [range(rank), indices], [output], [0])
-    return Factors("lookup", [_all_but(rank, [axis]), indices], [output])
+    return Factors("lookup", [all_but(rank, [axis]), indices], [output])
 
 
 @rule("GatherNd")
@@ -276,9 +207,9 @@ def _scatter(call: Call) -> Factors | None:
     if len(call.inputs[0]) < 2 or call.attrs["T"] in ("bool", "string"):
         return None
     *leading, depth = call.inputs[0]
-    updates, listed = range(len(call.inputs[1])), range(len(leading))
+    updates, rows = range(len(call.inputs[1])), range(len(leading))
     output = [*[WHOLE] * depth, *updates[len(leading) :]]
-    return Factors("other", [[*listed, WHOLE], updates], [output], listed, elements(call.inputs[1]))
+    return Factors("other", [[*rows, WHOLE], updates], [output], rows, elements(call.inputs[1]))
 
 
 @rule("InTopKV2")
@@ -367,12 +298,12 @@ def _per_channel(call: Call) -> Factors:
 
 @rule("DepthToSpace SpaceToDepth ExtractImagePatches ExtractVolumePatches LRN RGBToHSV HSVToRGB")
 def _per_image(call: Call) -> Factors:
-    dims = _all_but(len(call.outputs[0]), range(1, len(call.outputs[0])))
+    dims = all_but(len(call.outputs[0]), range(1, len(call.outputs[0])))
     return Factors("other", [dims], [dims])
 
 
 @rule("SpaceToSamples SamplesToSpace")
 def _dilation(call: Call) -> Factors:
     """`SpaceToBatchND` and its inverse around a dilated convolution, with each sample's blocks kept together."""
-    dims = _all_but(len(call.outputs[0]), range(1, len(call.constants[1]) + 1))
+    dims = all_but(len(call.outputs[0]), range(1, len(call.constants[1]) + 1))
     return Factors("other", [dims], [dims])

@@ -1,0 +1,1 @@
+"""What the routes take and return. A plan is `whale.ir.plan.Plan` itself."""

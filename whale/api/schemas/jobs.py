@@ -1,0 +1,83 @@
+"""A job: its request, its state and its output."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from whale.api.schemas.common import CLUSTER_HELP, PLAN_HELP, Body, Count, Precision, Text, TextOrContent
+from whale.ir.results import DeviceReport
+from whale.store.tables import JobStatus
+
+
+class JobRequest(Body):
+    """The arguments of `whale run`. Paths start from the uploaded folder."""
+
+    model: Text = Field(min_length=1)
+    data: Text = Field(min_length=1)
+    cluster: TextOrContent | None = Field(None, description=CLUSTER_HELP)
+    strategy: Text | None = None
+    plan: TextOrContent | None = Field(None, description=PLAN_HELP)
+    steps: Count | None = None
+    epochs: Count | None = None
+    seed: int | None = Field(None, ge=0, lt=2**32)
+    precision: Precision | None = None
+    lora: Count | None = None
+    local_batch_norm: bool = False
+    checkpoint_every: Count | None = Field(None, description="Steps between checkpoints; by default, 10 minutes.")
+    weights_only: bool = Field(False, description="Keep a .weights.h5 file in place of a .keras file.")
+    name: Text | None = Field(None, max_length=200)
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give only one of steps and epochs")
+        return self
+
+
+class JobSummary(BaseModel):
+    id: str
+    name: str
+    status: JobStatus
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    progress: str = Field(description="What it is doing or waiting for.")
+    cancel_requested: bool
+    error: str | None
+    exit_status: int | None = Field(description="That of `whale run`, once the job has ended.")
+    plan_id: str | None
+    steps_done: int
+    steps_total: int | None
+    loss: float | None = Field(description="The last step's; null if it is not finite.")
+    predicted_step_time_s: float | None
+    measured_step_time_s: float | None = Field(description="The median after warm-up, so far.")
+    model_file: str | None = Field(description="The name of the trained model, once it can be downloaded.")
+
+
+class Job(JobSummary):
+    request: JobRequest
+    checkpoint_step: int | None = Field(description="The step of its last checkpoint, if this service holds one.")
+    devices: list[DeviceReport] = Field(description="What each device held, once the job has succeeded.")
+    plan: dict[str, Any] | None = Field(description="The plan that `plan_id` names.")
+
+
+class Logs(BaseModel):
+    text: str
+    next: int = Field(description="Pass it as `after` to read on.")
+    done: bool = Field(description="The job has ended, and nothing follows.")
+
+
+class Step(BaseModel):
+    step: int
+    loss: float | None = Field(description="Null if it is not finite.")
+    step_time_s: float
+    samples_per_s: float
+
+
+class Steps(BaseModel):
+    items: list[Step]
+    next: int = Field(description="Pass it as `after` to read on.")
+    done: bool = Field(description="The job has ended, and nothing follows.")
