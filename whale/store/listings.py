@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ def columns_except(table: sa.Table, *names: str) -> list[sa.Column[Any]]:
 
 
 def page(
-    columns: list[sa.Column[Any]], conditions: Iterable[sa.ColumnElement[bool]], order: Iterable[Any], window: Window
+    columns: Sequence[Any], conditions: Iterable[sa.ColumnElement[bool]], order: Iterable[Any], window: Window
 ) -> Listing:
     table, where = columns[0].table, list(conditions)
     query = sa.select(*columns).where(*where).order_by(*order).limit(window.limit).offset(window.offset)
@@ -64,21 +64,33 @@ def _having_words(text: sa.ColumnElement[str], search: str) -> list[sa.ColumnEle
     return [text.contains(word, autoescape=True) for word in search.lower().split()]
 
 
+_MODEL_LABEL = sa.select(tables.profiles.c.label).where(tables.profiles.c.id == tables.plans.c.profile)
+_PLAN = [*columns_except(tables.plans, "words", "candidates"), _MODEL_LABEL.scalar_subquery().label("model_label")]
+_PROFILE = columns_except(tables.profiles, "document", "config")
+
+
 def plans(search: str, window: Window) -> Listing:
-    table = tables.plans
-    return page(
-        columns_except(table, "words", "candidates"), _having_words(table.c.words, search), newest_first(table), window
-    )
+    return page(_PLAN, _having_words(tables.plans.c.words, search), newest_first(tables.plans), window)
+
+
+def plan(plan_id: str) -> Row | None:
+    return _first(sa.select(*_PLAN).where(tables.plans.c.id == plan_id))
 
 
 def profiles(search: str, window: Window) -> Listing:
     table = tables.profiles
-    words = _having_words(sa.func.lower(table.c.id + " " + table.c.name), search)
-    return page(columns_except(table, "document"), words, newest_first(table), window)
+    label, precision = (sa.func.coalesce(column, "") for column in (table.c.label, table.c.precision))
+    text = table.c.id + " " + table.c.name + " " + label + " " + precision
+    # Lowered by the database on both sides, since SQLite lowers only ASCII.
+    words = [text.icontains(word, autoescape=True) for word in search.split()]
+    return page(_PROFILE, words, newest_first(table), window)
 
 
 def profile(profile_id: str) -> Row | None:
-    query = sa.select(*columns_except(tables.profiles, "document")).where(tables.profiles.c.id == profile_id)
+    return _first(sa.select(*_PROFILE).where(tables.profiles.c.id == profile_id))
+
+
+def _first(query: sa.Select[Any]) -> Row | None:
     with transaction() as connection:
         return next(iter(fetch(connection, query)), None)
 
@@ -88,3 +100,14 @@ def ops(profile_id: str, sort: str, window: Window) -> Listing:
     table = tables.ops
     order = [table.c.position] if sort == "position" else [table.c[sort].desc(), table.c.position]
     return page(columns_except(table, "profile_id", "document"), [table.c.profile_id == profile_id], order, window)
+
+
+def layers(profile_id: str, sort: str, window: Window) -> Listing:
+    """The ops' totals for each layer, sorted as `ops` are."""
+    table = tables.ops
+    totals = (sa.func.sum(table.c[name]).label(name) for name in ("flops", "backward_flops", "bytes", "parameters"))
+    first = sa.func.min(table.c.position).label("position")
+    query = sa.select(table.c.layer, first, sa.func.count().label("ops"), *totals)
+    found = query.where(table.c.profile_id == profile_id).group_by(table.c.layer).subquery()
+    order = [found.c.position] if sort == "position" else [found.c[sort].desc(), found.c.position]
+    return page(list(found.c), [], order, window)

@@ -11,18 +11,21 @@ import sqlalchemy as sa
 
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
-from whale.store import tables
+from whale.store import labels, tables
 from whale.store.database import transaction, upsert
 
 
-def save_profile(profile: Profile) -> None:
+def save_profile(profile: Profile, config: str | dict[str, Any] | None = None) -> None:
+    """`config` is what a request gives as its model to trace it again, where that is data and not code."""
     document = profile.to_dict()
     rows = [
         {"profile_id": profile.id, "position": position, "document": op, **row}
         | {name: float(row[name]) for name in ("flops", "backward_flops", "bytes")}
         for position, (op, row) in enumerate(zip(document["graph"].pop("ops"), profile.op_rows(), strict=True))
     ]
-    header = {name: getattr(profile, name) for name in ("id", "name", "parameters", "seq_len")}
+    copied = ("id", "name", "parameters", "trainable_parameters", "seq_len", "precision")
+    header = {name: getattr(profile, name) for name in copied}
+    header |= {"fixed_batch_size": profile.graph.batch_size if profile.fixed_batch else None, "config": config}
     header |= {"flops_per_sample": float(document["flops_per_sample"]), "ops": len(rows), "document": document}
     with suppress(sa.exc.IntegrityError), transaction() as connection:
         connection.execute(tables.profiles.insert(), {**header, "created_at": datetime.now(UTC)})
@@ -39,6 +42,11 @@ def profile_document(profile_id: str) -> dict[str, Any] | None:
     return document
 
 
+def profile_config(profile_id: str) -> str | dict[str, Any] | None:
+    with transaction() as connection:
+        return connection.scalar(sa.select(tables.profiles.c.config).where(tables.profiles.c.id == profile_id))
+
+
 def load_profile(profile_id: str) -> Profile | None:
     document = profile_document(profile_id)
     return None if document is None else Profile.from_dict(document, f"The stored profile {profile_id}")
@@ -46,19 +54,22 @@ def load_profile(profile_id: str) -> Profile | None:
 
 def save_plan(plan: Plan) -> None:
     """A stored plan never changes: an id that is already there keeps its first document."""
-    names = {"id": plan.id, "model": plan.model.name, "cluster": plan.cluster.name, "strategy": plan.strategy}
+    content = plan.to_dict()
+    copied = ("id", "strategy", "batch_size", "seq_len", "devices_used", "precision", "runtime", "attention", "lora")
     row = {
-        **names,
-        "words": " ".join(name.lower()[:200] for name in names.values()),  # PostgreSQL limits an index's entries
-        "batch_size": plan.batch_size,
-        "devices_used": plan.devices_used,
+        **{name: content.get(name) for name in copied},
+        "model": plan.model.name,
+        "profile": plan.model.profile,
+        "cluster": plan.cluster.name,
+        "aim": content["search"]["aim"],
         "step_time_s": plan.estimate.step_time_s,
         "peak_memory_bytes": min(plan.estimate.peak_memory_bytes, 2**63 - 1),
         "fits": plan.estimate.fits,
         "candidates": plan.search.candidates,
     }
-    document = json.dumps(plan.to_dict(), separators=(",", ":"))
+    document = json.dumps(content, separators=(",", ":"))
     with transaction() as connection:
+        row["words"] = labels.words_of(connection, row)
         summary = upsert(connection, tables.plans).values(created_at=datetime.now(UTC), **row)
         if connection.scalar(summary.on_conflict_do_nothing().returning(tables.plans.c.id)):
             connection.execute(tables.plan_documents.insert(), {"id": plan.id, "document": document})

@@ -26,9 +26,14 @@ profiles = sa.Table(
     sa.Column("seq_len", sa.Integer),
     sa.Column("ops", sa.Integer, nullable=False),
     sa.Column("document", sa.JSON, nullable=False),  # the profile without its ops
+    sa.Column("label", sa.Text),  # the name that someone gave it
+    sa.Column("precision", sa.Text),
+    sa.Column("trainable_parameters", sa.BigInteger),
+    sa.Column("fixed_batch_size", sa.Integer),  # of a model that does not scale with its batch
+    sa.Column("config", sa.JSON),  # a preset's name, a hub's model or a config's content, to trace it again from
 )
 
-# Figures are for one sample. FLOPs and bytes are floats because a large op's can pass 2**63.
+# Figures are for one sample, or for a fixed batch. FLOPs and bytes are floats because a large op's can pass 2**63.
 ops = sa.Table(
     "ops",
     metadata,
@@ -60,7 +65,15 @@ plans = sa.Table(
     sa.Column("peak_memory_bytes", sa.BigInteger, nullable=False),
     sa.Column("fits", sa.Boolean, nullable=False),
     sa.Column("candidates", sa.Integer, nullable=False),  # how many its search priced
-    sa.Column("words", sa.Text, nullable=False),  # the id, model, cluster and strategy in lower case, for searches
+    sa.Column("words", sa.Text, nullable=False),  # its names and settings in lower case, for searches
+    sa.Column("label", sa.Text),  # the name that someone gave it
+    sa.Column("profile", sa.String(16)),
+    sa.Column("precision", sa.Text),
+    sa.Column("runtime", sa.Text),
+    sa.Column("attention", sa.Text),
+    sa.Column("seq_len", sa.Integer),
+    sa.Column("lora", sa.Integer),
+    sa.Column("aim", sa.JSON),  # of its search, if it had one
     sa.Index(None, "created_at", "id", "words"),  # a search reads only this
 )
 
@@ -114,6 +127,30 @@ jobs = sa.Table(
     sa.Column("model_file", sa.Text),
     sa.Column("devices", sa.JSON, nullable=False),
     sa.Column("request", sa.JSON, nullable=False),
+    sa.Column("open_line", sa.Text),  # the log's last line, while the job still draws it
+)
+
+# One row for each time that a job's processes start.
+job_attempts = sa.Table(
+    "job_attempts",
+    metadata,
+    sa.Column("job_id", sa.String(16), sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),  # from 1
+    sa.Column("started_at", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("finished_at", sa.DateTime(timezone=True)),
+    sa.Column("status", sa.String(16), nullable=False),  # running, interrupted, succeeded, failed or cancelled
+    sa.Column("cause", sa.Text),  # why it was interrupted, or failed
+    sa.Column("from_step", sa.Integer, nullable=False),  # of the checkpoint that it went on from, or 0
+    sa.Column("to_step", sa.Integer),  # the last that it reported, once it has ended
+)
+
+job_epochs = sa.Table(
+    "job_epochs",
+    metadata,
+    sa.Column("job_id", sa.String(16), sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("epoch", sa.Integer, primary_key=True),  # from 1
+    sa.Column("step", sa.Integer, nullable=False),  # its last
+    sa.Column("metrics", sa.JSON, nullable=False),
 )
 
 job_logs = sa.Table(

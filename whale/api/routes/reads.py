@@ -11,7 +11,15 @@ from fastapi import APIRouter, Response
 from whale.api.errors import documented, found
 from whale.api.routes.parameters import Id, Paging, Search, TheService, attachment, paged, raw_json
 from whale.api.schemas.common import Page, Trace
-from whale.api.schemas.listings import CatalogueEntry, Clusters, LocalDevices, OpRow, PlanSummary, ProfileSummary
+from whale.api.schemas.listings import (
+    CatalogueEntry,
+    Clusters,
+    LayerRow,
+    LocalDevices,
+    OpRow,
+    PlanSummary,
+    ProfileSummary,
+)
 from whale.api.trace import chrome_trace
 from whale.inputs.catalogue import CATALOGUE
 from whale.inputs.configs import PRESETS
@@ -21,16 +29,24 @@ from whale.store import listings, queries
 
 router = APIRouter(prefix="/v1", responses=documented(404))
 
+Sort = Literal["flops", "backward_flops", "bytes", "parameters", "position"]
+
 
 @router.get("/plans", tags=["plans"], response_model=Page[PlanSummary])
 def list_plans(window: Paging, q: Search = "") -> Response:
-    """Newest first. `q` searches the id, model, cluster and strategy."""
+    """Newest first. `q` searches the id, labels, model, cluster, strategy, precision, runtime and attention."""
     return paged(Page[PlanSummary], listings.plans(q, window), window)
 
 
 @router.get("/plans/{id}", tags=["plans"], response_model=Plan)
 def get_plan(id: Id) -> Response:
     return raw_json(found(queries.plan_json(id), "plan", id))
+
+
+@router.get("/plans/{id}/summary", tags=["plans"], response_model=PlanSummary)
+def get_plan_summary(id: Id) -> Any:
+    """The plan's row in the list, which has its label."""
+    return found(listings.plan(id), "plan", id)
 
 
 @router.get("/plans/{id}/trace", tags=["plans"], response_model=Trace)
@@ -58,12 +74,17 @@ async def get_profile_document(id: Id) -> Response:
 
 
 @router.get("/profiles/{id}/ops", tags=["profiles"], response_model=Page[OpRow])
-def list_ops(
-    id: Id, window: Paging, sort: Literal["flops", "backward_flops", "bytes", "parameters", "position"] = "flops"
-) -> Response:
+def list_ops(id: Id, window: Paging, sort: Sort = "flops") -> Response:
     """Largest first, or in the graph's order for `position`."""
     found(listings.profile(id), "profile", id)
     return paged(Page[OpRow], listings.ops(id, sort, window), window)
+
+
+@router.get("/profiles/{id}/layers", tags=["profiles"], response_model=Page[LayerRow])
+def list_layers(id: Id, window: Paging, sort: Sort = "flops") -> Response:
+    """The ops' totals for each layer, as `whale profile` prints them."""
+    found(listings.profile(id), "profile", id)
+    return paged(Page[LayerRow], listings.layers(id, sort, window), window)
 
 
 @router.get("/clusters", tags=["clusters"])

@@ -6,7 +6,13 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
+from whale.api.schemas.common import Body, Text
 from whale.ir.cluster import Device
+from whale.ir.plan import Aim
+
+
+class Label(Body):
+    label: Text | None = Field(max_length=100, description="A name of your own. Null or blank removes it.")
 
 
 class PlanSummary(BaseModel):
@@ -20,6 +26,15 @@ class PlanSummary(BaseModel):
     step_time_s: float
     peak_memory_bytes: int
     fits: bool
+    label: str | None = Field(description="The name that someone gave it.")
+    profile: str | None
+    model_label: str | None = Field(description="The `label` of its profile.")
+    seq_len: int | None
+    precision: str | None
+    runtime: str | None
+    attention: str | None
+    lora: int | None
+    aim: Aim | None = Field(description="That of its search. Null for an estimate.")
 
 
 class ProfileSummary(BaseModel):
@@ -30,10 +45,25 @@ class ProfileSummary(BaseModel):
     flops_per_sample: float
     seq_len: int | None
     ops: int
+    label: str | None = Field(description="The name that someone gave it.")
+    trainable_parameters: int | None
+    precision: str | None
+    fixed_batch_size: int | None = Field(description="The only batch that it holds for, if it does not scale.")
+
+
+class LayerRow(BaseModel):
+    """The totals of a layer's ops, for one sample or for the profile's `fixed_batch_size`."""
+
+    layer: str
+    ops: int
+    flops: float
+    backward_flops: float
+    bytes: float
+    parameters: int
 
 
 class OpRow(BaseModel):
-    """Figures are for one sample."""
+    """Figures are for one sample, or for the profile's `fixed_batch_size`."""
 
     position: int
     name: str
