@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import secrets
 
 import pytest
@@ -32,7 +33,7 @@ def test_any_bytes_can_be_logged(job_id):
     for data in (b"caf\xc3", b"\xa9\x00\xff"):
         journal.output(data)
         journal.flush()
-    assert log_of(job_id) == "café?\ufffd"
+    assert (log_of(job_id), jobs.open_line(job_id)) == ("", "café?\ufffd")
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -40,14 +41,14 @@ def test_a_log_over_the_limit_keeps_its_start_and_its_end(job_id, monkeypatch, s
     monkeypatch.setattr(limits, "LOG_CHARACTERS", 2000)
     choices, printed, log = random.Random(seed), "", Log(job_id)
     for number in range(60):
-        text = f"<{number}>" * choices.choice([1, 10, 300])
+        text = f"<{number}>" * choices.choice([1, 10, 300]) + "\n"
         printed += text
         log.add(text)
         if choices.random() < 0.5:
             log.flush()
             log = choices.choice([log, Log(job_id)])  # as after a restart
     log.flush()
-    start, notice, end = log_of(job_id).split("\n")
+    start, notice, end = re.split(r"\n(\[.*\])\n", log_of(job_id))
     assert "left out" in notice and start and printed.startswith(start) and printed.endswith(end)
     assert len(end) >= 1000 and len(start + end) <= 2000
 

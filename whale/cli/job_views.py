@@ -10,6 +10,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from whale.ir.results import describe_epoch
+
 _COLOURS = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
 
 
@@ -47,6 +49,10 @@ def job(found: dict[str, Any]) -> RenderableType:
         lines.append(Text(f"Plan {found['plan_id']}: {found['plan']['strategy']}"))
     if found["steps_done"]:
         lines.append(Text(f"Trained {_steps(found)} steps; the last loss is {_loss(found)}."))
+    for epoch in found.get("epochs", [])[-1:]:
+        lines.append(Text(describe_epoch(epoch["epoch"], epoch["metrics"])))
+    if found.get("attempt_count", 0) > 1:
+        lines += map(_attempt, found["attempts"])
     if found["measured_step_time_s"]:
         measured, predicted = (found[f"{kind}_step_time_s"] * 1e3 for kind in ("measured", "predicted"))
         lines.append(Text(f"Step time: {measured:,.1f} ms measured, {predicted:,.1f} ms predicted."))
@@ -55,11 +61,19 @@ def job(found: dict[str, Any]) -> RenderableType:
     return Group(*lines, *map(Text, ways_on(found)))
 
 
+def _attempt(attempt: dict[str, Any]) -> Text:
+    until = "" if attempt["to_step"] is None else f" to {attempt['to_step']:,}"
+    span = f"from step {attempt['from_step']:,}{until}, {attempt['run_time_s']:,.0f} s"
+    return Text(f"Attempt {attempt['number']} ({span}): {attempt['status']}. {attempt['cause'] or ''}".rstrip())
+
+
 def ways_on(found: dict[str, Any]) -> list[str]:
     """What can be done with the model, and with the checkpoint of a job that ended early."""
     lines = []
     if found["model_file"]:
         lines.append(f"To fetch the model: whale jobs download {found['id']}")
+    if found.get("has_log_dir"):
+        lines.append(f"To fetch the logs for TensorBoard: whale jobs download {found['id']} --logs")
     if found.get("checkpoint_step") and found["status"] in ("failed", "cancelled"):
         lines.append(f"To go on from step {found['checkpoint_step']:,}: whale jobs retry {found['id']}")
         lines.append(f"To fetch that checkpoint: whale jobs download {found['id']} --checkpoint")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
@@ -46,9 +47,12 @@ def see_through(client: Client, job: Document, destination: Path | None, as_json
 
 
 def _follow(client: Client, job_id: str, output: TextIO) -> Document:
+    drawn = ""
     try:
-        for text in client.logs(job_id, follow=True):
-            print(text, end="", file=output, flush=True)
+        for text, open_line in client.logs(job_id, follow=True):
+            erase = "\r\x1b[K" if drawn else ""
+            drawn = open_line[: shutil.get_terminal_size().columns - 1] if output.isatty() else ""
+            print(erase, text, drawn, sep="", end="", file=output, flush=True)
     except KeyboardInterrupt:
         print(f"\nThe job carries on. To stop it, run: whale jobs cancel {job_id}", file=sys.stderr)
         raise typer.Exit(130) from None
@@ -111,7 +115,8 @@ def logs(
         client = connect()
         if follow and not as_json:
             _exit_as(_follow(client, job_id, sys.stdout))
-        text = "".join(client.logs(job_id, follow))
+        parts = list(client.logs(job_id, follow))
+        text = "".join(part.text for part in parts) + parts[-1].open_line
         print(to_text({"id": job_id, "text": text}) + "\n" if as_json else text, end="")
         if follow:
             _exit_as(client.job(job_id))
@@ -149,15 +154,22 @@ def download(
     checkpoint: Annotated[
         bool, typer.Option("--checkpoint", help="Fetch its last checkpoint into a folder, ID-checkpoints by default.")
     ] = False,
+    logs: Annotated[
+        bool, typer.Option("--logs", help="Fetch its logs and the files that it wrote, into ID-logs by default.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Fetch a job's trained model, or its last checkpoint."""
+    """Fetch a job's trained model, its last checkpoint, or its logs for TensorBoard."""
     with reporting_errors(as_json):
+        if checkpoint and logs:
+            raise InputError("Pass only one of --checkpoint and --logs.")
         client = connect()
         job = client.job(job_id)
         if checkpoint:
             folder = output or Path(f"{Path(job['id']).name}-checkpoints")
             path = client.download_checkpoint(job["id"], folder.expanduser())
+        elif logs:
+            path = client.download_log_dir(job["id"], (output or Path(f"{Path(job['id']).name}-logs")).expanduser())
         else:
             path = _download(client, job, output)
     print(to_text({"id": job_id, "path": str(path)}) if as_json else f"Saved to {path}.")

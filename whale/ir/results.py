@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,17 @@ class StepReport(NamedTuple):
     seconds: float
     samples: int
     is_warm: bool  # its shape has been run before
+
+
+class EpochReport(NamedTuple):
+    number: int  # from 1
+    step: int  # its last
+    metrics: dict[str, float | None]  # those of Keras's logs that are one number; None if it is not finite
+
+
+def describe_epoch(number: int, metrics: Mapping[str, float | None]) -> str:
+    values = (f"{name} {'not finite' if value is None else f'{value:.4g}'}" for name, value in metrics.items())
+    return f"Epoch {number:,}: {', '.join(values)}"
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, NamedTuple
 from urllib.parse import quote
 
 import httpx2
@@ -28,6 +28,11 @@ _BUSY_S = 600  # for which a full queue is tried again
 
 Document = dict[str, Any]
 Kind = Literal["job", "plan", "profile"]
+
+
+class LogPart(NamedTuple):
+    text: str
+    open_line: str  # which follows the text, and which the next part replaces
 
 
 class Client:
@@ -95,11 +100,11 @@ class Client:
     def delete(self, kind: Kind, identity: str) -> None:
         self._send("DELETE", _path(kind, identity))
 
-    def logs(self, job_id: str, follow: bool) -> Iterator[str]:
+    def logs(self, job_id: str, follow: bool) -> Iterator[LogPart]:
         after = 0
         while True:
             part = self.get(f"{_job_path(job_id)}/logs", after=after)
-            yield part["text"]
+            yield LogPart(part["text"], part.get("open_line", ""))
             if part["done"] or not (follow or part["text"]):
                 return
             after = part["next"]
@@ -113,17 +118,29 @@ class Client:
     def download_checkpoint(self, job_id: str, folder: Path) -> Path:
         """Add the job's last checkpoint to a folder, whole or not at all, and return its path there."""
         with self._fetched(f"{_job_path(job_id)}/checkpoint", folder) as fetched:
-            unpacked = fetched.with_name("unpacked")
-            try:
-                with tarfile.open(fetched) as archive:
-                    archive.extractall(unpacked, filter="data")
-            except tarfile.TarError as error:
-                raise WhaleError(f"{self.url} sent no checkpoint ({error}). Check WHALE_SERVER.") from None
-            checkpoint = next(unpacked.iterdir())
+            checkpoint = next(self._unpacked(fetched).iterdir())
             if (folder / checkpoint.name).exists():
                 raise InputError(f"{folder / checkpoint.name} already exists. Choose another folder.")
             folder.mkdir(exist_ok=True)
             return Path(shutil.move(checkpoint, folder))
+
+    def download_log_dir(self, job_id: str, folder: Path) -> Path:
+        """Write the job's logs as a new folder, or into an empty one."""
+        check_unused(folder)
+        with self._fetched(f"{_job_path(job_id)}/log-dir", folder) as fetched:
+            unpacked = self._unpacked(fetched)
+            folder.mkdir(exist_ok=True)
+            for path in unpacked.glob("logs/*"):
+                shutil.move(path, folder)
+        return folder
+
+    def _unpacked(self, fetched: Path) -> Path:
+        try:
+            with tarfile.open(fetched) as archive:
+                archive.extractall(unpacked := fetched.with_name("unpacked"), filter="data")
+        except tarfile.TarError as error:
+            raise WhaleError(f"{self.url} sent no archive ({error}). Check WHALE_SERVER.") from None
+        return unpacked
 
     @contextmanager
     def _fetched(self, route: str, destination: Path) -> Iterator[Path]:
@@ -188,6 +205,14 @@ class Client:
         if code == "no_fit":
             return NoFitError(message, problem["shortfall_bytes"])
         return (InputError if response.is_client_error and code != "busy" else WhaleError)(message)
+
+
+def check_unused(folder: Path) -> None:
+    """A job's logs overwrite nothing."""
+    if not folder.parent.is_dir():
+        raise InputError(f"Cannot write the logs in {folder}, since there is no folder {folder.parent}.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is in use. Name a new or empty folder for the job's logs.")
 
 
 def _job_path(job_id: str) -> str:

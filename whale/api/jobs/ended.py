@@ -31,7 +31,7 @@ def retry(job_id: str, site: Site) -> None:
         folder.restarts.unlink(missing_ok=True)
         if job["error"]:  # which the job's own record is about to forget
             log = Log(job_id)
-            log.add(f"\n[The job failed: {job['error']}]\n")
+            log.note(f"The job failed: {job['error']}")
             log.flush()
         step, _ = folder.last_checkpoint() or (0, None)
         jobs.retry(job_id, step, waiting_for(job["device_kind"], job["device_count"]))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import fcntl
+import math
 import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from whale.api.jobs.disk import Disk
 from whale.errors import InputError
+from whale.remote.outputs import stamps
 from whale.store.database import home
 
 
@@ -32,7 +35,8 @@ class JobFolder:
         self.path = path
         self.work = path / "work"  # the uploaded folder
         self.request = path / "request.json"
-        self.lock = path / "lock"
+        self.lock = path / "lock"  # its supervisor holds it, and keeps touching it
+        self.log_dir = path / "logs"
         self.checkpoints = path / "checkpoints"
         self.home = path / "home"  # the WHALE_HOME of the job's code
         self.restarts = path / "restarts"  # a line for each resumption since the job was submitted or retried
@@ -48,6 +52,17 @@ class JobFolder:
         """Its step and its folder. A checkpoint gets such a name only once it is whole."""
         found = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in self.checkpoints.glob("step-*"))
         return max(((int(match[1]), path) for match, path in found if match), default=None)
+
+    def last_seen_at(self) -> datetime | None:
+        """When its supervisor was last alive."""
+        return datetime.fromtimestamp(self.lock.stat().st_mtime, UTC) if self.lock.exists() else None
+
+    def outputs(self) -> dict[str, Path]:
+        """The job's logs and, under `files`, what its code has written in its working folder."""
+        found = {name: self.log_dir / name for name in stamps(self.log_dir)}
+        unpacked_ns = self.request.stat().st_mtime_ns if self.request.exists() else math.inf
+        written = (name for name, stamp in stamps(self.work).items() if stamp.changed_ns > unpacked_ns)
+        return found | {f"files/{name}": self.work / name for name in written}
 
     def is_writing_checkpoint(self) -> bool:
         return any(self.checkpoints.glob(".unfinished-step-*"))

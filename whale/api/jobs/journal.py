@@ -24,9 +24,11 @@ class Journal:
         self._event = b""
         self._fields: Row = {}
         self._steps: list[Row] = []
+        self._epochs: list[Row] = []
         self._warm_s: deque[float] = deque(maxlen=_RECENT_STEPS)
-        if not self._log.is_empty:
-            self.note("The job starts again.")
+        for earlier in (jobs.find(job_id) or {}).get("attempts", [])[-2:-1]:
+            cause = f" It was interrupted. {earlier['cause']}" if earlier["status"] == "interrupted" else ""
+            self.note(f"The job starts again.{cause}")
 
     @property
     def has_new_plan(self) -> bool:
@@ -40,10 +42,13 @@ class Journal:
 
     def note(self, message: str) -> None:
         """Add a line of our own to the log."""
-        self._log.add(_storable(f"\n[{message}]\n"))
+        self._log.note(_storable(message))
 
     def output(self, data: bytes) -> None:
         self._log.add(_storable(self._decoder.decode(data)))
+
+    def end_output(self) -> None:
+        self._log.end_line()
 
     def events(self, data: bytes) -> None:
         """Take the runner's lines of JSON, each of which holds one kind of report."""
@@ -51,6 +56,8 @@ class Journal:
         for event in map(json.loads, lines):
             if "step" in event:
                 self._step(**event["step"])
+            elif "epoch" in event:
+                self._epochs.append(event["epoch"])
             elif "outcome" in event:
                 self.outcome = _cleaned(event["outcome"])
             else:
@@ -68,8 +75,8 @@ class Journal:
         self._log.flush()
         if self._steps and self._warm_s:
             self._fields.setdefault("measured_step_time_s", statistics.median(self._warm_s))
-        wanted = jobs.record(self._id, self._fields, self._steps)
-        self._fields, self._steps = {}, []
+        wanted = jobs.record(self._id, self._fields, self._steps, self._epochs)
+        self._fields, self._steps, self._epochs = {}, [], []
         return wanted
 
 

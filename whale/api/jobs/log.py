@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
+from whale.api.jobs.terminal import Terminal
 from whale.remote import limits
 from whale.store import jobs
 
@@ -22,28 +23,36 @@ class Log:
         self._head_characters = self._tail_characters = 0
         self._head_end = self._end = 0  # the positions of the head's last row, and of the log's
         self._tail: deque[tuple[int, int]] = deque()  # each row's position and characters
-        self._text = ""  # which is in no row yet
+        self._terminal = Terminal()
+        self._stored_line = jobs.open_line(job_id)  # if there is one now, the process that drew it has died
+        self._text = self._stored_line and self._stored_line + "\n"  # which is in no row yet
         self._unstored: dict[int, str] = {}
         self._dropped = range(0)  # positions that the store may still hold
         for position, characters in jobs.log_sizes(job_id).items():
             self._count(position, characters)
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._end and not self._text
-
     def add(self, text: str) -> None:
-        self._text += text
+        self._text += self._terminal.write(text)
         if len(self._text) >= self._row_characters:
             self._make_rows()
+
+    def note(self, message: str) -> None:
+        """Add a line of our own."""
+        self.end_line()
+        self.add(f"[{message}]\n")
+
+    def end_line(self) -> None:
+        if line := self._terminal.take_line():
+            self._text += line + "\n"
 
     def flush(self) -> None:
         """If the store fails, everything is kept for the next call."""
         self._make_rows()
         notice = {self._dropped[-1]: _NOTICE} if self._dropped else {}
-        if notice or self._unstored:
-            jobs.write_log(self._id, notice | self._unstored, self._dropped)
-        self._unstored, self._dropped = {}, range(0)
+        line = self._terminal.open_line
+        if notice or self._unstored or line != self._stored_line:
+            jobs.write_log(self._id, notice | self._unstored, self._dropped, line)
+        self._unstored, self._dropped, self._stored_line = {}, range(0), line
 
     def _make_rows(self) -> None:
         for start in range(0, len(self._text), self._row_characters):

@@ -13,16 +13,14 @@ import sys
 
 from whale.api.jobs.devices import Machine
 from whale.api.jobs.files import Site, locked
+from whale.api.jobs.log import Log
 from whale.api.jobs.resumption import resume
 from whale.store import jobs
 from whale.store.database import home
 from whale.store.listings import Row
 
 _log = logging.getLogger(__name__)
-_LOST = (
-    "The job's processes ended without a result: they were killed, or the service's machine or container stopped. "
-    "Start it again with `whale jobs retry`."
-)
+_LOST = "The job's processes ended without a result: they were killed, or the service's machine or container stopped."
 
 
 class Scheduler:
@@ -60,16 +58,19 @@ class Scheduler:
                 if free is None:
                     return True
         folder.clear_scratch()
-        if resume(folder):
+        Log(job_id).flush()  # which ends the line that the job was drawing
+        ran_until = folder.last_seen_at()
+        if resume(folder, _LOST, ran_until):
             _log.warning("Job %s was interrupted, and will resume from its checkpoint", job_id)
         elif (jobs.find(job_id) or {}).get("cancel_requested"):
-            jobs.finish(job_id, "cancelled", 1)
-        elif jobs.finish(job_id, "failed", 1, _LOST):
+            jobs.finish(job_id, "cancelled", 1, None, ran_until)
+        elif jobs.finish(job_id, "failed", 1, f"{_LOST} Retry it to start it again.", ran_until):
             _log.warning("Job %s has died", job_id)
         return False
 
     def _refuse(self, job_id: str, cause: str) -> None:
-        jobs.claim(job_id, [])  # unless it is ours already
+        from_step, _ = self._site.folder(job_id).last_checkpoint() or (0, None)
+        jobs.claim(job_id, [], from_step)  # unless it is ours already
         jobs.finish(job_id, "failed", 1, cause)
 
     def _start(self, job_id: str, kind: str, slots: list[int]) -> bool:
@@ -79,7 +80,8 @@ class Scheduler:
         environment |= {"WHALE_HOME": str(home()), "WHALE_JOB_ID": job_id, **self._machine.environment(slots, kind)}
         try:
             with locked(folder.lock) as lock:
-                if lock is None or not jobs.claim(job_id, slots):
+                from_step, _ = folder.last_checkpoint() or (0, None)
+                if lock is None or not jobs.claim(job_id, slots, from_step):
                     return False
                 with (folder.path / "supervisor.log").open("ab") as log:
                     child = subprocess.Popen(
@@ -92,7 +94,7 @@ class Scheduler:
                         start_new_session=True,
                     )
         except OSError as error:
-            self._refuse(job_id, f"The job could not be started: {error}. Mend that, and run `whale jobs retry`.")
+            self._refuse(job_id, f"The job could not be started: {error}. Mend that, and retry it.")
             return False
         self._children.append(child)
         _log.info("Job %s started on %s devices %s", job_id, kind.upper(), slots)

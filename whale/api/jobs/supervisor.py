@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 from whale.api.jobs.disk import reserve
@@ -75,6 +76,8 @@ class Supervisor:
         while self._runner.poll() is None:
             self._read(_FLUSH_S)
             time.sleep(0 if self._pipes.get_map() else 0.05)
+            with contextlib.suppress(OSError):
+                self._folder.lock.touch()
             with contextlib.suppress(StoreError):  # training goes on while the database is away
                 if not self._flush() and self._cancelled_at is None:
                     self._cancelled_at = time.monotonic()
@@ -83,6 +86,7 @@ class Supervisor:
                 self._signal(signal.SIGKILL)
         self._signal(signal.SIGKILL)  # whatever the job started and left behind
         self._read(2)
+        self._journal.end_output()
         self._finish()
 
     def _flush(self) -> bool:
@@ -121,19 +125,23 @@ class Supervisor:
             return "cancelled", 1, None
         if outcome:
             return "failed", outcome["exit_status"], outcome["error"]
-        return "failed", 1, f"The job's process {describe_exit(self._runner.returncode)}. Its log may say more."
+        return "failed", 1, f"{self._crash()} Its log may say more."
+
+    def _crash(self) -> str:
+        return f"The job's process {describe_exit(self._runner.returncode)}."
 
     def _finish(self) -> None:
+        ran_until = datetime.now(UTC)
         self._folder.reserve.unlink(missing_ok=True)
         for _ in range(_STORE_PATIENCE_S):
             with contextlib.suppress(StoreError):
                 copying.take_results(self._folder.home, with_runs=True)
                 self._folder.clear_scratch()
                 self._journal.flush()
-                if self._journal.outcome is None and resume(self._folder):
+                if self._journal.outcome is None and resume(self._folder, self._crash(), ran_until):
                     return
                 status, exit_status, error = self._result()
-                if jobs.finish(self._id, status, exit_status, error) and status == "succeeded":
+                if jobs.finish(self._id, status, exit_status, error, ran_until) and status == "succeeded":
                     shutil.rmtree(self._folder.checkpoints, ignore_errors=True)
                 return
             time.sleep(1)

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from whale.api.errors import ApiError, documented, found, invalid
 from whale.api.jobs import ended
-from whale.api.jobs.folder_tar import FolderTar
+from whale.api.jobs.folder_tar import FolderTar, tar_of
 from whale.api.jobs.submission import submit
 from whale.api.routes.parameters import After, Id, Paging, TheService, attachment, paged
 from whale.api.schemas import jobs as jobs_schemas
@@ -25,6 +25,7 @@ router = APIRouter(prefix="/v1/jobs", tags=["jobs"], responses=documented(404))
 
 _LOG_PARTS = 100  # in one answer
 _STEPS = 5000
+_EPOCHS = 1000
 
 
 @router.post(
@@ -65,7 +66,9 @@ def list_jobs(window: Paging, status: JobStatus | None = None) -> Response:
 def get_job(id: Id, service: TheService) -> jobs_schemas.Job:
     job = found(jobs.find(id), "job", id)
     plan = job["plan_id"] and queries.plan_json(job["plan_id"])
-    step, _ = service.site.folder(job["id"]).last_checkpoint() or (None, None)
+    folder = service.site.folder(job["id"])
+    step, _ = folder.last_checkpoint() or (None, None)
+    job |= {"epochs": jobs.epochs(job["id"], _EPOCHS), "has_log_dir": folder.log_dir.is_dir()}
     return jobs_schemas.Job(**job, plan=json.loads(plan) if plan else None, checkpoint_step=step)
 
 
@@ -78,7 +81,8 @@ async def delete_job(id: Id, service: TheService) -> None:
 @router.get("/{id}/logs")
 def get_logs(id: Id, after: After = 0) -> Logs:
     tail = found(jobs.logs(id, after, _LOG_PARTS), "job", id)
-    return Logs(text="".join(row["text"] for row in tail.rows), next=tail.next, done=tail.done)
+    open_line = "" if tail.done or len(tail.rows) == _LOG_PARTS else jobs.open_line(id)
+    return Logs(text="".join(row["text"] for row in tail.rows), open_line=open_line, next=tail.next, done=tail.done)
 
 
 @router.get("/{id}/steps", response_model=Steps)
@@ -122,6 +126,21 @@ def get_checkpoint(id: Id, service: TheService) -> StreamingResponse:
         ) from None
     headers = attachment(f"{id}-{folder.name}.tar") | {"Content-Length": str(archive.size_bytes)}
     return StreamingResponse(archive.chunks(), media_type="application/x-tar", headers=headers)
+
+
+@router.get(
+    "/{id}/log-dir",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"application/x-tar": {}}}, **documented(409)},
+)
+def get_log_dir(id: Id, service: TheService) -> StreamingResponse:
+    """A .tar of the logs for TensorBoard and `history.csv`. What the job's own code has written is under `files`."""
+    job = found(jobs.find(id), "job", id)
+    folder = ended.own_folder(job, service.site)
+    if not folder.log_dir.is_dir():
+        raise ApiError(409, f"Job {id} has no folder of logs, since it has not begun to train.")
+    files = {f"logs/{name}": path for name, path in folder.outputs().items()}
+    return StreamingResponse(tar_of(files), media_type="application/x-tar", headers=attachment(f"{id}-logs.tar"))
 
 
 @router.get(

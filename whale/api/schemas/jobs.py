@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -42,8 +42,10 @@ class JobSummary(BaseModel):
     name: str
     status: JobStatus
     created_at: datetime
-    started_at: datetime | None
+    started_at: datetime | None = Field(description="When its first attempt started.")
     finished_at: datetime | None
+    attempt_count: int
+    run_time_s: float | None = Field(description="Of all its attempts, so far.")
     progress: str = Field(description="What it is doing or waiting for.")
     cancel_requested: bool
     error: str | None
@@ -57,15 +59,38 @@ class JobSummary(BaseModel):
     model_file: str | None = Field(description="The name of the trained model, once it can be downloaded.")
 
 
+class Attempt(BaseModel):
+    """One start of a job's processes."""
+
+    number: int
+    status: Literal["running", "interrupted", "succeeded", "failed", "cancelled"]
+    cause: str | None = Field(description="Why it was interrupted, or failed.")
+    started_at: datetime
+    finished_at: datetime | None
+    run_time_s: float
+    from_step: int = Field(description="That of the checkpoint from which it went on, or 0.")
+    to_step: int | None = Field(description="The last that it reported, once it has ended.")
+
+
+class Epoch(BaseModel):
+    epoch: int = Field(description="From 1.")
+    step: int = Field(description="Its last.")
+    metrics: dict[str, float | None] = Field(description="Keras's logs that are one number; null if not finite.")
+
+
 class Job(JobSummary):
     request: JobRequest
+    attempts: list[Attempt]
+    epochs: list[Epoch] = Field(description="The last 1,000.")
+    has_log_dir: bool = Field(description="Whether this service has logs for TensorBoard, or other files, to download.")
     checkpoint_step: int | None = Field(description="The step of its last checkpoint, if this service holds one.")
     devices: list[DeviceReport] = Field(description="What each device held, once the job has succeeded.")
     plan: dict[str, Any] | None = Field(description="The plan that `plan_id` names.")
 
 
 class Logs(BaseModel):
-    text: str
+    text: str = Field(description="Plain lines, as a terminal would show them.")
+    open_line: str = Field(description="What follows the last line, such as a progress bar. The job may draw over it.")
     next: int = Field(description="Pass it as `after` to read on.")
     done: bool = Field(description="The job has ended, and nothing follows.")
 
