@@ -1,39 +1,41 @@
-"""A deep config's graph, made from its first blocks, is the very graph that a full trace gives."""
+"""A deep config's graph, made from a few of its blocks, is the very graph that a full trace gives."""
 
 import pytest
 
+from tests.tiny_configs import TINY
 from whale.inputs.configs import read_architecture
 from whale.inputs.models import Config
+from whale.profiler import depth
 from whale.profiler.batches import spec_from_model
 from whale.profiler.models import load_model
-from whale.profiler.profiling import Profiler, deep_graph
+from whale.profiler.profiling import Profiler
+from whale.profiler.zoo_graphs import deep_graph
 
-SIZES = {"vocab_size": 50, "num_hidden_layers": 6, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
-LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
-
-
-def slow(config):
-    return pytest.param(config, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        slow({"model_type": "gpt2", "vocab_size": 50, "n_layer": 6, "n_embd": 16, "n_head": 2}),
-        {"model_type": "llama", **SIZES},
-        slow({"model_type": "bert", **SIZES}),
-        slow({"model_type": "qwen2", **SIZES, "num_key_value_heads": 1}),
-        slow({"model_type": "mistral", **SIZES, "num_key_value_heads": 1, "sliding_window": 4}),
-        slow({"model_type": "mixtral", **SIZES, "num_key_value_heads": 1, "num_local_experts": 4}),
-        slow({"model_type": "llama", **SIZES, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 64}}),
-    ],
-)
-def test_it_equals_the_full_trace(config):
-    model = load_model(Config(config, "mixed_float16"), seq_len=8)
-    traced = Profiler(model, spec_from_model(model, 8), None).probe()
-    assert deep_graph(read_architecture(config, 8), "mixed_float16") == traced
+WINDOWS = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 4}
+CASES = {
+    **{name: {} for name in ("llama", "llama/llama3", "gpt2", "bert", "mixtral", "vit", "gemma2", "llama4_text")},
+    "qwen2": WINDOWS,
+    "deepseek_v3": {"first_k_dense_replace": 3, "n_routed_experts": 40, "mtp_num_layers": 1},
+    "gpt_neox": {"hidden_dropout": 0.1},
+}
 
 
-def test_blocks_that_differ_are_all_traced():
-    config = {"model_type": "qwen2", **SIZES, "num_key_value_heads": 2, "use_sliding_window": True}
-    assert deep_graph(read_architecture(config | {"sliding_window": 4, "max_window_layers": 5}, 8), "float32") is None
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "llama")) for name in CASES])
+def test_it_equals_the_full_trace(name):
+    config = TINY[name] | CASES[name] | {"num_hidden_layers": 5 if name == "llama" else 7}
+    length = None if name == "vit" else 8
+    model = load_model(Config(config, "mixed_float16"), seq_len=length)
+    traced = Profiler(model, spec_from_model(model, length), None).probe()
+    assert deep_graph(read_architecture(config, length), "mixed_float16") == traced
+
+
+def test_two_blocks_of_each_kind_stand_for_the_rest():
+    config = TINY["gemma3_text"] | {"num_hidden_layers": 62, "sliding_window_pattern": 6}
+    sample = depth.sample(read_architecture(config))
+    assert sample.layers == [0, 59, 59, 61, 61]
+    assert sample.templates[:13] == [0, 4, 4, 4, 4, 2, 4, 4, 4, 4, 4, 2, 4]
+
+
+def test_blocks_that_each_add_to_the_loss_are_all_traced():
+    config = TINY["mixtral"] | {"num_hidden_layers": 7, "output_router_logits": True}
+    assert deep_graph(read_architecture(config, 8), "float32") is None

@@ -93,6 +93,19 @@ def test_qwen2_windows_only_the_layers_that_the_config_names():
     assert read(**qwen, layer_types=kinds).full_attention_layers == (1,)
 
 
+def test_a_nested_text_config_is_the_model_and_takes_what_it_lacks_from_the_outer_one():
+    inner = {key: value for key, value in LLAMA.items() if key != "torch_dtype"} | {"model_type": "qwen3_vl_moe_text"}
+    outer = {"model_type": "qwen3_vl_moe", "dtype": "float16", "tie_word_embeddings": True, "hidden_size": 7}
+    model = read_architecture(outer | {"text_config": inner, "vision_config": {"depth": 27}})
+    assert (model.family, model.hidden, model.dtype, model.tied) == ("qwen3_moe", 64, "float16", True)
+    assert model.router_normalises
+
+
+def test_multi_token_prediction_is_built_only_when_megatrons_key_asks():
+    assert read(model_type="deepseek_v3", num_nextn_predict_layers=1).mtp_layers == 0
+    assert read(model_type="deepseek_v3", mtp_num_layers=1).mtp_layers == 1
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -107,14 +120,18 @@ def test_qwen2_windows_only_the_layers_that_the_config_names():
         ({"num_key_value_heads": 3}, "does not divide num_attention_heads"),
         ({"head_dim": 7}, "even head_dim"),
         ({"tie_word_embedding": True}, "Did you mean 'tie_word_embeddings'"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"mlp_bias": True}, "mlp_bias"),
-        ({"attention_dropout": 0.1}, "attention_dropout"),
-        ({"hidden_act": "relu2"}, "hidden_act"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
-        ({"rope_scaling": LLAMA3_ROPE, "head_dim": 16}, "head_dim"),
+        ({"hidden_act": "mish"}, "hidden_act"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "'dynamic'"),
+        ({"partial_rotary_factor": 0.5}, "llama rotates whole heads"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"model_type": "qwen2", "head_dim": 16}, "head_dim"),
+        ({"text_config": [1]}, "text_config"),
+        ({"text_config": {"model_type": "mamba"}}, "'mamba'"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "list 4"),
+        ({"model_type": "gemma2", "layer_types": ["full_attention"]}, "all 3 layers"),
+        ({"model_type": "gemma3", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "deepseek_v3", "n_routed_experts": 20}, "n_group .8. must divide"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "vit", "patch_size": 300}, "patch_size"),
         ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3}, "num_experts_per_tok"),
         ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
         ({"model_type": "bert", "position_embedding_type": "relative_key"}, "position_embedding_type"),

@@ -11,7 +11,8 @@ from pathlib import Path
 from whale.errors import InputError
 from whale.inputs.architecture import Architecture
 from whale.inputs.documents import Document
-from whale.inputs.families import LEARNED_POSITIONS, Positions, read_config
+from whale.inputs.families import LEARNED_POSITIONS, read_config
+from whale.inputs.families.base import Positions
 from whale.inputs.files import read_json
 from whale.inputs.model_formats import refuse_other_formats
 from whale.ir.records import naming
@@ -44,6 +45,7 @@ _CONFIGS: dict[str, dict[str, object]] = {
         "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-5,
         "rope_theta": 500000,
+        "dtype": "bfloat16",
     },
     "gpt3-175b": {
         "model_type": "gpt2",
@@ -52,6 +54,7 @@ _CONFIGS: dict[str, dict[str, object]] = {
         "n_embd": 12288,
         "n_head": 96,
         "n_positions": 2048,
+        "dtype": "float16",
     },
 }
 _RESNET_CLASSES = {"resnet50": 1000, "resnet50-100k": 100_000}
@@ -68,17 +71,22 @@ def read_architecture(
 ) -> Architecture:
     """Read a preset's name, a config.json, its folder or its content."""
     architecture = _read(source)
-    if architecture.family == "resnet50":
+    if architecture.image:
         if seq_len is not None:
             raise InputError(f"{architecture.name} takes images and has no sequence length. Leave --seq-len out.")
         return architecture
-    default = min(architecture.positions, DEFAULT_SEQ_LEN_CAP)
+    positions = architecture.positions - (0 if architecture.padding_id is None else architecture.padding_id + 1)
+    default = min(positions, DEFAULT_SEQ_LEN_CAP)
     with naming(architecture.name):
         length = _Length(seq_len=seq_len).seq_len or default
-    if architecture.family in LEARNED_POSITIONS and length > architecture.positions:
+    if architecture.family in LEARNED_POSITIONS and length > positions:
         raise InputError(
-            f"{architecture.name} has embeddings for {architecture.positions} positions, too few for a sequence of "
+            f"{architecture.name} has embeddings for {positions} positions, too few for a sequence of "
             f"{length}. Shorten the sequences, or raise {LEARNED_POSITIONS[architecture.family]} in a config."
+        )
+    if architecture.mtp_layers and length < architecture.mtp_layers + 2:
+        raise InputError(
+            f"{architecture.name} predicts further ahead than a sequence of {length} reaches. Lengthen it."
         )
     return replace(architecture, seq_len=length)
 
@@ -89,7 +97,7 @@ def _read(source: str | os.PathLike[str] | Mapping[str, object]) -> Architecture
     if isinstance(source, str):
         name = source.strip().lower()
         if name in _RESNET_CLASSES:
-            return Architecture(name, "resnet50", None, _RESNET_CLASSES[name])
+            return Architecture(name, "resnet50", None, _RESNET_CLASSES[name], image=(224, 224, 3))
         if name in _CONFIGS:
             return read_config(_CONFIGS[name], name, name)
         if not name or not (name.endswith(".json") or os.path.exists(os.path.expanduser(source))):

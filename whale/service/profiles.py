@@ -95,7 +95,7 @@ def capture(request: ModelRequest, source: Buildable, spec: Any, built: Any = No
     if stored := queries.load_profile(key):
         return Profiled(stored, request.batch_size, reused=True)
     report(f"Tracing {architecture.name}")
-    from whale.profiler.profiling import deep_graph
+    from whale.profiler.zoo_graphs import deep_graph
 
     graph = deep_graph(architecture, source.precision)  # a few blocks are traced, and repeated
     if graph is None:
