@@ -86,6 +86,10 @@ class ParallelModel:
         _save_once(self.keras_model.save_weights, filepath, *args, **kwargs)
 
 
+def steps_of(model: ParallelModel) -> StepFunctions:
+    return model._whale_steps
+
+
 def _save_once(save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
     write = partial(save, filepath, *args, **kwargs)
     if Network.current.size > 1 and isinstance(filepath, str | os.PathLike):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 
 import tensorflow as tf
@@ -18,6 +18,12 @@ from whale.ir.layout import REPLICATED, axes_of
 from whale.ir.program import Program
 
 LOSS: Key = ("loss",)
+
+
+def whole_home(program: Program, tensor: int) -> Home:
+    """A result stays where it is made, but for scalars, and for rows that the micro-batches must put together."""
+    home = program.home(tensor, HOST)
+    return home if program.graph.tensors[tensor].shape and home.row_dim is None else on_host(program.axes)
 
 
 class Results:
@@ -38,13 +44,15 @@ class Results:
     def take(self, micro_batch: int, key: Key) -> tf.Tensor:
         return self._builder.take_like((micro_batch, *key), self._offered[micro_batch][key])
 
-    def collect(self) -> None:
+    def collect(self, updated: Collection[int] = (), reads: Mapping[int, Value] | None = None) -> None:
+        """By their ids: the variables that the update has assigned instead, and what it has read of any."""
         for index, record in enumerate(self._graph.variables):
-            if record.assigned is not None:
+            variable = self._context.trace.variables[index]
+            if record.assigned is not None and id(variable) not in updated:
                 homes = [storage.weight for storage in self._program.holders(index).values()]
                 value, home = self._whole(record.assigned, averaged=record.assigned in self._local)
-                variable, like = self._context.trace.variables[index], self._graph.tensors[record.tensor]
-                self._builder.effects += self._context.assign(variable, like, value, home, homes, {})
+                like, read = self._graph.tensors[record.tensor], (reads or {}).get(id(variable), {})
+                self._builder.effects += self._context.assign(variable, like, value, home, homes, read)
         for position, tensor in enumerate(self._context.trace.predicted):
             self._builder.outputs["output", position] = self.on_host(tensor)
         if self._graph.loss is not None:
@@ -57,6 +65,12 @@ class Results:
 
     def _of(self, number: int, name: Key, home: Home) -> Value:
         return {rank: self.take(number, (*name, rank)) for rank in self._context.meshes.own(home)}
+
+    def whole(self, tensor: int) -> Value:
+        """One of the graph's results for the whole batch, at `whole_home`."""
+        if whole_home(self._program, tensor).stage == HOST:
+            return {0: self.on_host(tensor)}
+        return self._whole(tensor, averaged=tensor in self._local)[0]
 
     def on_host(self, tensor: int) -> tf.Tensor:
         """One of the graph's results, for the whole batch."""
@@ -91,13 +105,15 @@ class Results:
             return tf.concat(parts, dim)
 
     def _whole(self, tensor: int, averaged: bool) -> tuple[Value, Home]:
-        """The value, for the whole batch, of a tensor that is not sliced over time."""
+        """The value of a tensor for the whole batch."""
         home = self._program.home(tensor, HOST)
         if tensor in self._context.trace.capture.constants:
             with tf.device(HOST_DEVICE):
                 return {0: self._context.trace.capture.constant(tensor)}, home
         if home.stage == HOST:
             return self._context.source(self._builder, tensor, home), home
+        if home.row_dim is not None:  # a value for each sample, as a stateful recurrent layer keeps
+            return {0: self.on_host(tensor)}, on_host(self._program.axes)
         averaged &= "float" in self._graph.tensors[tensor].dtype
         is_partial = tensor in self._program.timing.partial
         terms = [

@@ -98,6 +98,7 @@ class Shards:
         self._gradients: dict[tuple[int, Home], dict[int, tf.Variable]] = {}
         self._peers = peers_of(self._network)
         self._peers.free_unused()
+        self._writes = 0
 
     def _make(
         self, variable: keras.Variable, home: Home, values: Callable[[Box], np.ndarray]
@@ -148,8 +149,7 @@ class Shards:
 
     def before_step(self, rate: Callable[[], np.ndarray] | None) -> None:
         """Take over what any host wrote to a view, and what another parallel model has trained since the last step."""
-        used = list(self._used.values())
-        changed = {found.key for found in used if found.view.source is not found or found.view.is_changed()}
+        changed = self._changed()
         if self._network.size > 1:
             said = self._network.meet("next step", len(changed), checksum(rate()) if rate else 0)
             counts, rates = zip(*said, strict=True)
@@ -159,10 +159,19 @@ class Shards:
                 )
             if any(counts):
                 changed = changed.union(*self._network.gather("list of changed weights", list(changed)))
+        self._writes += len(changed)
         for sharded in map(self._by_key.__getitem__, sorted(changed)):
             sharded.load(self._agreed(sharded.view))
             sharded.become_source()
         self._empty_views()
+
+    def _changed(self) -> set[int]:
+        used = list(self._used.values())
+        return {found.key for found in used if found.view.source is not found or found.view.is_changed()}
+
+    def count_writes(self) -> int:
+        """How often the user's code has written to a variable, whether or not the shards have taken it yet."""
+        return self._writes + len(self._changed())
 
     def after_step(self) -> None:
         self._peers.steps_done += 1

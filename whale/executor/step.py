@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 
 import keras
@@ -15,18 +15,20 @@ from whale.executor.backward import LOSS_SCALE, Backward, build_reduce
 from whale.executor.context import Context
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.forward import FIRST_ROW, Forward, build_start
+from whale.executor.gradients import Arriving, PassGradients
 from whale.executor.lanes import Lanes, Task, plan_lanes
 from whale.executor.linking import Function, Values, link
 from whale.executor.metrics import Metrics
 from whale.executor.reduction import Accumulators
-from whale.executor.results import Results
+from whale.executor.results import Results, whole_home
 from whale.executor.routine import Routine
 from whale.executor.segments import Compiler
 from whale.executor.transfers import build_transfer
-from whale.executor.update import apply_optimizer
+from whale.executor.update import Updater
 from whale.ir.plan import Event
 from whale.ir.program import Program
 from whale.ir.schedule import Action, Transfer
+from whale.profiler.optimizer import Gradient, trace_update
 
 Timeline = list[tuple[int, Event]]  # each event with its stage, in seconds of the clock
 
@@ -74,8 +76,13 @@ class Step:
         builder = context.builder("end")
         with builder.graph.as_default():
             results = Results(context, builder, self.programs, offered)
-            builder.effects += apply_optimizer(context, results, optimizer) if optimizer else []
-            results.collect()
+            if optimizer:
+                updater = _optimizers_update(context, results, optimizer)
+                updater.run()
+                builder.effects += updater.assign()
+                results.collect(updater.assigned, updater.reads)
+            else:
+                results.collect()
             builder.outputs.update(self.metrics.collect(results) if self.metrics else {})
         return builder.build()
 
@@ -116,6 +123,19 @@ class Step:
                 spent -= backward.consumed
         for key in spent:
             del values[key]
+
+
+def _optimizers_update(context: Context, results: Results, optimizer: keras.Optimizer) -> Updater:
+    program, variables = results.programs[0], context.trace.variables
+    gradients = PassGradients(context, results.programs, results.take)
+    with tf.init_scope():
+        trace = trace_update(optimizer, [Gradient(variables[at], rows) for at, rows in gradients.row_counts.items()])
+    assigned = {
+        id(variable): Arriving(whole_home(program, record.assigned), partial(results.whole, record.assigned))
+        for variable, record in zip(variables, program.graph.variables, strict=True)
+        if record.assigned is not None
+    }
+    return Updater(context, program, trace, gradients.arriving(gradients.row_counts), assigned)
 
 
 def _build_routines(

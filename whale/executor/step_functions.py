@@ -15,6 +15,7 @@ import tensorflow as tf
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.feeding import same_batch
 from whale.executor.network import Network
+from whale.executor.step import Step, Timeline
 from whale.executor.trainer import Outcome, Trainer
 from whale.executor.training import make_trainer
 from whale.ir.plan import Plan
@@ -50,19 +51,43 @@ class StepFunctions:
         self._traced_with: dict[object, Trainability] = {}  # for each signature that Keras would have traced
         self._metric_updates: dict[Mode, Callable[..., dict[str, Any]]] = {}
 
+    @property
+    def trainer(self) -> Trainer:
+        assert self._trainer is not None
+        return self._trainer
+
+    def is_ready(self, batch: Any) -> bool:
+        """Whether the training step for this batch is compiled."""
+        wanted = keras_internals.has_metrics(self.model)
+        return self._trainer is not None and self._trainer.is_compiled(batch, "train", wanted)
+
+    def prepare(self, batch: Any, dataset_spec: Any = None) -> Step:
+        """Plan if needed, and compile the training step for this batch."""
+        self._keep_up(batch, "train", dataset_spec)
+        assert self._planned_for is not None
+        with self._planned_for.restored():
+            return self.trainer.step_for(batch, "train", keras_internals.has_metrics(self.model))
+
     def fit_or_evaluate(self, iterator: Iterator[Any], mode: Mode) -> dict[str, Any]:
         logs = None
         for found in itertools.islice(iterator, self.model.steps_per_execution):
-            batch, wanted = _shared(found, mode), keras_internals.has_metrics(self.model)
-            loss, predictions, logs = self._run(batch, mode, wanted, getattr(iterator, "element_spec", None))
-            if logs is None:
-                masks = keras.tree.map_structure(keras_internals.mask_of, predictions)
-                needed = batch if wanted else tensors_of(batch)[:1]
-                with tf.device(HOST_DEVICE):
-                    logs = self._metric_updates[mode](needed, loss, predictions, masks)
+            _, logs = self.step(_shared(found, mode), mode, getattr(iterator, "element_spec", None))
         if logs is None:
             raise StopIteration
         return logs
+
+    def step(
+        self, batch: Any, mode: Mode, dataset_spec: Any = None, timeline: Timeline | None = None
+    ) -> tuple[tf.Tensor | None, dict[str, Any]]:
+        """Run one batch that all hosts have agreed on. Return its own loss, and Keras's logs."""
+        wanted = keras_internals.has_metrics(self.model)
+        loss, predictions, logs = self._run(batch, mode, wanted, dataset_spec, timeline)
+        if logs is None:
+            masks = keras.tree.map_structure(keras_internals.mask_of, predictions)
+            needed = batch if wanted else tensors_of(batch)[:1]
+            with tf.device(HOST_DEVICE):
+                logs = self._metric_updates[mode](needed, loss, predictions, masks)
+        return loss, logs
 
     def predict(self, batches: list[Any]) -> Any:
         inputs = (_shared((keras.utils.unpack_x_y_sample_weight(batch)[0],), "predict") for batch in batches)
@@ -70,12 +95,14 @@ class StepFunctions:
         with tf.device(HOST_DEVICE):
             return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *found) if found[1:] else found[0]
 
-    def _run(self, batch: Any, mode: Mode, with_predictions: bool, dataset_spec: Any = None) -> Outcome:
+    def _run(
+        self, batch: Any, mode: Mode, with_predictions: bool, dataset_spec: Any = None, timeline: Timeline | None = None
+    ) -> Outcome:
         self._keep_up(batch, mode, dataset_spec)
         assert self._trainer is not None and self._planned_for is not None
         is_compiled = self._trainer.is_compiled(batch, mode, with_predictions)
         with nullcontext() if is_compiled else self._planned_for.restored():
-            return self._trainer.run(batch, mode, with_predictions)
+            return self._trainer.run(batch, mode, with_predictions, timeline)
 
     def _keep_up(self, batch: Any, mode: Mode, dataset_spec: Any) -> None:
         """Plan at the first batch, at the first batch to train on, and whenever Keras would train something else."""
@@ -111,11 +138,14 @@ class StepFunctions:
                 self.plan and self._planned_for and plan.id == self.plan.id and trainability.is_like(self._planned_for)
             )
             if not is_same or self._compiled_as != self._compilation():
-                trace = trace_model(self.model, resized(spec, plan.batch_size))
+                # The first trace decides how weights are stored. A batch that was planned for is traced next anyway.
+                is_next = mode == "train" and tensors_of(spec)[0].shape[0] == plan.batch_size
+                trace = None if is_next else trace_model(self.model, resized(spec, plan.batch_size))
                 self._trainer, self._planned_for, self._compiled_as, self.plan = None, None, None, None
                 gc.collect()  # so that each old shard is freed as soon as the new trainer has taken its values
                 trainer = make_trainer(self.model, plan)
-                trainer.place(trace)
+                if trace:
+                    trainer.place(trace)
                 self._trainer = trainer
         self.plan, self._planned_for, self._compiled_as = plan, trainability, self._compilation()
 

@@ -130,7 +130,8 @@ class Trainer:
 
     def _rate(self) -> np.ndarray:
         with tf.device(HOST_DEVICE):
-            return np.array([float(self._own_optimizer.learning_rate), float(self._own_optimizer.iterations)])
+            found = keras_internals.inner_optimizers(self._own_optimizer)
+            return np.array([(float(inner.learning_rate), float(inner.iterations)) for inner in found])
 
     def _loss_scale(self, mode: Mode) -> tf.Tensor:
         if mode == "train" and isinstance(self._own_optimizer, keras.optimizers.LossScaleOptimizer):

@@ -6,12 +6,52 @@ Scalars, such as the learning rate and a global norm, live on the host.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 
 from whale.ir.dimensions import UnionFind
-from whale.ir.graph import WHOLE, Graph, Op, elements
+from whale.ir.graph import WHOLE, Graph, Op, Update, elements, traffic_bytes
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Split, bridge, on_host, place
 from whale.ir.layout import REPLICATED, Layout, Mesh
+
+
+def _families(graph: Graph) -> UnionFind[int]:
+    """Tensors that meet in an op belong together, unless only scalars connect them."""
+    families = UnionFind[int]()
+    stores = ((variable.tensor, variable.assigned) for variable in graph.variables if variable.assigned is not None)
+    for tensors in (*(op.operands for op in graph.ops), *stores):
+        shaped = [t for t in tensors if graph.tensors[t].shape and not graph.is_constant(t)]
+        for tensor in shaped[1:]:
+            families.join(shaped[0], tensor)
+    return families
+
+
+def update_costs(graph: Graph, weights: Collection[int], state: Collection[int]) -> dict[int, Update]:
+    """What an update spends on each of these weights, given the tensors of the optimizers' `state`.
+
+    Weights that meet in an op share their costs by size. Ops on scalars are left out.
+    """
+    families, tensors = _families(graph), graph.tensors
+    ops: dict[int, list[Op]] = defaultdict(list)
+    for op in (op for op in graph.ops if op.rule.family != "view"):
+        shaped = (t for t in op.operands if tensors[t].shape and not graph.is_constant(t))
+        ops[families.find(next(shaped, -1))].append(op)
+    weight_bytes, state_bytes = defaultdict[int, int](int), defaultdict[int, int](int)
+    for totals, counted in ((weight_bytes, weights), (state_bytes, state)):
+        for tensor in counted:
+            totals[families.find(tensor)] += tensors[tensor].bytes
+    costs = {}
+    for weight in weights:
+        family = families.find(weight)
+        share = tensors[weight].bytes / max(weight_bytes[family], 1)
+        traffic = sum(traffic_bytes(op, [tensors[tensor].bytes for tensor in op.operands]) for op in ops[family])
+        costs[weight] = Update(
+            state_bytes=round(state_bytes[family] * share),
+            kernels=round(len(ops[family]) * share),
+            traffic_bytes=round(traffic * share),
+            densifications=round(sum(op.type == "UnsortedSegmentSum" for op in ops[family]) * share),
+        )
+    return costs
 
 
 class UpdateProgram:
@@ -21,11 +61,7 @@ class UpdateProgram:
         """`weights` and `gradients` give the homes of those tensors. The optimizer's own variables follow them."""
         self._graph, self._meshes = graph, meshes
         self._host = on_host(len(meshes[HOST].shape))
-        self._families = UnionFind[int]()
-        for op in graph.ops:
-            shaped = [t for t in op.operands if graph.tensors[t].shape and not graph.is_constant(t)]
-            for tensor in shaped[1:]:
-                self._families.join(shaped[0], tensor)
+        self._families = _families(graph)
         self._weight_of = {self._families.find(tensor): tensor for tensor in reversed(list(weights))}
         self._one_weight_each = len(self._weight_of) == len(weights)
         self.homes: dict[int, Home] = {**weights, **gradients}
@@ -38,6 +74,10 @@ class UpdateProgram:
         for variable in graph.variables:
             if variable.assigned is not None:
                 self._bring(variable.assigned, self.homes[variable.tensor])
+
+    def home(self, tensor: int) -> Home:
+        """Where a tensor is made. A constant is on the host."""
+        return self.homes.get(tensor, self._host)
 
     def weight_of(self, tensor: int) -> int | None:
         """The weight that a gradient, or a variable of the optimizer, belongs to."""

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import keras
@@ -220,6 +221,12 @@ class _Stateless(TFOptimizer):
         with _named_as_in_tensorflow(variables):
             BaseOptimizer._backend_update_step(self, gradients, variables, learning_rate)
 
+    def _backend_increment_gradient_accumulators(self, gradients: list[Any], sums: list[keras.Variable]) -> None:
+        for gradient, total in zip(gradients, sums, strict=True):
+            total.assign(total + gradient)
+
+    _overwrite_model_variables_with_average_value = BaseOptimizer._overwrite_model_variables_with_average_value
+
     def _var_key(self, variable: keras.Variable) -> object:
         return variable._value._unique_id
 
@@ -258,6 +265,24 @@ def known_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
+def inner_optimizers(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Those that do its work, which for most is the optimizer itself."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return inner_optimizers(optimizer.inner_optimizer)
+    return list(optimizer.optimizers) if isinstance(optimizer, keras.optimizers.MultiOptimizer) else [optimizer]
+
+
+def optimizer_for(optimizer: keras.Optimizer, variable: keras.Variable) -> keras.Optimizer:
+    """The inner optimizer that updates a variable."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return optimizer_for(optimizer.inner_optimizer, variable)
+    if not isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        return optimizer
+    if optimizer.built:
+        return optimizer.optimizers[optimizer._var_to_optimizer_idx[variable._value._unique_id]]
+    return optimizer._optimizer_map(variable)
+
+
 def traceable_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
     """A copy of the user's optimizer that can be traced. It shares the variables that exist, and adds its own."""
     kind = type(optimizer)
@@ -273,4 +298,8 @@ def traceable_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
     vars(clone)["_tracker"] = tracking.Tracker(
         {"variables": (lambda value: isinstance(value, keras.Variable), clone._variables)}
     )
+    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        copy_of = cache(traceable_copy)
+        vars(clone)["_inner_optimizers"] = list(map(copy_of, optimizer.optimizers))
+        vars(clone)["_optimizer_map"] = lambda variable: copy_of(optimizer._optimizer_map(variable))
     return clone

@@ -12,19 +12,21 @@ import keras
 import tensorflow as tf
 
 from whale.errors import InputError
-from whale.ir.graph import Update, traffic_bytes
+from whale.ir.graph import Update
+from whale.ir.update import update_costs
 from whale.profiler import keras_internals, tf_internals
 from whale.profiler.annotate import finish
 from whale.profiler.flatten import Flattener
 from whale.profiler.nodes import Capture, Origin
-from whale.profiler.overrides import refuse_own_scaling
 from whale.profiler.scope import TracingScope
 from whale.profiler.user_code import blaming
+
+RowCounts = tuple[int | None, ...]  # of a sparse gradient: how many rows each lookup contributes, if that is fixed
 
 
 class Gradient(NamedTuple):
     variable: keras.Variable
-    row_counts: tuple[int, ...] = ()  # of a sparse gradient: how many rows each lookup contributes
+    row_counts: RowCounts = ()
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,30 @@ class UpdateTrace:
     capture: Capture
     variables: list[keras.Variable]
 
+    def costs(self, weights: Sequence[keras.Variable], optimizers: Sequence[keras.Optimizer]) -> dict[int, Update]:
+        """What it spends on each of the weights that it updates, by the weight's id."""
+        graph = self.capture.graph
+        tensors = {id(found): record.tensor for found, record in zip(self.variables, graph.variables, strict=True)}
+        state = [tensors[id(v)] for optimizer in optimizers for v in optimizer.variables if id(v) in tensors]
+        updated = {id(weight): tensors[id(weight)] for weight in weights if id(weight) in tensors}
+        costs = update_costs(graph, updated.values(), state)
+        return {key: costs[tensor] for key, tensor in updated.items()}
+
+
+def refuse_own_scaling(optimizer: keras.Optimizer) -> None:
+    base, names = keras.Optimizer, ["scale_loss"]
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        base, names = keras.optimizers.LossScaleOptimizer, [*names, *keras_internals.SCALING_METHODS]
+    for name in names:
+        if keras_internals.is_overridden(optimizer, name, base):
+            raise InputError(
+                f"{type(optimizer).__name__} has its own {name}, which Whale would not run. Use loss_scale_factor or "
+                "Keras's LossScaleOptimizer, or change the gradients in apply_gradients."
+            )
+
 
 def prepare(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> keras.Optimizer:
     """Return a copy of the optimizer, built for `variables` without allocating its state."""
-    for inner in (optimizer, getattr(optimizer, "inner_optimizer", None)):
-        if getattr(inner, "use_ema", False):
-            raise InputError("Whale cannot train with the optimizer's use_ema. Compile the model without it.")
-        if getattr(inner, "gradient_accumulation_steps", None):
-            raise InputError(
-                "Whale cannot train with the optimizer's gradient_accumulation_steps. Compile the model without it, "
-                "enlarge the batch by that factor, and let micro_batch_size accumulate."
-            )
     refuse_own_scaling(optimizer)
     clone = keras_internals.traceable_copy(optimizer)
     if not clone.built and variables:
@@ -71,11 +86,11 @@ def trace_update(optimizer: keras.Optimizer, gradients: Sequence[Gradient]) -> U
     failure = blaming(f"Whale cannot trace the optimizer {type(optimizer).__name__}", "Write it with keras.ops")
     with graph.as_default(), TracingScope(graph) as scope, failure, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Converting sparse IndexedSlices")
-        values = {id(gradient.variable): _placeholders(gradient, inputs) for gradient in gradients}
+        values = {id(gradient.variable): placeholders(gradient, inputs) for gradient in gradients}
         # As in Keras's train_step, a weight on which the loss does not depend is listed too, with None.
         variables = vars(optimizer).get("trained_variables") or [gradient.variable for gradient in gradients]
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            keras_internals.replace_scaling(optimizer, partial(_apply_scaled, optimizer, scope))
+            keras_internals.replace_scaling(optimizer, partial(apply_scaled, optimizer, scope))
         optimizer.apply_gradients(zip([values.get(id(variable)) for variable in variables], variables, strict=True))
     flat = Flattener()
     known = {tensor.ref(): flat.new_tensor(tensor) for tensor in inputs}
@@ -86,7 +101,7 @@ def trace_update(optimizer: keras.Optimizer, gradients: Sequence[Gradient]) -> U
     return UpdateTrace(capture, list(scope.variables.values()))
 
 
-def _placeholders(gradient: Gradient, inputs: list[tf.Tensor]) -> tf.Tensor | tf.IndexedSlices:
+def placeholders(gradient: Gradient, inputs: list[tf.Tensor]) -> tf.Tensor | tf.IndexedSlices:
     shape, dtype = tuple(gradient.variable.shape), gradient.variable.dtype
     if not gradient.row_counts:
         inputs.append(tf.compat.v1.placeholder(dtype, shape))
@@ -97,7 +112,7 @@ def _placeholders(gradient: Gradient, inputs: list[tf.Tensor]) -> tf.Tensor | tf
     return tf.IndexedSlices(tf.concat(inputs[first::2], 0), tf.concat(inputs[first + 1 :: 2], 0), tf.constant(shape))
 
 
-def _apply_scaled(
+def apply_scaled(
     optimizer: keras.optimizers.LossScaleOptimizer,
     scope: TracingScope,
     gradients: Sequence[tf.Tensor | None],
@@ -115,25 +130,19 @@ def _apply_scaled(
         gradient if gradient is None or variable.overwrite_with_gradient else keras.ops.divide(gradient, scale)
         for gradient, variable in zip(gradients, variables, strict=True)
     ]
-    before = dict(scope.assigned)
-    optimizer.inner_optimizer.apply(unscaled, trainable_variables=variables)
-    for key, value in scope.assigned.items():
-        if value is not before.get(key):
-            scope.assigned[key] = tf.where(finite, value, before.get(key, scope.placeholders[key]))
+    apply = partial(optimizer.inner_optimizer.apply, unscaled, trainable_variables=variables)
+    scope.choose(finite, apply, lambda: None)
     grows = tf.equal(count, optimizer.dynamic_growth_steps - 1)
     optimizer.step_counter.assign(tf.where(finite & ~grows, count + 1, tf.zeros_like(count)))
     optimizer.dynamic_scale.assign(scale * tf.where(finite, tf.where(grows, 2.0, 1.0), 0.5))
 
 
-def update_cost(optimizer: keras.Optimizer, variable: keras.Variable, sparse: bool) -> Update:
-    """Trace the update of one variable, alone, and add up the ops that act on more than scalars."""
-    trace = trace_update(optimizer, [Gradient(variable, (2,) if sparse else ())])
-    graph = trace.capture.graph
-    others = [record for record, found in zip(graph.variables, trace.variables, strict=True) if found is not variable]
-    ops = [op for op in graph.ops if op.rule.family != "view" and any(graph.tensors[t].shape for t in op.operands)]
-    return Update(
-        state_bytes=sum(graph.tensors[r.tensor].bytes for r in others if graph.tensors[r.tensor].shape),
-        kernels=len(ops),
-        traffic_bytes=sum(traffic_bytes(op, [graph.tensors[tensor].bytes for tensor in op.operands]) for op in ops),
-        densifications=sum(op.type == "UnsortedSegmentSum" for op in ops),
-    )
+def costs_of(optimizer: keras.Optimizer, gradients: Sequence[Gradient]) -> dict[int, Update]:
+    """What the optimizer would spend on each of these variables, by its id. The optimizer stays as it is."""
+    variables = [gradient.variable for gradient in gradients]
+    clone = prepare(optimizer, variables)
+    if keras_internals.inner_optimizers(clone)[1:]:  # a MultiOptimizer wants all that it knows
+        vars(clone)["trained_variables"] = keras_internals.known_variables(clone)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Gradients do not exist")
+        return trace_update(clone, gradients).costs(variables, [clone])

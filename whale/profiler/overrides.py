@@ -49,22 +49,26 @@ def refuse_other_execution(model: keras.Model) -> None:
         )
 
 
+def refuse_untrainable(model: keras.Model, name: str) -> None:
+    if not model.compiled or (model.optimizer is None and not is_overridden(model, "train_step", keras.Model)):
+        raise InputError(
+            f"The model from {name} is not compiled. Call model.compile(optimizer, loss) before you return or save it."
+        )
+    refuse_own_step(model, "train")
+
+
 def refuse_own_loop(model: keras.Model) -> None:
     """`run` and `verify` have a loop of their own in place of `fit`."""
     refuse_other_execution(model)
-    optimizers = (model.optimizer, getattr(model.optimizer, "inner_optimizer", model.optimizer))
-    stock = (keras.Optimizer, keras.optimizers.LossScaleOptimizer)
-    methods = [(optimizer, "finalize_variable_values", stock) for optimizer in optimizers]
-    for owner, name, bases in (*methods, (model, "fit", (keras.Model, *preprocessing.task_classes(model)))):
-        if is_overridden(owner, name, *bases):
-            raise InputError(
-                f"{owner.__class__.__name__} has its own {name}, which `whale run` and `whale verify` would not call. "
-                "Train with whale.parallelize(model).fit, which does."
-            )
+    if is_overridden(model, "fit", keras.Model, *preprocessing.task_classes(model)):
+        raise InputError(
+            f"{model.__class__.__name__} has its own fit, which `whale run` and `whale verify` would not call. "
+            "Train with whale.parallelize(model).fit, which does."
+        )
 
 
 def refuse_training_in_metrics(model: keras.Model, spec: Any) -> None:
-    """`run` and `verify` compute no metrics, which is harmless unless those change a weight."""
+    """`verify` computes no metrics, which is harmless unless those change a weight."""
     if not is_overridden(model, "compute_metrics", keras.Model):
         return
     trace_model(model, spec)  # builds it, and says so if it cannot take this data
@@ -79,18 +83,6 @@ def refuse_training_in_metrics(model: keras.Model, spec: Any) -> None:
     keras_internals.forget_losses(model)
     if assigned := [weight.path for weight in model.weights if id(weight) in scope.assigned]:
         raise InputError(
-            f"The compute_metrics of {model.__class__.__name__} assigns to {assigned[0]}, and `whale run` and "
-            "`whale verify` would not call it. Train with whale.parallelize(model).fit, which does."
+            f"The compute_metrics of {model.__class__.__name__} assigns to {assigned[0]}, and `whale verify` "
+            "would not call it. Train with whale.parallelize(model).fit, which does."
         )
-
-
-def refuse_own_scaling(optimizer: keras.Optimizer) -> None:
-    base, names = keras.Optimizer, ["scale_loss"]
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        base, names = keras.optimizers.LossScaleOptimizer, [*names, *keras_internals.SCALING_METHODS]
-    for name in names:
-        if is_overridden(optimizer, name, base):
-            raise InputError(
-                f"{type(optimizer).__name__} has its own {name}, which Whale would not run. Use loss_scale_factor or "
-                "Keras's LossScaleOptimizer, or change the gradients in apply_gradients."
-            )

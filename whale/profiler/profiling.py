@@ -9,20 +9,20 @@ import keras
 import tensorflow as tf
 
 from whale.errors import InputError
-from whale.inputs.architecture import Architecture
-from whale.ir.graph import Graph
+from whale.ir.graph import Graph, Update
 from whale.ir.structure import Structure
-from whale.profiler import depth, keras_internals, optimizer, zoo
-from whale.profiler.batches import resized, spec_from_model, tensors_of
-from whale.profiler.trace import Trace, trace_model
+from whale.profiler import keras_internals, optimizer
+from whale.profiler.batches import resized, tensors_of
+from whale.profiler.trace import Mode, Trace, trace_model
 
 # A prime batch size marks every size that grows with the batch. A second and third show that it is no accident.
 _PRIMES = (509, 521, 523, 541, 547, 557)
 
 
 class Profiler:
-    def __init__(self, model: keras.Model, spec: Any, batch_size: int | None) -> None:
-        self._model, self._spec = model, spec
+    def __init__(self, model: keras.Model, spec: Any, batch_size: int | None, mode: Mode = "train") -> None:
+        """A profile for another mode than training has no backward pass and no update."""
+        self._model, self._spec, self._mode = model, spec, mode
         self._batch_size = batch_size
         sizes = [size for tensor in (*model.weights, *tensors_of(spec)) for size in tensor.shape if size]
         self._primes = [prime for prime in _PRIMES if all(size % prime for size in sizes)][:3]
@@ -63,19 +63,8 @@ class Profiler:
         return self._graph(self._batch_size)
 
     def _graph(self, batch_size: int) -> Graph:
-        return _with_updates(self._model, trace_model(self._model, resized(self._spec, batch_size)))
-
-
-def deep_graph(architecture: Architecture, precision: str) -> Graph | None:
-    """A deep config's graph, from a trace of its first blocks. None where that would not be exact."""
-    if architecture.layers <= depth.TRACED_BLOCKS or 0 < len(architecture.full_attention_layers) < architecture.layers:
-        return None
-    if architecture.router_loss_weight:  # every block adds to the loss
-        return None
-    with keras_internals.fresh_names(), keras_internals.without_allocating():
-        model = zoo.build(replace(architecture, layers=depth.TRACED_BLOCKS), precision)
-    graph = Profiler(model, spec_from_model(model, architecture.seq_len), None).probe()
-    return graph and depth.deepen(graph, architecture.layers)
+        trace = trace_model(self._model, resized(self._spec, batch_size), self._mode, self._mode == "predict")
+        return _with_updates(self._model, trace) if self._mode == "train" else trace.capture.graph
 
 
 def _outline(graph: Graph) -> object:
@@ -90,10 +79,11 @@ def _with_updates(model: keras.Model, trace: Trace) -> Graph:
     first_alike: dict[int, int] = {}
     for index, (record, variable) in enumerate(zip(graph.variables, trace.variables, strict=True)):
         if record.tensor in graph.differentiated:
-            kind = (graph.tensors[record.tensor], index in sparse, type(variable.constraint))
+            inner = keras_internals.optimizer_for(model.optimizer, variable)
+            kind = (graph.tensors[record.tensor], index in sparse, type(variable.constraint), inner)
             first_alike[index] = kinds.setdefault(kind, index)
-    clone = optimizer.prepare(model.optimizer, [trace.variables[first] for first in kinds.values()])
-    costs = {first: optimizer.update_cost(clone, trace.variables[first], first in sparse) for first in kinds.values()}
-    updates = {index: costs[first] for index, first in first_alike.items()}
+    gradients = [optimizer.Gradient(trace.variables[first], (2,) * (first in sparse)) for first in kinds.values()]
+    costs = optimizer.costs_of(model.optimizer, gradients)
+    updates = {index: costs.get(id(trace.variables[first]), Update(0, 0, 0)) for index, first in first_alike.items()}
     variables = (replace(record, update=updates.get(index)) for index, record in enumerate(graph.variables))
     return replace(graph, variables=tuple(variables))

@@ -19,7 +19,7 @@ from whale.profiler.metrics import MetricRun, MetricTrace, UntraceableMetricsErr
 from whale.profiler.nodes import Capture
 from whale.profiler.origins import Origins
 from whale.profiler.recurrent import marking_loops
-from whale.profiler.scope import Role, TracingScope
+from whale.profiler.scope import Role, TracingScope, refuse_lookups_in
 from whale.profiler.user_code import blaming
 
 Mode = Literal["train", "evaluate", "predict"]
@@ -54,7 +54,7 @@ class _Run:
         )
         with (
             self.graph.as_default(),
-            TracingScope(self.graph) as self.scope,
+            TracingScope(self.graph, model.trainable_weights if mode == "train" else ()) as self.scope,
             self.origins.observing(model),
             marking_loops(model) as self.loops,
             failure,
@@ -99,11 +99,8 @@ def _trace(model: keras.Model, batch: Any, mode: Mode, with_predictions: bool, w
     variables = {id(variable): variable for variable in (*model.weights, *model.variables)}
     for key, variable in variables.items():
         scope.placeholder(variable)
-        if roles.get(key) == "trainable" and key in scope.assigned:
-            raise InputError(
-                f"The model assigns to its trainable weight {variable.path} in the forward pass, which Whale cannot "
-                "train correctly. Use a constraint, or compute the new value without assigning it."
-            )
+        if mode == "train" and roles.get(key) == "trainable" and key in scope.assigned:
+            refuse_lookups_in(variable, scope.assigned[key])
     # Those that the model does not list, such as a metric's or the global seed, live on the host with the seeds.
     variables |= scope.variables
     flat = Flattener(run.loops)
