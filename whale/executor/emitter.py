@@ -155,7 +155,7 @@ class Emitter:
         count = self._shape(tensor, move.target)[dim]
 
         def rows(whole: tf.Tensor) -> tf.Tensor:
-            shape = [count if at == dim else size for at, size in enumerate(whole.shape)]
+            shape = [count if at == dim else -1 if size is None else size for at, size in enumerate(whole.shape)]
             with self.tape.watching([whole] if tensor in self._differentiated else []):
                 begin = tf.one_hot(dim, len(shape), dtype=tf.int64) * self._row_offset(tensor, dim)
                 return tf.slice(whole, tf.cast(begin, tf.int32), shape)

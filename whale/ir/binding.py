@@ -27,6 +27,7 @@ def name_layers(structure: Structure, assignment: Assignment) -> list[tuple[Laye
 def bind(plan: Plan, structure: Structure) -> Assignment:
     """Check a plan against a graph, and return its decisions. It may have been edited, or made by another Keras."""
     meshes = _meshes(plan)
+    structure.check_stages(len(meshes))
     listed = [(number, layer) for number, stage in enumerate(plan.stages) for layer in stage.layers]
     by_name = {layer.name: (number, layer) for number, layer in listed}
     if len(by_name) < len(listed):

@@ -143,6 +143,9 @@ class Graph:
     fusion: Fusion = "none"
     fused_loss: bool = False
     flash_attention: bool = False
+    # Of a model with its own step. Its `samples`, such as a GAN's noise, have a batch as their first dim, like inputs.
+    samples: tuple[int, ...] = ()
+    has_rounds: bool = False  # it takes several gradients, or uses its weights again after their update
 
     @property
     def traits(self) -> Traits:
@@ -172,7 +175,7 @@ class Graph:
 
     @cached_property
     def from_data(self) -> frozenset[int]:
-        return self.downstream(self.inputs)
+        return self.downstream((*self.inputs, *self.samples))
 
     @cached_property
     def from_weights(self) -> frozenset[int]:
@@ -239,9 +242,10 @@ class Graph:
     def check(self) -> None:
         """Refuse a graph that is not well formed, such as one from a damaged profile."""
         count = len(self.tensors)
-        named = [*self.inputs, *(variable.tensor for variable in self.variables), *self.outputs, self.loss]
+        named = [*self.inputs, *(variable.tensor for variable in self.variables), *self.outputs, *self.samples]
+        named += [] if self.loss is None else [self.loss]  # a graph for predictions has none
         named += [variable.assigned for variable in self.variables if variable.assigned is not None]
-        if not self.inputs or not self.ops or any(tensor is None or not 0 <= tensor < count for tensor in named):
+        if not self.inputs or not self.ops or any(not 0 <= tensor < count for tensor in named):
             raise InputError("The profile's inputs, variables or loss are not in its graph. Profile the model again.")
         for index, op in enumerate(self.ops):
             known = op.outputs and all(0 <= tensor < count for tensor in op.operands)

@@ -7,17 +7,21 @@ from functools import cached_property
 
 import numpy as np
 
+from whale.errors import InputError
 from whale.ir.blocks import Repeat, crossing_bytes, find_repeats, find_segments
 from whale.ir.dimensions import Dimensions
 from whale.ir.graph import Graph
-from whale.ir.microbatches import Timing, split_in_time, whole_in_time
+from whale.ir.microbatches import CoupledError, Timing, split_in_time, whole_in_time
 from whale.ir.units import find_units
+
+_ROUNDS = "the model's train_step takes several gradients, or uses its weights again after their update"
 
 
 class Structure:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.dimensions = Dimensions(graph, range(len(graph.ops)), [(tensor, 0) for tensor in graph.inputs])
+        batches = [(tensor, 0) for tensor in (*graph.inputs, *graph.samples)]
+        self.dimensions = Dimensions(graph, range(len(graph.ops)), batches)
         self.batch = self.dimensions.of((graph.inputs[0], 0))
         first = graph.inputs[0]
         self.sequence = self.dimensions.of((first, 1)) if len(graph.tensors[first].shape) > 1 else None
@@ -60,7 +64,13 @@ class Structure:
     @cached_property
     def micro_batched(self) -> Timing:
         """How the graph runs in micro-batches. Raises `InputError`, naming the layer, when it cannot."""
+        if self.graph.has_rounds:
+            raise CoupledError(_ROUNDS)
         return split_in_time(self.graph, self.dimensions, self.batch)
+
+    def check_stages(self, count: int) -> None:
+        if count > 1 and self.graph.has_rounds:
+            raise InputError(f"A pipeline needs one loss and one update, but {_ROUNDS}. Use dp, tp or zero instead.")
 
     @cached_property
     def sparse_lookups(self) -> dict[int, tuple[int, ...]]:

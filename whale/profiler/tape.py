@@ -88,6 +88,12 @@ class Tape:
                 # With zeros for its second output, a cross-entropy would add a second derivative.
                 self._entries.append(_Entry(inputs, list(op.outputs), _of(op), "CrossEntropy" not in op.type))
 
+    def copy(self) -> Tape:
+        """Running a tape uses it up, so each of several losses runs a copy."""
+        other = Tape()
+        other._entries = list(self._entries)
+        return other
+
     def __len__(self) -> int:
         return len(self._entries)
 

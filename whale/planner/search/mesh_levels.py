@@ -51,6 +51,8 @@ class Tree:
         """With `uniform`, it holds only the plans that a strategy can name."""
         self.cache, self.pins, self._uniform = cache, pins, uniform
         self.annotated = None if pins.has_degrees else annotated
+        stages = len(self.annotated.cuts) - 1 if self.annotated else (pins.pp or 1) * (pins.interleave or 1)
+        cache.structure.check_stages(stages)
         if not self.annotated:
             space.check_pins(cache.structure, cache.cluster, pins)
         self._balanced_meshes: dict[object, tuple[Mesh, ...]] = {}

@@ -114,6 +114,8 @@ class Space:
         self._batch_size, self._widest = structure.graph.batch_size, widest_split(structure)
         self._blocks = max((repeat.count for repeat in structure.repeats), default=1)
         self._most_stages = min(max(structure.weighted_units // (pins.interleave or 1), 1), MOST_STAGES)
+        if structure.graph.has_rounds:
+            self._most_stages = 1
         self._kind_of = {device: number for number, kind in enumerate(kinds) for device in kind}
         self._node = max(group.devices for group in cluster.groups)
 
