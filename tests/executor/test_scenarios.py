@@ -259,7 +259,7 @@ SPECIAL = {
     "silu": (keras.activations.silu, HYBRID),
     "inside tf.function": (tf.function(lambda x: clipped_gradient(x) * 2), HYBRID),
     "normalised gradient": (normalised_gradient, NO_MICRO_BATCHES),
-    "no rule": (lambda x: tf.math.real(tf.signal.fft(tf.cast(x, tf.complex64))), NO_MICRO_BATCHES),
+    "no rule": (lambda x: tf.tensor_scatter_nd_update(x, [[0, 0]], [1.0]), NO_MICRO_BATCHES),
     "loop": (looped, "dp=2,pp=3"),
     "condition": (lambda x: tf.cond(tf.reduce_sum(x) > 0, lambda: x * x, lambda: -x), "dp=2,tp=2,recompute=full"),
     "map_fn": (lambda x: tf.map_fn(tf.cumsum, x), "dp=2,pp=2"),
@@ -279,8 +279,8 @@ def test_unusual_ops(name):
 def test_an_op_without_a_rule_is_listed_and_forbids_micro_batches():
     build = applying(SPECIAL["no rule"][0])
     plan = whale.estimate(build, "local:2", batch_size=8, strategy="dp=2")
-    assert any(name.startswith("special/FFT") for name in plan.whole_ops)
-    with pytest.raises(whale.InputError, match="FFT op in special has no rule"):
+    assert any(name.startswith("special/TensorScatterUpdate") for name in plan.whole_ops)
+    with pytest.raises(whale.InputError, match="TensorScatterUpdate op in special has no rule"):
         whale.estimate(build, "local:2", batch_size=8, strategy="micro_batch_size=2")
 
 
@@ -423,17 +423,6 @@ def test_loss_scaling_in_float32_has_parity():
     assert float(assert_parity(build, models.mlp_data, HYBRID).model.optimizer.dynamic_scale.numpy()) == 2.0**17
 
 
-class OwnStep(keras.Sequential):
-    def train_step(self, data):
-        return super().train_step(data)
-
-
-def with_own_step():
-    model = OwnStep([keras.Input((6,)), layers.Dense(5)])
-    model.compile("sgd", "sparse_categorical_crossentropy")
-    return model
-
-
 class Counting(layers.Layer):
     def build(self, _):
         self.calls = tf.Variable(0.0, trainable=False)
@@ -444,10 +433,6 @@ class Counting(layers.Layer):
 
 
 REFUSED = {
-    "OwnStep has its own train_step": with_own_step,
-    "use_ema": partial(models.mlp, partial(keras.optimizers.Adam, use_ema=True)),
-    "gradient_accumulation_steps": partial(models.mlp, partial(keras.optimizers.SGD, gradient_accumulation_steps=2)),
-    "assigns to its trainable weight": around(lambda: layers.SpectralNormalization(layers.Dense(4))),
     "writes to a plain tf.Variable": around(Counting),
     "Multinomial op in special draws": applying(lambda x: x + tf.cast(tf.random.categorical(x, 1), x.dtype)),
 }

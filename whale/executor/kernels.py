@@ -116,6 +116,7 @@ def _with_output_shape(position: int) -> Callable[[Shard], list[tf.Tensor]]:
 KERNELS: dict[str, Callable[[Shard], list[tf.Tensor]]] = {
     **dict.fromkeys(("Reshape", "ExpandDims", "Squeeze"), lambda s: [tf.reshape(s.inputs[0], s.output_shape)]),
     **dict.fromkeys(("Fill", "Conv2DBackpropInput", "Conv3DBackpropInputV2"), _with_output_shape(0)),
+    **dict.fromkeys(("AvgPoolGrad", "DepthwiseConv2dNativeBackpropInput", "StridedSliceGrad"), _with_output_shape(0)),
     **dict.fromkeys(("StatelessRandomUniformV2", "StatelessRandomNormalV2"), _random),
     "BroadcastTo": _with_output_shape(1),
     **dict.fromkeys(("Slice", "ScatterNd"), _with_output_shape(2)),

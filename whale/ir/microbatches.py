@@ -50,11 +50,7 @@ def split_in_time(graph: Graph, dimensions: Dimensions, batch: Dim) -> Timing:
         raise CoupledError("the model regroups the samples of a batch")
     # The first pass finds the ops that need the whole batch, and the second runs with their ancestors on the host.
     timing = _propagate(graph, dimensions, batch, _host_ops(graph, []))
-    timing = _propagate(graph, dimensions, batch, _host_ops(graph, list(timing.host_ops)))
-    for variable in graph.variables:
-        if variable.assigned in timing.row_dims:
-            raise CoupledError(f"{variable.name} keeps a value for each sample of the batch")
-    return timing
+    return _propagate(graph, dimensions, batch, _host_ops(graph, list(timing.host_ops)))
 
 
 def _host_ops(graph: Graph, coupling: list[int]) -> set[int]:
@@ -70,7 +66,18 @@ def _host_ops(graph: Graph, coupling: list[int]) -> set[int]:
         only_seeds = output in seeded and output not in graph.from_data and output not in graph.from_weights
         if op.trait in ("host", "random") or (only_seeds and _is_seed_arithmetic(graph, op)):
             roots.append(index)
-    return graph.upstream(graph.ops[index].outputs[0] for index in roots)
+    return _with_unruled_sequels(graph, graph.upstream(graph.ops[index].outputs[0] for index in roots))
+
+
+def _with_unruled_sequels(graph: Graph, host: set[int]) -> set[int]:
+    """Add the ops without a rule that finish the host's work on the data, as the padding of ragged text does."""
+    prepared = {tensor for index in host for tensor in graph.ops[index].outputs} & graph.from_data
+    for index, op in enumerate(graph.ops):
+        is_sequel = not prepared.isdisjoint(op.inputs) and op.outputs[0] not in graph.from_weights
+        if is_sequel and op.rule.family == "whole" and index not in host:
+            host |= graph.upstream(op.outputs)
+            prepared.update(op.outputs)
+    return host
 
 
 def _is_seed_arithmetic(graph: Graph, op: Op) -> bool:

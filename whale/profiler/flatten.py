@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from whale.errors import InputError
 from whale.ir.graph import UNKNOWN, Shape, Tensor
-from whale.profiler import assertions, tf_internals
+from whale.profiler import assertions, conditions, tf_internals
+from whale.profiler.ctc import CtcNode
 from whale.profiler.nodes import CustomBackward, Node, Origin, tensorflow_shape
 from whale.profiler.recurrence import Recurrence
 from whale.profiler.tape import is_differentiable
@@ -125,7 +126,8 @@ class Flattener:
             self._add_loop(op, self._loops[op], known, origin)
             return
         if op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
-            self._add_custom_gradient(op, known, origin)
+            if not self._add_ctc_loss(op, known, origin):
+                self._add_custom_gradient(op, known, origin)
             return
         numbers = self._outputs(op, [self._number(tensor, known, origin) for tensor in op.inputs], origin)
         known.update((tensor.ref(), number) for tensor, number in zip(op.outputs, numbers, strict=False))
@@ -138,10 +140,16 @@ class Flattener:
             return inputs
         if op.type in _OF_SHAPE and not any(UNKNOWN in shape for shape in shapes):
             return [self._constant(_OF_SHAPE[op.type](shape), op.outputs[0].dtype) for shape in shapes]
+        if op.type == "Minimum" and self._clamps_to_a_point(*inputs):
+            return inputs[:1]
         if op.type in _CALLS:
             return self._inline(op, "f", inputs, origin)
         if op.type in _CONDITIONS and inputs[0] in self.constants:
             return self._inline(op, "then_branch" if self.constants[inputs[0]] else "else_branch", inputs[1:], origin)
+        if op.type in _CONDITIONS and self.trained.isdisjoint(inputs) and conditions.is_selection(op):
+            branches = [self._inline(op, attr, inputs[1:], origin) for attr in conditions.BRANCHES]
+            choices = zip(conditions.selections(op), *branches, strict=True)
+            return [self._outputs(select, [inputs[0], *pair], origin)[0] for select, *pair in choices]
         node = Node(op, op.type, origin, inputs)
         results = self._inferred(node)
         if self._can_fold(node, results):
@@ -151,6 +159,12 @@ class Flattener:
                 self._folded[key] = [self._constant(v, t.dtype) for v, t in zip(values, results, strict=True)]
             return self._folded[key]
         return self._append(node, results, () if op.type == "StopGradient" else inputs)
+
+    def _clamps_to_a_point(self, limit: int, raised: int) -> bool:
+        """Whether this is min(n, max(n, ...)), as TensorFlow states a fixed number of bins."""
+        node, like = self._producer.get(raised), self.tensors[limit]
+        is_count = "int" in like.dtype and like == self.tensors[raised]
+        return is_count and node is not None and node.type == "Maximum" and limit in node.inputs
 
     def _append(self, node: Node, results: Sequence[tf.Tensor], differentiable: Iterable[int]) -> list[int]:
         node.outputs = [self.new_tensor(tensor) for tensor in results]
@@ -200,6 +214,20 @@ class Flattener:
         for number, tensor in zip(numbers, recurrence.outputs, strict=True):
             self.tensors[number] = tensor
         known.update((tensor.ref(), number) for tensor, number in zip(results, numbers, strict=False))
+
+    def _add_ctc_loss(self, op: tf.Operation, known: Known, origin: Origin) -> bool:
+        """If `op` ends a CTC loss, let one node stand for its loops. `op` passes on the loss, and then its operands."""
+        results = tf_internals.ctc_results(op)
+        if results is None:
+            return False
+        inputs = [self._number(tensor, known, origin) for tensor in list(op.inputs)[1:5]]
+        if any(UNKNOWN in self.tensors[tensor].shape for tensor in inputs):
+            return False
+        scores = self.tensors[inputs[0]]
+        losses, gradient = self._append(CtcNode(op, "DenseCTCLoss", origin, inputs), results, inputs)
+        self.tensors[losses], self.tensors[gradient] = Tensor(scores.shape[1:2], scores.dtype), scores
+        known.update({op.outputs[0].ref(): losses, results[1].ref(): gradient})
+        return True
 
     def _add_custom_gradient(self, op: tf.Operation, known: Known, origin: Origin) -> None:
         """Trace the user's gradient. What does not depend on the incoming gradient joins the forward graph."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -12,8 +13,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import func_graph, kernels, ops
-from tensorflow.python.ops import handle_data_util, while_v2
+from tensorflow.python.framework import func_graph, function_def_to_graph, kernels, ops
+from tensorflow.python.ops import ctc_ops, handle_data_util, while_v2
 
 _names = itertools.count()
 _OF_SHAPE: dict[str, Callable[[list[int], tf.DType], tf.Tensor]] = {
@@ -69,7 +70,7 @@ class FunctionGraph(func_graph.FuncGraph):
             near = [tensor for tensor in self.triggers if tensor.device == op.device] or self.triggers
             attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
             with tf.device(op.device), tf.control_dependencies(near):
-                self._remade[pending.pop()] = copy_op(op, attrs, op.inputs, has_functions=False)
+                self._remade[pending.pop()] = copy_op(op, attrs, op.inputs, bool(function_names(op)))
         return self._remade[target]
 
     def placeholder(self, dtype: tf.DType | str, shape: Sequence[int | None] | tf.TensorShape) -> tf.Tensor:
@@ -163,7 +164,11 @@ def function_names(op: tf.Operation) -> list[str]:
 
 
 def function_body(graph: tf.Graph, name: str) -> tf.Graph:
-    return graph._get_function(name).graph
+    function = graph._get_function(name)
+    if hasattr(function, "graph"):
+        return function.graph
+    with graph.as_default():  # TensorFlow 1's kind of function keeps only its definition
+        return function_def_to_graph.function_def_to_graph(function.cached_definition)
 
 
 def copy_op(op: tf.Operation, attrs: dict[str, Any], inputs: Sequence[tf.Tensor], has_functions: bool) -> tf.Operation:
@@ -182,7 +187,9 @@ def copy_op(op: tf.Operation, attrs: dict[str, Any], inputs: Sequence[tf.Tensor]
 
 def _own_loop_bodies(op: tf.Operation) -> None:
     """A loop's gradient rewrites its functions under names made from theirs, so each copy needs its own names."""
-    for attr in ("cond", "body") if op.type in ("While", "StatelessWhile") else ():
+    # A loop of TensorFlow 1's kind has no shapes, and no gradient.
+    is_differentiable = op.type in ("While", "StatelessWhile") and op.get_attr("output_shapes")
+    for attr in ("cond", "body") if is_differentiable else ():
         body = while_v2._get_graph(op, attr, f"_{attr}_graph")
         body.name = f"{body.name}_{next(_names)}"
         setattr(op, f"_{attr}_graph", body)
@@ -198,6 +205,27 @@ def gradient_function(op: tf.Operation) -> Callable[..., Any] | None:
     """The op's gradient, or None for an op such as `Round` that has none. Raises `LookupError` when it is missing."""
     found: Callable[..., Any] | None = ops.get_gradient_function(op)
     return found
+
+
+def ctc_results(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """If a custom gradient is that of `tf.nn.ctc_loss` on dense labels, the losses and their gradient."""
+    found: Any = gradient_function(op)
+    for name in ("tape_grad_fn", "grad_fn"):
+        found = _closure(found).get(name)
+    is_ctc = getattr(found, "__module__", None) == ctc_ops.__name__
+    return _closure(found).get("result") if is_ctc else None
+
+
+def _closure(function: object) -> Mapping[str, Any]:
+    if not inspect.isfunction(function):
+        return {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+def ctc_loss_and_gradient(*inputs: tf.Tensor) -> list[tf.Tensor]:
+    """Takes the scores by time step, the labels, and the lengths of the labels and of the scores."""
+    return list(ctc_ops.ctc_loss_and_grad(*inputs))
 
 
 def evaluate(op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:

@@ -15,7 +15,9 @@ ClipByValue Cos Cosh Digamma Div DivNoNan Elu Equal Erf Erfc Erfinv Exp Expm1 Fl
 GreaterEqual Inv IsFinite IsInf IsNan LeakyRelu Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum
 Minimum Mod Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal Relu Relu6 Rint Round Rsqrt SelectV2 Selu Sigmoid
 Sign Sin Sinh Softplus Softsign Sqrt Square SquaredDifference Sub Tan Tanh TruncateDiv Xdivy Xlog1py Xlogy ZerosLike
-CheckNumerics LeftShift RightShift"""
+CheckNumerics LeftShift RightShift Angle ApproximateEqual BesselI0 BesselI0e BesselI1 BesselI1e Betainc Bucketize
+Complex ComplexAbs Conj Igamma Igammac Imag Invert Ndtri NextAfter Polygamma PopulationCount Real TruncateMod
+Zeta"""
 
 
 @rule(ELEMENTWISE)
@@ -99,7 +101,7 @@ def _random(call: Call) -> Factors | None:
     return Factors("other", [], [all_but(rank, range(1, rank))], flops=elements(call.outputs[0]))
 
 
-@rule("Sum Mean Max Min Prod All Any ArgMax ArgMin")
+@rule("Sum Mean Max Min Prod All Any ArgMax ArgMin EuclideanNorm")
 def _reduction(call: Call) -> Factors:
     rank = len(call.inputs[0])
     axes = sorted({axis % rank for axis in listed(call.constants[1])})
@@ -125,12 +127,54 @@ def _along(fixed: Callable[[Call], Iterable[int]], data: slice = slice(0, 1), wo
 rule("Softmax LogSoftmax")(_along(lambda call: [-1], work=4))
 rule("TopKV2")(_along(lambda call: [-1]))
 rule("MatrixBandPart")(_along(lambda call: [-2, -1]))
-rule("Cumsum Cumprod ReverseV2")(_along(lambda call: listed(call.constants[1])))
+rule("Cumsum Cumprod CumulativeLogsumexp ReverseV2")(_along(lambda call: listed(call.constants[1])))
 rule("Roll")(_along(lambda call: listed(call.constants[2])))
 rule("ConcatV2")(_along(lambda call: [call.constants[len(call.inputs) - 1]], slice(0, -1)))
 rule("Split")(_along(lambda call: [call.constants[0]], slice(1, 2)))
 rule("SplitV")(_along(lambda call: [call.constants[2]]))
 rule("Pad PadV2 MirrorPad")(_along(lambda call: [dim for dim, pair in enumerate(call.constants[1]) if any(pair)]))
+
+
+def _stacked(inner: int, data: int = 1) -> Describe:
+    """Describe an op on a stack of vectors, matrices or images, which are the last `inner` dims of its first input.
+
+    Its first `data` inputs are such stacks, and the rest are settings.
+    """
+
+    def factors(call: Call) -> Factors | None:
+        stack = call.inputs[0][: max(len(call.inputs[0]) - inner, 0)]
+        if any(shape[: len(stack)] != stack for shape in call.inputs[:data]):  # one is broadcast
+            return None
+
+        def dims(shape: Shape) -> list[int]:
+            """An output that was not asked for, such as the vectors of an `Svd`, is empty."""
+            return all_but(len(shape), range(len(stack), len(shape))) if shape[: len(stack)] == stack else []
+
+        inputs, outputs = list(map(dims, call.inputs[:data])), list(map(dims, call.outputs))
+        return Factors("other", inputs, outputs, flops=elements(call.inputs[0]))
+
+    return factors
+
+
+rule("FFT IFFT RFFT IRFFT AdjustHue AdjustSaturation NthElement")(_stacked(1))
+rule("Cross LowerBound UpperBound")(_stacked(1, data=2))
+rule("FFT2D IFFT2D RFFT2D IRFFT2D MatrixDiagPartV3")(_stacked(2))
+rule("Cholesky LogMatrixDeterminant Lu MatrixDeterminant MatrixInverse Qr SelfAdjointEigV2 Svd")(_stacked(2))
+rule("MatrixSolve MatrixTriangularSolve MatrixSetDiagV3")(_stacked(2, data=2))
+rule("FFT3D IFFT3D RFFT3D IRFFT3D AdjustContrastv2 Dilation2D")(_stacked(3))
+
+
+@rule("MatrixDiagV3")
+def _diagonal(call: Call) -> Factors:
+    stack = len(call.outputs[0]) - 2
+    before, after = (all_but(len(shape), range(stack, len(shape))) for shape in (call.inputs[0], call.outputs[0]))
+    return Factors("other", [before], [after])
+
+
+@rule("ReverseSequence")
+def _reverse_sequence(call: Call) -> Factors:
+    dims = all_but(len(call.inputs[0]), [call.attrs["seq_dim"]])
+    return Factors("other", [dims, [dims[call.attrs["batch_dim"]]]], [dims])
 
 
 @rule("Pack Unpack OneHot")
@@ -212,6 +256,15 @@ def _scatter(call: Call) -> Factors | None:
     return Factors("other", [[*rows, WHOLE], updates], [output], rows, elements(call.inputs[1]))
 
 
+@rule("DenseBincount")
+def _bincount(call: Call) -> Factors | None:
+    """Of a matrix, it counts each row apart. Without weights, that input is empty."""
+    if len(call.inputs[0]) != 2:
+        return None
+    weights = [0, WHOLE] if call.inputs[2] == call.inputs[0] else []
+    return Factors("other", [[0, WHOLE], (), weights], [[0, WHOLE]], flops=elements(call.inputs[0]))
+
+
 @rule("InTopKV2")
 def _in_top_k(call: Call) -> Factors:
     return Factors("reduction", [[0, WHOLE], [0]], [[0]], flops=elements(call.inputs[0]))
@@ -222,6 +275,15 @@ def _cross_entropy(call: Call) -> Factors:
     """Splitting the classes leaves partial losses, after the devices exchange each row's maximum and sum."""
     labels = range(len(call.inputs[1]))
     return Factors("reduction", [[0, 1], labels], [[0], [0, 1]], [1], 5 * elements(call.inputs[0]))
+
+
+@rule("DenseCTCLoss")
+def _ctc(call: Call) -> Factors:
+    """Its scores, and their gradient, are by time step, sample and class. Two passes weigh every pair of states."""
+    (steps, samples, classes), states = call.inputs[0], 2 * (call.inputs[1][1] + 1)
+    flops = 8 * steps * samples * states * (states + classes // 2)
+    scores = [WHOLE, 0, WHOLE]
+    return Factors("other", [scores, [0, WHOLE], [0], [0]], [[0], scores], flops=flops)
 
 
 def _contraction(call: Call, equation: str) -> Factors | None:
@@ -288,12 +350,19 @@ def _transposed_convolution(call: Call) -> Factors:
     return Factors("product", inputs, [_image(call, _OUT)], [_IN], 2 * _positions(call, image) * elements(kernel))
 
 
-@rule("MaxPool AvgPool MaxPool3D AvgPool3D ResizeBilinear ResizeNearestNeighbor ResizeBicubic ScaleAndTranslate")
+@rule("MaxPool AvgPool MaxPool3D AvgPool3D")
+@rule("ResizeArea ResizeBilinear ResizeNearestNeighbor ResizeBicubic ScaleAndTranslate")
 def _per_channel(call: Call) -> Factors:
     dims = _image(call, _IN)
     window = call.attrs.get("ksize", [1] * len(dims))
     dims = [factor if size == 1 else WHOLE for factor, size in zip(dims, window, strict=True)]
     return Factors("other", [dims], [dims], flops=elements(call.outputs[0]) * elements(window))
+
+
+@rule("ImageProjectiveTransformV2 ImageProjectiveTransformV3")
+def _projection(call: Call) -> Factors:
+    dims = _image(call, _IN)
+    return Factors("other", [dims, [_BATCH, WHOLE]], [dims], flops=8 * elements(call.outputs[0]))
 
 
 @rule("DepthToSpace SpaceToDepth ExtractImagePatches ExtractVolumePatches LRN RGBToHSV HSVToRGB")
