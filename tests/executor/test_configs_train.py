@@ -1,38 +1,43 @@
 """Configs become models that the executor really trains."""
 
+import numpy as np
 import pytest
 
 import whale
 from tests import models
+from tests.tiny_configs import TINY
 
-SIZES = {
-    "vocab_size": 51,
-    "hidden_size": 16,
-    "intermediate_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 12,
-}
-GROUPED = {**SIZES, "num_key_value_heads": 2}
-CONFIGS = {
-    "gpt2": {"vocab_size": 51, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 12},
-    "llama": GROUPED,
-    "bert": SIZES,
-    "mistral": {**GROUPED, "sliding_window": 4},
-    "qwen2": {**GROUPED, "tie_word_embeddings": True},
-    "mixtral": {**GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2},
-}
+HYBRID = "dp=2,tp=2,layers=1:1,micro_batch_size=2"
+TYPES = [name for name in TINY if "/" not in name]
 
 
-def data():
+def data_for(name):
     tokens = models.integers(51, 40, 9)
-    return models.batches(tokens[:, :-1], tokens[:, 1:], batch=8)
+    images = np.random.default_rng(0).normal(size=(40, 8, 8, 3)).astype("float32")
+    arrays = (images, tokens[:, 0] % 5) if name == "vit" else (tokens[:, :-1], tokens[:, 1:])
+    return lambda: models.batches(*arrays, batch=8)
 
 
-@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f != "llama")) for f in CONFIGS])
-def test_a_config_trains_under_a_hybrid_plan_as_in_stock_keras(family):
-    config = {"model_type": family, **CONFIGS[family]}
-    result = whale.verify(config, data, "local:8", strategy="dp=2,tp=2,layers=1:1,micro_batch_size=2", seed=1)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "llama")) for name in TYPES])
+def test_a_config_trains_under_a_hybrid_plan_as_in_stock_keras(name):
+    result = whale.verify(TINY[name], data_for(name), "local:8", strategy=HYBRID, seed=1)
     assert result.passed, result.failed
     assert not result.plan.whole_ops
     assert result.plan.stages[1].layers[0].name.startswith("transformer_layer_1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "vit"])
+def test_adapters_train_under_a_hybrid_plan_as_in_stock_keras(name):
+    result = whale.verify(TINY[name], data_for(name), "local:8", strategy=HYBRID, seed=1, lora=2)
+    assert result.passed, result.failed
+
+
+@pytest.mark.slow
+def test_multi_token_prediction_adds_its_loss():
+    config = TINY["qwen3"] | {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.5}
+    strategy = "dp=2,tp=2,pp=2,micro_batch_size=2"
+    result = whale.verify(config, data_for("qwen3"), "local:8", strategy=strategy, seed=1)
+    assert result.passed, result.failed
+    # An untrained model guesses evenly, and six of the eight positions have a token two ahead.
+    assert result.losses[0] == pytest.approx(np.log(51) * (1 + 0.5 * 6 / 8), rel=0.02)

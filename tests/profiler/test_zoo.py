@@ -232,6 +232,6 @@ def test_unknown_inputs_are_refused_and_the_policy_is_restored(names):
 
 def test_an_unknown_precision_and_a_dictionary_of_images_are_refused():
     with pytest.raises(InputError, match="mixed_bfloat16"):
-        tiny("gpt2", "bf16")
+        tiny("gpt2", "int8")
     with pytest.raises(InputError, match="one tensor of images"):
         build(read_architecture("resnet50"), "float32", ("image",))

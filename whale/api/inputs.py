@@ -11,6 +11,7 @@ from whale.costmodel import runtimes
 from whale.inputs.clusters import from_shorthand, load_cluster
 from whale.inputs.configs import PRESETS, read_architecture
 from whale.inputs.files import parse_json
+from whale.inputs.hub import HubModel, is_on_hub
 from whale.inputs.local_cluster import local_cpu_cluster
 from whale.inputs.yaml_text import parse_yaml
 from whale.ir import records
@@ -38,6 +39,9 @@ def model_of(given: Given, seq_len: int | None) -> Given:
         ops = given["graph"].get("ops") if isinstance(given["graph"], dict) else None
         over_limit("model", len(ops) if isinstance(ops, list) else 0, limits.OPS, "ops")
         return given
+    if isinstance(given, str) and is_on_hub(given):
+        with blaming("model"):
+            given = _public_config(HubModel.of(given))
     if isinstance(given, str):
         given = given.strip().lower()
         if STORED_ID.fullmatch(given):
@@ -50,8 +54,8 @@ def model_of(given: Given, seq_len: int | None) -> Given:
                 422,
                 f"{given[:200]!r} is not a preset or a stored profile's id.{guess} "
                 f"The presets are {', '.join(PRESETS)}. "
-                "The service reads no files and imports no code: send a config's content, or the profile that "
-                "`whale profile -o` writes.",
+                "The service reads no files and imports no code: send hf://OWNER/NAME, a config's content, or the "
+                "profile that `whale profile -o` writes.",
                 "model",
             )
     with blaming("model"):
@@ -59,6 +63,14 @@ def model_of(given: Given, seq_len: int | None) -> Given:
     with blaming("seq_len"):
         read_architecture(given, seq_len)
     return given
+
+
+def _public_config(model: HubModel) -> dict[str, Any]:
+    """Only the config's content goes on, so no worker reaches the hub, its cache or this machine's token."""
+    content = model.public_config()
+    if not isinstance(content, dict) or "graph" in content:
+        raise ApiError(422, f"The config.json of {model} is not a model's config. Name another model.", "model")
+    return content | {"whale_name": model.name}
 
 
 def cluster_of(given: Given | None, plan: Plan | None, local: Cluster) -> Cluster:

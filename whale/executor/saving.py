@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,11 +11,17 @@ import keras
 import tensorflow as tf
 
 from whale.errors import UnsavedConfigError
+from whale.inputs.adapters import SUFFIX
+from whale.inputs.files import write_text
 from whale.profiler import keras_internals
+from whale.profiler.zoo import adapters
 
 
 def write(model: keras.Model, path: Path) -> None:
-    """Write the model, or only its weights, as the name's ending says."""
+    """Write the model, or only its weights or its adapters, as the name's ending says."""
+    if path.suffix == SUFFIX:
+        adapters.write(model, path)
+        return
     try:
         (model.save if path.suffix == ".keras" else model.save_weights)(str(path))
     except OSError:
@@ -24,6 +31,12 @@ def write(model: keras.Model, path: Path) -> None:
         if path.suffix != ".keras":
             raise OSError(cause) from error
         raise UnsavedConfigError(f"Keras cannot save the model's config ({cause}).") from error
+
+
+def write_companions(model: keras.Model, path: Path) -> None:
+    """Adapters under the name that PEFT looks for get the config that it reads beside them."""
+    if path.name == f"adapter_model{SUFFIX}":
+        write_text(path.with_name("adapter_config.json"), json.dumps(adapters.peft_config(model), indent=2) + "\n")
 
 
 def size_bytes(variables: Iterable[keras.Variable]) -> int:

@@ -50,6 +50,7 @@ class Architecture:
     seq_len: int | None  # None for images
     classes: int  # for a language model, its vocabulary
     dtype: str = "float32"  # of the published weights: "float32", "float16" or "bfloat16"
+    fp8_block: tuple[int, int] = (128, 128)  # if they are stored in fp8, how many share a scale
 
     layers: int = 0
     hidden: int = 0

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from whale.errors import InputError
 from whale.inputs.architecture import Architecture
@@ -14,10 +15,13 @@ from whale.inputs.documents import Document
 from whale.inputs.families import LEARNED_POSITIONS, read_config
 from whale.inputs.families.base import Positions
 from whale.inputs.files import read_json
+from whale.inputs.hub import HubModel, is_on_hub
 from whale.inputs.model_formats import refuse_other_formats
 from whale.ir.records import naming
 
-__all__ = ["PRESETS", "Architecture", "read_architecture"]
+__all__ = ["PRESETS", "Architecture", "as_data", "read_architecture", "weights_of"]
+
+Source = str | os.PathLike[str] | Mapping[str, object]
 
 # Long-context models are mostly trained at this length or less, and attention's memory grows with its square.
 DEFAULT_SEQ_LEN_CAP = 8192
@@ -66,10 +70,8 @@ class _Length(Document):
     seq_len: Positions | None
 
 
-def read_architecture(
-    source: str | os.PathLike[str] | Mapping[str, object], seq_len: int | None = None
-) -> Architecture:
-    """Read a preset's name, a config.json, its folder or its content."""
+def read_architecture(source: Source, seq_len: int | None = None) -> Architecture:
+    """Read a preset's name, hf://OWNER/NAME, a config.json, its folder or its content."""
     architecture = _read(source)
     if architecture.image:
         if seq_len is not None:
@@ -91,28 +93,61 @@ def read_architecture(
     return replace(architecture, seq_len=length)
 
 
-def _read(source: str | os.PathLike[str] | Mapping[str, object]) -> Architecture:
+def as_data(source: Source) -> str | dict[str, Any]:
+    """The same model as a request to the service can give it: never a path."""
+    if isinstance(source, str) and (is_on_hub(source) or _is_preset(source)):
+        return source.strip() if is_on_hub(source) else source.strip().lower()
+    content, _, name = _find(source)
+    assert isinstance(content, Mapping)
+    return {**({"whale_name": name} if name else {}), **content}
+
+
+def weights_of(source: Source) -> HubModel | Path | None:
+    """Where the model's own weights are. A preset, a config's file and its content have none."""
+    from whale.inputs.published import has_weights
+
+    if isinstance(source, Mapping) or (isinstance(source, str) and _is_preset(source)):
+        return None
+    if isinstance(source, str) and is_on_hub(source):
+        return HubModel.of(source)
+    path = Path(os.path.expanduser(source)).absolute()
+    return folder if path.is_dir() and has_weights(folder := _config_in(path).parent) else None
+
+
+def _is_preset(source: str) -> bool:
+    return source.strip().lower() in PRESETS
+
+
+def _read(source: Source) -> Architecture:
+    if isinstance(source, str) and (name := source.strip().lower()) in _RESNET_CLASSES:
+        return Architecture(name, "resnet50", None, _RESNET_CLASSES[name], image=(224, 224, 3))
+    return read_config(*_find(source))
+
+
+def _find(source: Source) -> tuple[object, str, str | None]:
+    """A config's content, what to call it in an error, and the model's name."""
     if isinstance(source, Mapping):
-        return read_config(source, "The config", None)
+        return source, "The config", None
     if isinstance(source, str):
+        if is_on_hub(source):
+            model = HubModel.of(source)
+            return read_json(model.config(), "config", _MAX_BYTES), f"The config of {model}", model.name
         name = source.strip().lower()
-        if name in _RESNET_CLASSES:
-            return Architecture(name, "resnet50", None, _RESNET_CLASSES[name], image=(224, 224, 3))
         if name in _CONFIGS:
-            return read_config(_CONFIGS[name], name, name)
+            return _CONFIGS[name], name, name
         if not name or not (name.endswith(".json") or os.path.exists(os.path.expanduser(source))):
             close = difflib.get_close_matches(name[:100], PRESETS, n=1)
             guess = f" Did you mean {close[0]}?" if close else ""
             raise InputError(
                 f"{source!r} is neither a preset nor a file.{guess} The presets are {', '.join(PRESETS)}. "
-                "For another model, download its config.json and give the path."
+                "For another model, give hf://OWNER/NAME or the path of its config.json."
             )
     path = Path(os.path.expanduser(source))
     refuse_other_formats(path)
     if os.path.isdir(path):
         path = _config_in(path)
     name = path.absolute().parent.name if path.stem.lower() == "config" else path.stem
-    return read_config(read_json(path, "config", _MAX_BYTES), f"The config {path}", name)
+    return read_json(path, "config", _MAX_BYTES), f"The config {path}", name
 
 
 def _config_in(folder: Path) -> Path:

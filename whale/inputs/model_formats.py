@@ -25,7 +25,10 @@ _BY_ENDING = {
     (".weights.h5", ".ckpt", ".index"): _ONLY_WEIGHTS,
     (".h5", ".hdf5"): _HDF5,
     (".pb", ".pbtxt"): _SAVED_MODEL,
-    (".pt", ".pth", ".bin", ".safetensors", ".gguf", ".onnx", ".tflite"): _FOREIGN,
+    (".pt", ".pth", ".bin", ".gguf", ".onnx", ".tflite"): _FOREIGN,
+    (
+        ".safetensors",
+    ): "holds weights but no model. Name its folder, with the config.json; or for adapters, MODEL:FILE.",
     (".pkl", ".pickle", ".joblib"): f"is a pickle, which runs code when it is read. Load it yourself {_IN_A_FUNCTION}",
     (".ipynb",): "is a notebook. Call whale.plan or whale.parallelize inside it, or move the model to a file.py.",
 }

@@ -6,28 +6,35 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from whale.errors import InputError
+from whale.inputs.adapters import read_notes
 from whale.inputs.configs import PRESETS, read_architecture
 from whale.inputs.files import read_json
+from whale.inputs.hub import HubModel, is_on_hub
 from whale.inputs.model_formats import refuse_other_formats
+from whale.inputs.precision import PRODUCT_FORMATS, read_precision
 from whale.ir.profile import Profile
 
 _FORMS = (
-    "Give file.py:function, module:function, a .keras file, a config.json, a profile's file or id, "
+    "Give file.py:function, module:function, a .keras file, a config.json, hf://OWNER/NAME, a profile's file or id, "
     f"or a preset: {', '.join(PRESETS)}."
 )
+_WITH_ADAPTERS = re.compile(r"(.+):(?!//)(.+\.safetensors)", re.I)
 
 
 @dataclass(frozen=True)
 class Config:
-    """A preset's name, or a config's path or content."""
+    """A preset's name, a model on the hub, or a config's path or content."""
 
     source: str | Mapping[str, object]
     precision: str
+    lora: int | None = None
+    adapters: Path | None = None  # trained ones, to start from
+    needs_values: bool = True  # false for planning, which reads no weights
 
 
 @dataclass(frozen=True)
@@ -50,12 +57,23 @@ class StoredProfile:
 Buildable = Config | KerasFile | Code
 
 
-def classify(model: object, precision: str | None) -> Buildable | Profile | StoredProfile:
+def classify(model: object, precision: str | None, lora: int | None = None) -> Buildable | Profile | StoredProfile:
+    """Nothing is downloaded. Without `precision` a config is in float32."""
+    precision = read_precision(precision) if precision else None
     found = _classify(model, precision or "float32")
-    if precision and not isinstance(found, Config):
+    if isinstance(found, Config):
+        if found.lora and lora not in (None, found.lora):
+            raise InputError(f"The adapters in {found.adapters} have rank {found.lora}, not {lora}. Leave --lora out.")
+        return replace(found, lora=found.lora or (lora and int(lora)))
+    if precision and precision not in PRODUCT_FORMATS:
         raise InputError(
             "--precision applies to presets and configs only. Your own model sets it, with "
             "keras.config.set_dtype_policy; a profile keeps the one that it was made with."
+        )
+    if lora and isinstance(found, KerasFile | Code):
+        raise InputError(
+            "--lora applies to presets and configs only. In your own model, call enable_lora on the layers to adapt "
+            "and freeze the others."
         )
     return found
 
@@ -72,6 +90,13 @@ def _classify(model: object, precision: str) -> Buildable | Profile | StoredProf
         return Code(model)
     text = os.fspath(model).strip()
     path = Path(text).expanduser()
+    if (parts := _WITH_ADAPTERS.fullmatch(text)) and not os.path.exists(path):
+        base, adapters = _classify(parts[1], precision), Path(parts[2]).expanduser()
+        if not isinstance(base, Config) or base.adapters:
+            raise InputError(f"Adapters go on a preset or a config, and {parts[1]} is neither. Name their own model.")
+        return replace(base, lora=read_notes(adapters).rank, adapters=adapters.absolute())
+    if is_on_hub(text):
+        return Config(str(HubModel.of(text)), precision)
     if text.lower() in PRESETS:
         return Config(text.lower(), precision)
     if path.suffix.lower() == ".keras":

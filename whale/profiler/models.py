@@ -16,12 +16,15 @@ import numpy as np
 import tensorflow as tf
 
 from whale.errors import InputError
-from whale.inputs.configs import read_architecture
+from whale.inputs.configs import read_architecture, weights_of
+from whale.inputs.hub import HubModel
 from whale.inputs.model_formats import AS_KERAS
 from whale.inputs.models import Buildable, Code, Config, KerasFile
+from whale.inputs.published import open_model
 from whale.profiler import keras_internals, overrides, zoo
 from whale.profiler.saved import load_saved
 from whale.profiler.user_code import blaming, load_function
+from whale.profiler.zoo import adapters, pretrained
 
 Scopes = Callable[[], AbstractContextManager[None]]
 _WITH_CODE = re.compile(r"(.+\.keras):(.+\.py)", re.I)
@@ -37,10 +40,12 @@ def set_seed(seed: int | None) -> None:
         keras.utils.set_random_seed(int(seed))
 
 
-def load_model(source: Buildable, batch: Any = None, seq_len: int | None = None) -> keras.Model:
-    """Return a compiled model whose new weights take no device's memory. A config takes its inputs from `batch`."""
+def load_model(source: Buildable, batch: Any = None, seq_len: int | None = None, trains: bool = True) -> keras.Model:
+    """Return a model whose new weights take no device's memory. A config takes its inputs from `batch`."""
     before = random.getstate(), np.random.get_state()
     model = _load(source, batch, seq_len, _whales_scopes)
+    if trains:
+        overrides.refuse_untrainable(model, describe(source))
     if not is_instance(source):
         _plain_builders[model] = partial(_load_plain, source, batch, seq_len, before)
     return model
@@ -76,10 +81,7 @@ def _load(source: Buildable, batch: Any, seq_len: int | None, scopes: Scopes) ->
         with scopes():
             model = load_saved(source.path)
     elif isinstance(source, Config):
-        x = keras.utils.unpack_x_y_sample_weight(batch)[0] if batch is not None else None
-        architecture = read_architecture(source.source, config_seq_len(source, batch, seq_len))
-        with scopes():
-            model = zoo.build(architecture, source.precision, tuple(x) if isinstance(x, dict) else ())
+        model = _from_config(source, batch, seq_len, scopes)
     elif is_instance(source):
         model = source.value
     elif isinstance(source.value, str) and (paths := _WITH_CODE.fullmatch(source.value)):
@@ -89,6 +91,21 @@ def _load(source: Buildable, batch: Any, seq_len: int | None, scopes: Scopes) ->
         builder = load_function(source.value) if isinstance(source.value, str) else source.value
         model = _built(builder, describe(source), scopes)
     _check(model, describe(source))
+    return model
+
+
+def _from_config(source: Config, batch: Any, seq_len: int | None, scopes: Scopes) -> keras.Model:
+    x = keras.utils.unpack_x_y_sample_weight(batch)[0] if batch is not None else None
+    architecture = read_architecture(source.source, config_seq_len(source, batch, seq_len))
+    with scopes():
+        model = zoo.build(architecture, source.precision, tuple(x) if isinstance(x, dict) else (), source.lora)
+    if not source.needs_values:
+        return model
+    if weights := weights_of(source.source):
+        pretrained.load(model, architecture, open_model(weights, architecture.fp8_block))
+        adapters.note_base(model, weights.repository if isinstance(weights, HubModel) else str(weights))
+    if source.adapters:
+        adapters.load(model, source.adapters)
     return model
 
 
@@ -123,11 +140,6 @@ def describe(source: Buildable) -> str:
 def _check(model: object, name: str) -> None:
     if not isinstance(model, keras.Model):
         raise InputError(f"{name} returned a {type(model).__name__}, not a Keras 3 model. {_way_round(model)}.")
-    if not model.compiled or model.optimizer is None:
-        raise InputError(
-            f"The model from {name} is not compiled. Call model.compile(optimizer, loss) before you return or save it."
-        )
-    overrides.refuse_own_step(model, "train")
     for layer in keras_internals.layers_of(model):
         if isinstance(layer, keras.layers.TFSMLayer) and layer.trainable_weights:
             raise InputError(

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, field_validator
 from whale.errors import InputError
 from whale.inputs.architecture import Architecture
 from whale.inputs.documents import Count, Name, Number, OpenDocument, Whole
-from whale.ir.records import plain_key, plain_keys
+from whale.ir.records import naming, plain_key, plain_keys
 
 OWN_MODEL = "or build the model yourself and give it as file.py:function."
 _ACTIVATIONS = {
@@ -58,6 +58,10 @@ AtLeastOne = Annotated[Number, Field(ge=1)]
 Off = Annotated[bool, only(False)]
 
 
+class _Quantisation(OpenDocument):
+    weight_block_size: tuple[Width, Width] = (128, 128)
+
+
 class Family(OpenDocument):
     """What all families have, with Llama's defaults. Each alias is the config's key for a field of Architecture."""
 
@@ -101,8 +105,11 @@ class Family(OpenDocument):
         if not model.head_dim and self.hidden % self.heads:
             raise InputError(f"{self.shown('heads')} does not divide {self.shown('hidden')}. Choose a divisor.")
         named = (self.stored_dtype or self.torch_dtype).removeprefix("torch.")
+        with naming("quantization_config"):
+            block = _Quantisation.model_validate(self.quantization_config or {}).weight_block_size
         return replace(
             model,
+            fp8_block=block,
             head_dim=model.head_dim or self.hidden // self.heads,
             key_value_heads=model.key_value_heads or self.heads,
             dtype=_DTYPES.get(named, "bfloat16" if self.quantization_config else "float32"),

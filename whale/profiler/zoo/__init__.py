@@ -13,19 +13,23 @@ import keras
 
 from whale.errors import InputError
 from whale.inputs.architecture import Architecture
-from whale.profiler.zoo import classic, decoders
+from whale.inputs.precision import POLICIES, refuse_to_run
+from whale.profiler.zoo import adapters, classic, decoders
 
-PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 
-
-def build(architecture: Architecture, precision: str, input_names: tuple[str, ...] = ()) -> keras.Model:
+def build(
+    architecture: Architecture, precision: str, input_names: tuple[str, ...] = (), lora: int | None = None
+) -> keras.Model:
     """A Functional model that outputs logits. With `input_names` it takes a dictionary with those keys."""
-    if precision not in PRECISIONS:
-        raise InputError(f"Unknown precision {precision!r}. Use one of {', '.join(PRECISIONS)}.")
+    refuse_to_run(precision)
+    if precision not in POLICIES:
+        raise InputError(f"Unknown precision {precision!r}. Use one of {', '.join(POLICIES)}.")
     previous = keras.config.dtype_policy()
     keras.config.set_dtype_policy(precision)
     try:
         model = (_image_model if architecture.image else _language_model)(architecture, input_names)
+        if lora:
+            adapters.add(model, architecture, lora)
         model.compile(keras.optimizers.Adam(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     finally:
         keras.config.set_dtype_policy(previous)

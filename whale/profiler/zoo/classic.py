@@ -53,11 +53,22 @@ def gpt2(spec: Architecture, inputs: dict[str, Any]) -> Any:
 
 
 def vit(spec: Architecture, images: Any) -> Any:
-    from keras_hub.layers import TransformerEncoder
-    from keras_hub.src.models.vit.vit_layers import ViTPatchingAndEmbedding
+    """keras-hub's own layer of patches cannot be loaded from a saved file."""
+    from keras_hub.layers import PositionEmbedding, TransformerEncoder
 
-    *size, channels = images.shape[1:]
-    x = ViTPatchingAndEmbedding(size, spec.patch, spec.hidden, channels, name="patches")(images)
+    patches = keras.layers.Conv2D(
+        spec.hidden,
+        spec.patch,
+        strides=spec.patch,
+        data_format="channels_last",
+        kernel_initializer=initializer(spec),
+        name="patch_embedding",
+    )(images)
+    x = keras.layers.Reshape((patches.shape[1] * patches.shape[2], spec.hidden), name="patches")(patches)
+    first = PositionEmbedding(1, initializer=initializer(spec), name="class_token")(x[:, :1])
+    x = keras.layers.Concatenate(axis=1, name="tokens")([first, x])
+    positions = PositionEmbedding(x.shape[1], initializer=initializer(spec), name="position_embedding")(x)
+    x = keras.layers.Add(name="embeddings_add")([x, positions])
     x = keras.layers.Dropout(spec.embedding_dropout, name="embeddings_dropout")(x)
     for index in range(spec.layers):
         x = TransformerEncoder(
