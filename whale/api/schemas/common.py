@@ -24,7 +24,7 @@ def _storable(value: T) -> T:
 Text = Annotated[str, Field(max_length=10_000), AfterValidator(_storable)]
 TextOrContent = Annotated[str | dict[str, Any], AfterValidator(_storable)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1, strict=True)]
-Precision = Literal["float32", "mixed_float16", "mixed_bfloat16"]
+Precision = Literal["float32", "mixed_float16", "mixed_bfloat16", "fp8", "mxfp8", "nvfp4", "fp32", "fp16", "bf16"]
 
 CLUSTER_HELP = (
     "A shorthand, a cluster file's content, a plan's `cluster`, or `local` or `local:N` for the service's machine."
