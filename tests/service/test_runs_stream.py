@@ -125,7 +125,7 @@ def test_a_checkpoint_that_knows_only_its_step_resumes_too(name):
         return PIPELINES[name](4)
 
     stream = opened(data, epochs=4, stored=checkpoint_after(data, 14, has_position=False))
-    assert values(stream) == values(opened(data, epochs=4))[14:] and not stream.is_other_data
+    assert values(stream) == values(opened(data, steps=24))[14:] and not stream.is_other_data
 
 
 def numbers(size, batch, start=0):

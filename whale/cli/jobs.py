@@ -28,19 +28,23 @@ def connect() -> Client:
     return Client()
 
 
-def leave_running(job: Document, save: Path | None, as_json: bool) -> None:
+def leave_running(job: Document, save: Path | None, log_dir: Path | None, as_json: bool) -> None:
     if save:
         print(f"When it has ended, run: whale jobs download {job['id']} -o {save}", file=sys.stderr)
+    if log_dir:
+        print(f"For its logs, run: whale jobs download {job['id']} --logs -o {log_dir}", file=sys.stderr)
     _show(job, as_json)
 
 
-def see_through(client: Client, job: Document, destination: Path | None, as_json: bool) -> None:
-    """Stream a new job's log, fetch its model, and exit with its result."""
+def see_through(client: Client, job: Document, destination: Path | None, log_dir: Path | None, as_json: bool) -> None:
+    """Stream a new job's log, fetch its model and its folder of logs, and exit with its result."""
     print(f"Job {job['id']} is {job['status']} on {client.url}.", file=sys.stderr)
     with reporting_errors(as_json):
         job = _follow(client, job["id"], sys.stderr if as_json else sys.stdout)
         if destination and job["status"] == "succeeded":
             print(f"Saved to {_download(client, job, destination)}.", file=sys.stderr)
+        if log_dir and job.get("has_log_dir"):
+            print(f"The logs are in {client.download_log_dir(job['id'], log_dir)}.", file=sys.stderr)
     if as_json or job["status"] == "succeeded":
         _show(job, as_json)
     _exit_as(job)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -24,10 +25,22 @@ from whale.cli.options import (
     request_fields,
 )
 from whale.errors import InputError
+from whale.ir.results import EpochReport, describe_epoch
 
 Seed = Annotated[int | None, typer.Option(help="As keras.utils.set_random_seed, before the model is built.")]
 Steps = Annotated[int | None, typer.Option(help="Train for so many batches.")]
 Epochs = Annotated[int | None, typer.Option(help="Train for so many passes over the data; 1 by default.")]
+StepsPerEpoch = Annotated[int | None, typer.Option(help="End each epoch after so many batches, as for endless data.")]
+BatchSize = Annotated[int | None, typer.Option(help="For data that is arrays; 32 by default.")]
+Shuffle = Annotated[bool, typer.Option(help="Shuffle arrays, and the batches of a PyDataset, as fit does.")]
+ValidationData = Annotated[
+    str | None, typer.Option(metavar="DATA", help="file.py:function with the data to evaluate after each epoch.")
+]
+ValidationSteps = Annotated[int | None, typer.Option(help="Validate on only so many batches.")]
+Callbacks = Annotated[
+    str | None, typer.Option(metavar="FUNCTION", help="file.py:function that returns a list of Keras callbacks.")
+]
+LogDir = Annotated[Path | None, typer.Option(help="Write history.csv and logs for TensorBoard in this folder.")]
 Save = Annotated[Path | None, typer.Option(help="Write the result to a .keras or .weights.h5 file.")]
 CheckpointDir = Annotated[Path | None, typer.Option(help="Write checkpoints here, and resume from the newest.")]
 CheckpointEvery = Annotated[int | None, typer.Option(help="Steps between checkpoints. By default, every 10 minutes.")]
@@ -41,6 +54,13 @@ def run(
     plan: Plan = None,
     steps: Steps = None,
     epochs: Epochs = None,
+    steps_per_epoch: StepsPerEpoch = None,
+    batch_size: BatchSize = None,
+    shuffle: Shuffle = True,
+    validation_data: ValidationData = None,
+    validation_steps: ValidationSteps = None,
+    callbacks: Callbacks = None,
+    log_dir: LogDir = None,
     seed: Seed = None,
     save: Save = None,
     precision: Precision = None,
@@ -63,11 +83,17 @@ def run(
         request = RunRequest(**fields)
         if trace and not trace.expanduser().parent.is_dir():
             raise InputError(f"Cannot write the trace to {trace}. Name a file in a folder that exists.")
-        result = dispatch.train(request, runs.Watcher())
-        if ray is None and not hosts.is_first():
+        is_first = ray is not None or hosts.is_first()
+        result = dispatch.train(request, runs.Watcher(on_epoch=_print_epoch) if is_first else runs.Watcher())
+        if not is_first:
             return
         write_document(trace, lambda: chrome_trace(replace(result.plan, timeline=result.timeline)))
     show(as_json, result.to_dict, lambda: training_views.run(result, save))
+
+
+def _print_epoch(report: EpochReport) -> None:
+    if len(report.metrics) > 1:  # the progress of each step has the loss
+        print(describe_epoch(report.number, report.metrics), file=sys.stderr)
 
 
 def verify(
@@ -77,6 +103,7 @@ def verify(
     strategy: Strategy = None,
     plan: Plan = None,
     steps: Annotated[int, typer.Option(help="Compare after so many batches.")] = 5,
+    batch_size: BatchSize = None,
     seed: Seed = None,
     precision: Precision = None,
     lora: Lora = None,
@@ -102,6 +129,13 @@ def submit(
     plan: Plan = None,
     steps: Steps = None,
     epochs: Epochs = None,
+    steps_per_epoch: StepsPerEpoch = None,
+    batch_size: BatchSize = None,
+    shuffle: Shuffle = True,
+    validation_data: ValidationData = None,
+    validation_steps: ValidationSteps = None,
+    callbacks: Callbacks = None,
+    log_dir: LogDir = None,
     seed: Seed = None,
     save: Save = None,
     precision: Precision = None,
@@ -117,13 +151,16 @@ def submit(
     fields = request_fields(locals(), "name", "key", "wait")
     with working(as_json):
         from whale.remote import commands
+        from whale.remote.client import check_unused
         from whale.service.training.destinations import check_destination
         from whale.service.training.request import RunRequest
 
         destination = save and check_destination(save)
+        if log_dir := log_dir and log_dir.expanduser():
+            check_unused(log_dir)
         client = jobs.connect()
         job = commands.submit(client, RunRequest(**fields), name=name, key=key)
     if wait:
-        jobs.see_through(client, job, destination, as_json)
+        jobs.see_through(client, job, destination, log_dir, as_json)
     else:
-        jobs.leave_running(job, save, as_json)
+        jobs.leave_running(job, save, log_dir, as_json)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from whale.cli.views import duration, headline_of, notes_of, table
 from whale.inputs.units import format_size
-from whale.ir.results import Run, Verification
+from whale.ir.results import Evaluation, Prediction, Run, Verification
+
+_EPOCHS = 10  # that the table shows
 
 
 def run(result: Run, saved: Path | None) -> RenderableType:
@@ -21,9 +24,43 @@ def run(result: Run, saved: Path | None) -> RenderableType:
         headline_of(result.plan),
         table("Held by each device", "Device|Stage>|Weights>|Optimizer state>", rows),
         *notes_of(result.plan),
+        *_history(result),
         *_progress(result),
+        *(["A callback stopped training."] if result.stopped_early else []),
         *([f"Saved to {saved}."] if saved else []),
     )
+
+
+def _history(result: Run) -> list[RenderableType]:
+    """The metrics that have one number for each epoch."""
+    epochs = max(map(len, result.history.values()), default=0)
+    columns = {
+        name: values
+        for name, values in result.history.items()
+        if len(values) == epochs and all(isinstance(value, float | None) for value in values)
+    }
+    if len(columns) < 2:
+        return []
+    shown = range(max(0, epochs - _EPOCHS), epochs)
+    rows = [(str(epoch + 1), *(_number(values[epoch]) for values in columns.values())) for epoch in shown]
+    headers = "|".join(f"{name.replace('|', '/')}>" for name in ("Epoch", *columns))
+    return [table("Metrics" if epochs <= _EPOCHS else f"Metrics of the last {_EPOCHS} epochs", headers, rows)]
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_number, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else "not finite" if value is None else str(value)
+
+
+def evaluation(result: Evaluation) -> RenderableType:
+    rows = [(name, _number(value)) for name, value in result.metrics.items()]
+    return Group(headline_of(result.plan), table("Metrics", "Name|Value>", rows))
+
+
+def prediction(result: Prediction, saved: Path) -> RenderableType:
+    arrays = ", ".join(f"{name} of shape {shape}" for name, shape in result.shapes.items())
+    return Group(headline_of(result.plan), f"Saved {arrays} to {saved}.")
 
 
 def _progress(result: Run) -> list[str]:

@@ -6,11 +6,12 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -23,18 +24,26 @@ from whale.ir import records
 from whale.ir.checkpoint import FORMAT, Manifest, StoredPart, StoredVariable
 from whale.ir.layout import Box, extent
 from whale.profiler import keras_internals
+from whale.profiler.tf_views import Fixed
 
 MANIFEST, UNFINISHED = "checkpoint.json", ".unfinished-"
 _READ_BYTES = 1 << 24
 
 
-def write(folder: Path, heading: Manifest, variables: Sequence[keras.Variable], shards: Shards) -> str | None:
+class Contents(NamedTuple):
+    heading: Manifest  # without what says where things are stored
+    variables: Sequence[keras.Variable]
+    shards: Shards
+    extras: Mapping[str, bytes]  # the first host's are kept
+
+
+def write(folder: Path, contents: Contents) -> str | None:
     """Make the folder appear whole or not at all. Return the cause if it did not, on every host."""
     network, scratch = Network.current, folder.with_name(UNFINISHED + folder.name)
     try:
-        own = {"parts": _write_own(scratch, variables, shards, network.rank)}
+        own = _write_own(scratch, contents, network.rank)
     except OSError as error:
-        own = {"failure": error.strerror or str(error)}  # type: ignore[dict-item]
+        own = {"failure": error.strerror or str(error)}
     except KeyboardInterrupt:
         shutil.rmtree(scratch, ignore_errors=True)
         raise
@@ -43,58 +52,66 @@ def write(folder: Path, heading: Manifest, variables: Sequence[keras.Variable], 
     if network.rank == 0:
         try:
             if not failure:
-                _commit(scratch, folder, _manifest(heading, variables, [report["parts"] for report in found]))
+                _commit(scratch, folder, _manifest(contents, found))
         except OSError as error:
             failure = error.strerror or str(error)
         shutil.rmtree(scratch, ignore_errors=True)
     return network.gather("end of a checkpoint", failure)[0]
 
 
-def write_unaided(
-    folder: Path, heading: Manifest, variables: Sequence[keras.Variable], shards: Shards, run_id: str
-) -> str | None:
+def write_unaided(folder: Path, contents: Contents, run_id: str) -> str | None:
     """The same for hosts that can no longer talk. Each lists its parts in a file, and the last one commits."""
     network, scratch = Network.current, folder.with_name(f"{UNFINISHED}{folder.name}-{run_id}")
     lists = [scratch / f"parts-{rank}.json" for rank in range(network.size)]
     try:
         draft = lists[network.rank].with_suffix(".draft")
-        draft.write_text(json.dumps(_write_own(scratch, variables, shards, network.rank)))
+        draft.write_text(json.dumps(_write_own(scratch, contents, network.rank)))
         draft.rename(lists[network.rank])
         with suppress(FileNotFoundError, FileExistsError):  # another host is yet to write, or commits
             by_host = [json.loads(path.read_bytes()) for path in lists]
             (scratch / MANIFEST).touch(exist_ok=False)
             for path in lists:
                 path.unlink()
-            _commit(scratch, folder, _manifest(heading, variables, by_host))
+            _commit(scratch, folder, _manifest(contents, by_host))
     except OSError as error:
         shutil.rmtree(scratch, ignore_errors=True)
         return error.strerror or str(error)
     return None
 
 
-def _write_own(folder: Path, variables: Sequence[keras.Variable], shards: Shards, rank: int) -> list[list[object]]:
+def _write_own(folder: Path, contents: Contents, rank: int) -> dict[str, Any]:
+    """Return, as JSON, where this host has put its parts of each variable, and the extras."""
     folder.mkdir(exist_ok=True)
-    written: list[list[object]] = []
     with (folder / f"host-{rank}.bin").open("wb") as file:
-        for variable in variables:
-            written.append([])
-            for part in (part for part in shards.parts(variable) if part.host == rank):
-                values = np.ascontiguousarray(part.read())
-                stored = StoredPart(part.bounds, rank, file.tell(), values.nbytes, checksum(values))
-                written[-1].append(records.to_json(stored))
-                file.write(values.reshape(-1).view(np.uint8).data)
+
+        def append(bounds: Box, values: np.ndarray) -> object:
+            values = np.ascontiguousarray(values)
+            stored = StoredPart(bounds, rank, file.tell(), values.nbytes, checksum(values))
+            file.write(values.reshape(-1).view(np.uint8).data)
+            return records.to_json(stored)
+
+        parts = [
+            [append(part.bounds, part.read()) for part in contents.shards.parts(variable) if part.host == rank]
+            for variable in contents.variables
+        ]
+        extras = {
+            name: append(((0, len(data)),), np.frombuffer(data, np.uint8)) for name, data in contents.extras.items()
+        }
         file.flush()
         os.fsync(file.fileno())
-    return written
+    return {"parts": parts, "extras": extras}
 
 
-def _manifest(heading: Manifest, variables: Sequence[keras.Variable], by_host: list[list[list[object]]]) -> Manifest:
-    stored = []
-    for variable, lists in zip(variables, zip(*by_host, strict=True), strict=True):
+def _manifest(contents: Contents, by_host: Sequence[Mapping[str, Any]]) -> Manifest:
+    stored, extras = [], []
+    for variable, *lists in zip(contents.variables, *(host["parts"] for host in by_host), strict=True):
         parts = tuple(records.from_json(StoredPart, part, "A part") for found in lists for part in found)
         dtype = keras_internals.storage_dtype(variable)
         stored.append(StoredVariable(variable.path, tuple(variable.shape), dtype, parts))
-    return replace(heading, variables=tuple(stored))
+    for name, found in by_host[0]["extras"].items():
+        part = records.from_json(StoredPart, found, "A part")
+        extras.append(StoredVariable(name, (part.size_bytes,), "uint8", (part,)))
+    return replace(contents.heading, variables=tuple(stored), extras=tuple(extras))
 
 
 def _commit(scratch: Path, folder: Path, manifest: Manifest) -> None:
@@ -133,7 +150,7 @@ class Checkpoint:
             records.check_format(document, FORMAT, f"The checkpoint {folder}")
         try:
             found = cls(folder, records.from_json(Manifest, document, f"The checkpoint {folder}"))
-            parts = [part for variable in found.manifest.variables for part in variable.parts]
+            parts = [part for one in (*found.manifest.variables, *found.manifest.extras) for part in one.parts]
             is_whole = all(map(found._is_intact, parts[network.rank :: network.size]))
         except (OSError, InputError):
             is_whole = False
@@ -153,10 +170,15 @@ class Checkpoint:
         The learning rate is left out: it is a setting of the code, which Keras happens to keep in a variable.
         """
         weights, optimizer, causes = len(model.variables), type(model.optimizer).__name__, []
-        ours = [v for index, v in enumerate(state) if index < weights or not _is_rate(v.path)]
-        stored = [v for index, v in enumerate(self.manifest.variables) if index < weights or not _is_rate(v.name)]
+        ours = [v for index, v in enumerate(state) if index < weights or not is_rate(v.path)]
+        stored = [v for index, v in enumerate(self.manifest.variables) if index < weights or not is_rate(v.name)]
         if self.manifest.optimizer != optimizer:
             causes.append(f"its optimizer is {self.manifest.optimizer}, not {optimizer}")
+        return self._matched(ours, stored, causes)
+
+    def _matched(
+        self, ours: Sequence[keras.Variable], stored: Sequence[StoredVariable], causes: list[str]
+    ) -> list[tuple[keras.Variable, StoredVariable]]:
         for variable, theirs in zip(ours, stored, strict=False):
             shape, dtype = tuple(variable.shape), keras_internals.storage_dtype(variable)
             if (theirs.shape, theirs.dtype) != (shape, dtype):
@@ -181,7 +203,26 @@ class Checkpoint:
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
         for variable, stored in self.pairs(model, [*model.variables, *model.optimizer.variables]):
-            keras_internals.store_value(variable, tf.constant(self._read(stored, whole_box(variable))))
+            keras_internals.store_value(variable, self._constant(stored, whole_box(variable)))
+
+    def lend_weights(self, model: keras.Model) -> None:
+        """Give a model the checkpoint's weights. Each is read only when it is needed, so no host holds them all."""
+        count = len(model.variables)
+        # What follows the model's variables is an optimizer's count of steps.
+        ends = (n for n, stored in enumerate(self.manifest.variables) if n >= count and is_step_count(stored.name))
+        theirs = self.manifest.variables[: next(ends, None)]
+        for variable, stored in self._matched(model.variables, theirs, []):
+            values = partial(self._constant, stored, whole_box(variable))
+            if tf.as_dtype(stored.dtype).is_floating:
+                keras_internals.views([variable])[0].follow(Fixed(values))
+            else:
+                keras_internals.store_value(variable, values())
+
+    def extras(self) -> dict[str, bytes]:
+        return {extra.name: self._read(extra, ((0, extra.shape[0]),)).tobytes() for extra in self.manifest.extras}
+
+    def _constant(self, variable: StoredVariable, wanted: Box) -> tf.Tensor:
+        return tf.constant(self._read(variable, wanted))
 
     def _read(self, variable: StoredVariable, wanted: Box) -> np.ndarray:
         values = np.empty(extent(wanted), tf.as_dtype(variable.dtype).as_numpy_dtype)
@@ -201,8 +242,12 @@ class Checkpoint:
         return values
 
 
-def _is_rate(path: str) -> bool:
+def is_rate(path: str) -> bool:
     return path.rpartition("/")[2] == "learning_rate"
+
+
+def is_step_count(path: str) -> bool:
+    return path.rpartition("/")[2] == "iteration"
 
 
 def _within(inner: Box, outer: Box) -> tuple[slice, ...]:

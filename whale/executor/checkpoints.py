@@ -8,12 +8,12 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from whale.errors import InputError, StoppedError, WhaleError
 from whale.executor import checkpoint_files
-from whale.executor.checkpoint_files import UNFINISHED, Checkpoint
+from whale.executor.checkpoint_files import UNFINISHED, Checkpoint, Contents
 from whale.executor.feeding import order_checksum
 from whale.executor.network import Network
 from whale.executor.randomness import ModelCounters
@@ -65,14 +65,23 @@ class Checkpoints:
                 "Put --checkpoint-dir on a file system that all hosts share."
             )
 
-    def start(self, trainer: Trainer, trace: Trace, stream: Stream, seed: Seed) -> None:
-        """Load the newest checkpoint, if there is one. The trainer's first step has been built, from `trace`."""
-        self._trainer, self._stream, self._seed = trainer, stream, seed
-        self._counters = ModelCounters(trainer, trace)
+    def start(self, stream: Stream, seed: Seed, extras: Callable[[], Mapping[str, bytes]]) -> None:
+        """`extras` gives what a checkpoint holds besides the variables."""
+        self._stream, self._seed, self._extras = stream, seed, extras
+
+    def follow(self, trainer: Trainer, trace: Trace) -> None:
+        """The trainer's first step has been built, from `trace`."""
+        self._trainer, self._counters = trainer, ModelCounters(trainer, trace)
+
+    def check_model(self) -> None:
         if self.latest:
-            self.latest.load(self.latest.pairs(trainer.model, trainer.state), trainer.shards)
-            self._counters.restore(self.latest.manifest.counters)
-            _tell("Resuming from %s.", self.latest.folder)
+            self.latest.pairs(self._trainer.model, self._trainer.state)
+
+    def load_variables(self) -> None:
+        assert self.latest is not None
+        self.latest.load(self.latest.pairs(self._trainer.model, self._trainer.state), self._trainer.shards)
+        self._counters.restore(self.latest.manifest.counters)
+        _tell("Resuming from %s.", self.latest.folder)
 
     def note_other_data(self) -> None:
         _tell(
@@ -91,13 +100,22 @@ class Checkpoints:
         if any(dues) or any(stops):
             check()
         if any(stops):
-            return self.finish() or StoppedError(
-                f"Stopped on request after step {self._step}, with a checkpoint in {self._folder}. Run the same "
-                "command to go on."
-            )
+            return self.stop()
         if any(dues) and (failure := self._write()):
             _tell("Note: %s Training goes on.", failure)
         return None
+
+    def is_stop_wanted(self, can_stop: Callable[[], bool]) -> bool:
+        """Between checkpoints: whether a host was asked to stop, and all can."""
+        if (True,) not in self._network.meet("look for a request to stop", self._stop.is_set()):
+            return False
+        return (False,) not in self._network.meet("decision to stop", can_stop())
+
+    def stop(self) -> WhaleError:
+        return self.finish() or StoppedError(
+            f"Stopped on request after step {self._step}, with a checkpoint in {self._folder}. Run the same "
+            "command to go on."
+        )
 
     def finish(self) -> WhaleError | None:
         """Write the last checkpoint. An error is returned, so that the model can still be saved elsewhere first."""
@@ -111,8 +129,8 @@ class Checkpoints:
 
     def rescue(self) -> None:
         """After a failure, write the last whole step without a word to the other hosts, who do the same."""
-        trainer, path = self._trainer, self._path()
-        failure = checkpoint_files.write_unaided(path, self._heading(), trainer.state, trainer.shards, self._run_id)
+        path = self._path()
+        failure = checkpoint_files.write_unaided(path, self._contents(), self._run_id)
         if failure:
             _log.warning("Note: %s", self._unwritten(failure))
         elif path.is_dir():
@@ -122,8 +140,8 @@ class Checkpoints:
     def _path(self) -> Path:
         return self._folder / f"step-{self._step:09d}"
 
-    def _heading(self) -> Manifest:
-        return Manifest(
+    def _contents(self) -> Contents:
+        heading = Manifest(
             format=FORMAT,
             step=self._step,
             seed=self._seed.value,
@@ -134,10 +152,11 @@ class Checkpoints:
             position=self._stream.position_after(self._served),
             counters=self._counted,
         )
+        return Contents(heading, self._trainer.state, self._trainer.shards, self._extras())
 
     def _write(self) -> str | None:
         self._tried_step = self._step
-        failure = checkpoint_files.write(self._path(), self._heading(), self._trainer.state, self._trainer.shards)
+        failure = checkpoint_files.write(self._path(), self._contents())
         self._saved_at = time.monotonic()
         if failure:
             return self._unwritten(failure)
@@ -178,6 +197,13 @@ def newest_whole(folder: Path) -> Checkpoint | None:
     if names:
         raise InputError(f"Every checkpoint in {folder} is damaged. Restore one, or delete them to start again.")
     return None
+
+
+def newest_in(folder: Path) -> Checkpoint:
+    checkpoint = newest_whole(folder) if folder.is_dir() else None
+    if checkpoint is None:
+        raise InputError(f"There is no checkpoint in {folder}. Name the folder that `whale run --checkpoint-dir` had.")
+    return checkpoint
 
 
 def _tell(message: str, *values: object) -> None:

@@ -11,12 +11,16 @@ import tensorflow as tf
 
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.feeding import same_batch
+from whale.executor.metric_cut import Cut, find_cuts
 from whale.executor.network import Network
+from whale.executor.step import Step
 from whale.executor.trainer import Trainer
+from whale.ir.graph import WHOLE
 from whale.ir.instructions import HOST, Move
 from whale.ir.layout import boxes
+from whale.profiler import keras_internals
 from whale.profiler.batches import Batches
-from whale.profiler.preprocessing import preprocessed
+from whale.profiler.preprocessing import preprocessed, task_classes
 from whale.profiler.tf_datasets import Decoding, find_decoding
 
 
@@ -30,7 +34,7 @@ class SharedBatches(Batches):
     def __init__(self, data: Any, model: keras.Model | None = None) -> None:
         """The batches pass through the preprocessor of a keras-hub task, as in its `fit`."""
         self._model = model
-        super().__init__(data)
+        super().__init__(data, is_for_task=bool(task_classes(model)))
 
     def _open(self) -> None:
         self._dataset = preprocessed(self._model, self._dataset)
@@ -46,7 +50,7 @@ class SharedBatches(Batches):
 
     def _read(self) -> Iterator[Any]:
         """An epoch ends on all hosts when it does on the first."""
-        own, like = super()._read(), self._dataset.element_spec
+        own, like = super()._read(), self.element_spec
         if self._wanted is None:
             while (batch := same_batch(self._network, "next batch", next(own, None), like)) is not None:
                 yield batch
@@ -57,9 +61,10 @@ class SharedBatches(Batches):
                 return
             yield batch if agreed is raw else self._decode(agreed)
 
-    def narrow(self, trainer: Trainer) -> None:
+    def narrow(self, step: Step, trainer: Trainer) -> None:
+        """`step` is that for the first batch."""
         if self._wanted is not None and len(self._wanted.numpy()) == self.batch_size:
-            self._wanted.assign(_rows_read(trainer, self.first))
+            self._wanted.assign(_rows_read(step, trainer) | _rows_for_metrics(step, trainer))
 
 
 def _decoded(decoding: Decoding, raw: Any, wanted: tf.Variable) -> Any:
@@ -72,9 +77,8 @@ def _decoded(decoding: Decoding, raw: Any, wanted: tf.Variable) -> Any:
     return tf.nest.map_structure(lambda tensor: tf.gather(tensor, positions), found)
 
 
-def _rows_read(trainer: Trainer, batch: Any) -> np.ndarray:
+def _rows_read(step: Step, trainer: Trainer) -> np.ndarray:
     """The first row is always among them: a checkpoint knows the data's order by it."""
-    step = trainer.step_for(batch)
     graph, first_row = step.program.graph, 0
     is_read = np.arange(graph.batch_size) == 0
     on_host = (tensor for index in step.program.timing.host_ops for tensor in graph.ops[index].inputs)
@@ -93,3 +97,41 @@ def _rows_read(trainer: Trainer, batch: Any) -> np.ndarray:
                     is_read[start:stop] = True
         first_row += program.rows
     return is_read
+
+
+def _rows_for_metrics(step: Step, trainer: Trainer) -> np.ndarray:
+    """Metrics need the labels of the rows that this host's devices predict, or of all if the host itself reads them."""
+    is_read, metrics = np.zeros(step.program.graph.batch_size, bool), step.trace.metrics
+    if metrics is None or metrics.logs is None:
+        return is_read | (metrics is not None or keras_internals.has_metrics(trainer.model))
+    cuts, first_row = find_cuts(metrics.capture, step.programs), 0
+    for program in step.programs:
+        cut = cuts[program]
+        if not _keeps_rows_apart(cut):
+            return np.ones_like(is_read)
+        for tensor in cut.of_model:
+            home = cut.homes.get(tensor)
+            if home is None or cut.shape(tensor, home)[:1] != (program.rows,):
+                return np.ones_like(is_read)
+            mesh = program.meshes[home.stage]
+            for bounds, device in zip(boxes(cut.shape(tensor, home), home.layout, mesh), mesh.devices, strict=True):
+                if trainer.network.holds(trainer.devices[device]):
+                    is_read[first_row + bounds[0][0] : first_row + bounds[0][1]] = True
+        first_row += program.rows
+    return is_read
+
+
+def _keeps_rows_apart(cut: Cut) -> bool:
+    """Whether a row of the batch reaches the metrics only beside its own predictions."""
+    graph = cut.graph
+    of_batch = set(graph.inputs[: len(cut.program.graph.inputs)])
+    for index, op in enumerate(graph.ops):
+        positions = [position for position, tensor in enumerate(op.inputs) if tensor in of_batch]
+        if positions and index in cut.host_ops:
+            return False
+        if positions and index not in cut.ops:
+            rows = {op.rule.dims[at][:1] for at in (*positions, *range(len(op.inputs), len(op.operands)))}
+            if len(rows) != 1 or rows & {(), (WHOLE,)}:
+                return False
+            of_batch.update(op.outputs)
+    return of_batch.isdisjoint(graph.results)

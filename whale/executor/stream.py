@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from whale.executor import randomness
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.feeding import batch_checksum, order_checksum
 from whale.ir.checkpoint import Manifest, Position, RandomState
-from whale.profiler import tf_epochs
+from whale.profiler import keras_data, tf_epochs
 from whale.profiler.batches import Batches, tensors_of
 
 _START_ANEW = (
@@ -37,14 +38,26 @@ class Served(NamedTuple):
     end: int  # in samples, from the start of the epoch
 
 
+class Place(NamedTuple):
+    """Where a checkpoint is in the data."""
+
+    step: int
+    epoch: int  # from 0
+    batch: int  # how many of that epoch's it has behind it
+
+
 class Stream:
     """`steps` runs on through as many epochs as it needs. Both it and `epochs` count from the start of training.
 
-    Call `wind` before the first batch is read, and `seek` after it.
+    Call `wind` before the first batch is read, and `seek` after it. An epoch here is one pass over the data.
     """
 
-    def __init__(self, steps: int | None, epochs: int | None, stored: Manifest | None = None) -> None:
+    def __init__(
+        self, steps: int | None, epochs: int | None, stored: Manifest | None = None, steps_per_epoch: int | None = None
+    ) -> None:
+        steps = steps or (steps_per_epoch and steps_per_epoch * (epochs or 1))
         self._steps, self._epochs, self._stored = steps, epochs or 1, stored
+        self._read_count = 0  # the first epoch's batches that lie before the checkpoint
         self._first_step = stored.step if stored else 0
         self._position = stored.position if stored else None
         self._first_epoch = 0
@@ -57,18 +70,24 @@ class Stream:
     def wind(self, batches: Batches) -> None:
         """Put the dataset as it was at the start of the checkpoint's epoch, or of its pass within a `repeat`."""
         if self._steps is None and batches.is_endless:
-            raise InputError("The dataset repeats for ever, so it has no epochs. Pass --steps.")
+            raise InputError("The dataset repeats for ever, so it has no epochs. Pass --steps, or --steps-per-epoch.")
+        # After an epoch of known length, `fit` opens a spare iterator, which moves the shuffles on. It does not do so
+        # when it counts steps.
+        self._has_spares = batches.count is not None and self._steps is None
+        if self._stored:
+            self._has_spares = bool(self._position and self._position.has_spare_iterators)
         self._batches, self._counters = batches, tf_epochs.counters_of(batches.dataset)
         self._random = randomness.read_state(self._counters)
         if self._position:
             position = self._position = self._for_this_length(self._position)
             self._first_epoch = position.epoch
             self._random = position.random_at_epoch
+            batches.source.skip_passes(position.epoch, position.random_at_hooks)
             self._skip_passes(position)
             randomness.restore_state(position.random_at_step if self._skipped else self._random, self._counters)
         elif self._first_step and batches.count:
             self._first_epoch = (self._first_step - 1) // batches.count
-        tf_epochs.skip_epochs(batches.given, self._first_epoch)
+        tf_epochs.skip_epochs(batches.given, self._first_epoch, self._first_epoch if self._has_spares else 0)
 
     def _for_this_length(self, position: Position) -> Position:
         """If epochs have another length now, find the place that has the same number of samples before it."""
@@ -107,7 +126,9 @@ class Stream:
     def _seek_batches(self, stored: Manifest) -> None:
         count = self._batches.count
         place = stored.step - self._first_epoch * (count or 0) - 1
-        last = next(itertools.islice(self._served, place, None), None)
+        last = next(itertools.islice(filter(None, self._served), place, None), None)
+        self._first_epoch = last.epoch.number if last else self._epochs
+        self._read_count = -(-last.end // last.epoch.batch_size) if last else 0
         self.is_other_data = last is None or order_checksum(last.batch) != stored.example_crc32
         if count and not self._steps:
             self.last_step = count * self._epochs
@@ -117,7 +138,7 @@ class Stream:
         self.is_other_data = True
         last_start, end, read = position.samples - position.last_batch_size, self._skipped, 0
         for served in self._served:
-            if served.epoch.number != position.epoch:
+            if served is None:
                 self._served = itertools.chain([served], self._served)
                 break
             if end <= last_start < served.end:
@@ -133,7 +154,8 @@ class Stream:
                 f"The checkpoint is {position.samples:,} samples into its epoch, but an epoch of this data has only "
                 f"{end:,}. {_START_ANEW}"
             )
-        self._recut_if_shifted(position)
+        self._recut_if_shifted()
+        self._read_count = read + self._skipped // self._batches.batch_size
         if (count := self._batches.count) and not self._steps and not self._skipped:
             self.last_step = self._first_step - read + count * (self._epochs - position.epoch)
 
@@ -154,18 +176,36 @@ class Stream:
         has_equal = any(ours == theirs for ours, theirs in zip(found, position.example_crc32s, strict=False))
         return not (has_equal and tf_epochs.draws_noise(self._batches.dataset))
 
-    def _recut_if_shifted(self, position: Position) -> None:
+    def _recut_if_shifted(self) -> None:
         """A pass that starts in the middle of a batch starts a batch when those before it are skipped."""
-        size, specs = self._batches.batch_size, tensors_of(self._batches.dataset.element_spec)
+        size, specs = self._batches.batch_size, tensors_of(self._batches.element_spec)
         can_join = all(spec.shape[1:].is_fully_defined() for spec in specs)
         if self._passes and self._passes.has_batches_across and self._skipped % size and can_join:
-            self._served, self.is_recut = _recut(self._served, position.epoch, size), True
+            self._served, self.is_recut = _recut(self._served, size), True
 
-    def _all_epochs(self) -> Iterator[Served]:
-        last = max(self._epochs, self._first_epoch + 1)
+    @property
+    def place(self) -> Place:
+        return Place(self._first_step, self._first_epoch, max(1, self._read_count))
+
+    @contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """Afterwards, the callbacks find a global generator as at the checkpoint, unless the data draws from it."""
+        now = randomness.read_state(())
+        yield
+        if position := self._position:
+            if now.python == position.random_at_epoch.python:
+                keras_data.restore_python_random(position.random_at_step.python)
+            if now.numpy == position.random_at_epoch.numpy:
+                keras_data.restore_numpy_random(position.random_at_step.numpy)
+
+    def _all_epochs(self) -> Iterator[Served | None]:
+        first = self._first_epoch
+        last = max(self._epochs, first + 1)
         earlier = self._position.earlier_samples if self._position else 0
-        for number in itertools.count(self._first_epoch) if self._steps else range(self._first_epoch, last):
-            is_first = number == self._first_epoch
+        for number in itertools.count(first) if self._steps else range(first, last):
+            is_first = number == first
+            if self._has_spares and not is_first:
+                tf_epochs.skip_epochs(self._batches.given, 0, spare=1)
             random = self._random if is_first else randomness.read_state(self._counters)
             total = self._passes.total if self._passes and is_first else None
             epoch, end = None, self._skipped if is_first else 0
@@ -181,17 +221,21 @@ class Stream:
                     break
                 yield Served(batch, epoch, end)
             if epoch is None:
-                raise InputError(f"The dataset is empty in epoch {number + 1}. Return one that can be read again.")
+                raise InputError(f"The dataset is empty in epoch {number + 1}. Give one that can be read again.")
+            yield None
             earlier += total or end
 
     def __iter__(self) -> Iterator[Served]:
-        left: Iterator[Served] = iter(())
-        if self._steps:
-            left = itertools.islice(self._served, max(0, self._steps - self._first_step))
-        elif self._first_epoch < self._epochs:
-            left = self._served
-        if (first := next(left, None)) is not None:
-            return itertools.chain([first], left)
+        return filter(None, self.left())
+
+    def left(self) -> Iterator[Served | None]:
+        """The batches that are left, with None after each epoch. An epoch is opened only when it is read."""
+        if self._steps and self._first_step < self._steps:
+            return _first(self._served, self._steps - self._first_step)
+        if not self._steps and self._first_epoch < self._epochs:
+            first = next(self._served, None)
+            if first is not None or self._first_epoch + 1 < self._epochs:
+                return itertools.chain([first], self._served)
         is_resized = self._position is not None and self._position.batch_size != self._batches.batch_size
         if is_resized or self.is_other_data:
             cause = "another batch size" if is_resized else "other data, or data in another order"
@@ -199,7 +243,7 @@ class Stream:
                 f"The checkpoint's {self._first_step} steps leave none to train, but they were of {cause}. Raise "
                 f"--steps or --epochs, which count from the start of training. {_START_ANEW}"
             )
-        return left
+        return iter(())
 
     def position_after(self, served: Served) -> Position:
         return Position(
@@ -212,7 +256,16 @@ class Stream:
             _example_checksums(served.batch),
             served.epoch.random,
             randomness.read_state(self._counters),
+            self._has_spares,
+            tuple(self._batches.source.random_at_hooks[: 2 * served.epoch.number]),
         )
+
+
+def _first(served: Iterator[Served | None], count: int) -> Iterator[Served | None]:
+    for found in served:
+        yield found
+        if found is not None and not (count := count - 1):
+            return
 
 
 def _is_other_length(position: Position, batches: int, size: int) -> bool:
@@ -236,11 +289,11 @@ def _example_checksums(batch: Any) -> tuple[int, ...]:
     return tuple(batch_checksum([tensor]) for tensor in tensors_of(_rows(batch, 0, 1)))
 
 
-def _recut(served: Iterator[Served], epoch: int, size: int) -> Iterator[Served]:
-    """Join and cut one epoch's batches so that each has `size` rows."""
+def _recut(served: Iterator[Served | None], size: int) -> Iterator[Served | None]:
+    """Join and cut the first epoch's batches so that each has `size` rows."""
     held: Served | None = None
     for found in served:
-        if found.epoch.number != epoch:
+        if found is None:
             served = itertools.chain([found], served)
             break
         held = found._replace(batch=_joined(held.batch, found.batch)) if held else found

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from whale.ir.results import Run, Verification
 from whale.remote import dispatch
 from whale.service.requests import ClusterSpec, PlanRequest, PlanSpec, StrategySpec, check_counts
-from whale.service.training import hosts, runs
-from whale.service.training.request import Destination, RunRequest
+from whale.service.training import hosts, inference, runs
+from whale.service.training.request import Destination, InferenceRequest, RunRequest
 
 if TYPE_CHECKING:
     from whale.executor.parallel_model import ParallelModel
@@ -23,6 +23,13 @@ def run(
     plan: PlanSpec | None = None,
     steps: int | None = None,
     epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    validation_data: Any = None,
+    validation_steps: int | None = None,
+    callbacks: Any = None,
+    log_dir: Destination | None = None,
     seed: int | None = None,
     save: Destination | None = None,
     precision: str | None = None,
@@ -35,6 +42,7 @@ def run(
 ) -> Run:
     """Train under a strategy or plan, or else under the best plan.
 
+    `data` and `validation_data` are what `fit` takes, with arrays as a tuple, or functions that return that.
     The result's `model` has the trained weights, except on Ray, where only `save` brings them back.
     """
     return dispatch.train(RunRequest(**locals()), runs.Watcher(), keeps_model=True)
@@ -48,6 +56,7 @@ def verify(
     strategy: StrategySpec | None = None,
     plan: PlanSpec | None = None,
     steps: int = 5,
+    batch_size: int | None = None,
     seed: int | None = None,
     precision: str | None = None,
     lora: int | None = None,
@@ -55,6 +64,45 @@ def verify(
 ) -> Verification:
     """Train a few steps under the plan and in stock Keras, and compare the losses and every weight."""
     return runs.verify(RunRequest(**locals()))
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    cluster: ClusterSpec | None = None,
+    *,
+    strategy: StrategySpec | None = None,
+    plan: PlanSpec | None = None,
+    weights: Destination | None = None,
+    checkpoint_dir: Destination | None = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    precision: str | None = None,
+    lora: int | None = None,
+) -> dict[str, Any]:
+    """Return the loss and the compiled metrics by name. `weights` or `checkpoint_dir` replaces the model's weights."""
+    return inference.evaluate(InferenceRequest(**locals())).metrics
+
+
+def predict(
+    model: Any,
+    data: Any,
+    cluster: ClusterSpec | None = None,
+    *,
+    strategy: StrategySpec | None = None,
+    plan: PlanSpec | None = None,
+    weights: Destination | None = None,
+    checkpoint_dir: Destination | None = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    precision: str | None = None,
+    lora: int | None = None,
+    output: Destination | None = None,
+) -> Any:
+    """Return what Keras's `predict` would. It is also written to `output`, a .npy or .npz file, if that is given."""
+    return inference.predict(InferenceRequest(**locals())).predictions
 
 
 def parallelize(

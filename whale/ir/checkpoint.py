@@ -60,6 +60,8 @@ class Position:
     example_crc32s: tuple[int, ...]  # of each tensor of the last batch's first example
     random_at_epoch: RandomState  # at its start
     random_at_step: RandomState
+    has_spare_iterators: bool = False  # whether one was opened and not read after each epoch, as Keras's `fit` does
+    random_at_hooks: tuple[tuple[int, ...], ...] = ()  # Python's and NumPy's, at each earlier hook of a PyDataset
 
 
 @dataclass(frozen=True)
@@ -75,3 +77,4 @@ class Manifest:
     is_seed_drawn: bool = True
     position: Position | None = None
     counters: Counters = ()  # of the generators that the model draws from, and does not list
+    extras: tuple[StoredVariable, ...] = ()  # as bytes: the epoch's metrics, the history and the callbacks' state

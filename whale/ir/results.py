@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from whale.ir import records
 from whale.ir.plan import Event, Plan
 
+VALIDATING = "Validating"  # starts the line of progress for each batch of validation
+
 
 class StepReport(NamedTuple):
     number: int
@@ -51,11 +53,32 @@ class Run:
     resumed_at_step: int = 0  # how many steps a checkpoint had behind it
     timeline: tuple[tuple[Event, ...], ...] = field(default=(), repr=False)  # of the last step, by stage, if traced
     model: Any = field(default=None, repr=False, compare=False)  # the trained Keras model
+    history: dict[str, list[Any]] = field(default_factory=dict)  # as Keras's, from the first epoch of the first run
+    stopped_early: bool = False  # by a callback
 
     def to_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = records.to_json(replace(self, model=None))
         del document["model"]
-        return document | {"plan": self.plan.to_dict(), "losses": list(map(_finite_or_none, self.losses))}
+        return document | {"plan": self.plan.to_dict(), **_as_json({"losses": self.losses, "history": self.history})}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    plan: Plan
+    metrics: dict[str, Any]  # as from Keras's `evaluate(return_dict=True)`
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"metrics": _as_json(self.metrics), "plan": self.plan.to_dict()}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    plan: Plan
+    predictions: Any  # as from Keras's `predict`
+    shapes: dict[str, tuple[int, ...]]  # of the arrays that were saved, by name
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"shapes": _as_json(self.shapes), "plan": self.plan.to_dict()}
 
 
 @dataclass(frozen=True)
@@ -73,12 +96,16 @@ class Verification:
         document: dict[str, Any] = records.to_json(self)
         return document | {
             "plan": self.plan.to_dict(),
-            "max_difference": _finite_or_none(self.max_difference),
-            "losses": list(map(_finite_or_none, self.losses)),
-            "reference_losses": list(map(_finite_or_none, self.reference_losses)),
+            "max_difference": _as_json(self.max_difference),
+            "losses": _as_json(self.losses),
+            "reference_losses": _as_json(self.reference_losses),
         }
 
 
-def _finite_or_none(value: float) -> float | None:
-    """JSON has no NaN or infinity."""
-    return value if math.isfinite(value) else None
+def _as_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become null."""
+    if isinstance(value, dict):
+        return {name: _as_json(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(part) for part in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

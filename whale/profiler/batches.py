@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
@@ -12,45 +11,38 @@ import keras
 import tensorflow as tf
 
 from whale.errors import InputError
-from whale.profiler.user_code import blaming, load_function
+from whale.profiler.keras_data import Batching, Source, open_data
+from whale.profiler.user_code import blaming
 
-_DATA = "DATA must return the batched tf.data.Dataset that you would pass to fit"
 _READING = ("Reading the dataset failed", "Check that you can iterate over it")
 _SHAPES = "Give it inputs of the shapes that it declares"
 
 
 class Prepared(NamedTuple):
-    """Data, and what to do before its first batch is read."""
+    """Data, what to do before its first batch is read, and how to make batches of it."""
 
     data: Any
-    before_reading: Callable[[Batches], None]
+    before_reading: Callable[[Batches], None] | None = None
+    batching: Batching = Batching()
 
 
 class Batches:
-    """A dataset, with a look at its first batch that leaves the order of its shuffles as `fit` would see them."""
+    """The data, with a look at its first batch that leaves the order of its shuffles as `fit` would see them."""
 
-    def __init__(self, data: Any) -> None:
-        data, before_reading = data if isinstance(data, Prepared) else (data, None)
-        if isinstance(data, str | os.PathLike):
-            data = load_function(os.fspath(data))
-        if callable(data):
-            with blaming("The data function raised an error", _DATA):
-                data = data()
-        if not isinstance(data, tf.data.Dataset):
-            raise InputError(f"The data is a {type(data).__name__}. {_DATA}.")
-        self.given = self._dataset = data
+    def __init__(self, data: Any, batch_size: int | None = None, is_for_task: bool = False) -> None:
+        """`batch_size` is for arrays."""
+        data, before_reading, batching = data if isinstance(data, Prepared) else (data, None, Batching(batch_size))
+        self.source = open_data(data, batching, is_for_task=is_for_task)
+        self.given = self._dataset = self.source.dataset
         self._readers = weakref.WeakSet[Generator[Any]]()
         self._open()
-        if before_reading:
-            with blaming(*_READING):
+        with blaming(*_READING):
+            self.source.reset()
+            if before_reading:
                 before_reading(self)
         self._started: Iterator[Any] | None = self._read()
         self.first = next(self._started, None)
-        if self.first is None:
-            raise InputError("The dataset is empty. With drop_remainder, it needs at least one full batch.")
-        if isinstance(self.first, tuple) and len(self.first) > 3:
-            raise InputError(f"The dataset yields {len(self.first)} things. Yield (x, y) or (x, y, sample_weight).")
-        self.spec = spec_of(self.first)
+        self.spec = first_spec(self.first, self.source, batching)
         self.batch_size = int(tensors_of(self.spec)[0].shape[0])
         self.seq_len = length_of(self.spec)
 
@@ -63,20 +55,24 @@ class Batches:
         return self._dataset
 
     @property
+    def element_spec(self) -> Any:
+        """The dataset's, with None where a batch has None."""
+        return tf.nest.map_structure(lambda s: s if hasattr(s, "shape") else None, self._dataset.element_spec)
+
+    @property
     def is_endless(self) -> bool:
-        return bool(self._dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+        return self.source.is_endless
 
     @property
     def count(self) -> int | None:
-        count = int(self._dataset.cardinality())
-        return count if count >= 0 else None
+        return self.source.count
 
     def epoch(self) -> Iterator[Any]:
         started, self._started = self._started, None
         return itertools.chain([self.first], started) if started else self._read()
 
     def _read(self) -> Iterator[Any]:
-        self._readers.add(reader := _batches_of(self._dataset))
+        self._readers.add(reader := _batches_of(self.source, self._dataset))
         return reader
 
     def close(self) -> None:
@@ -89,10 +85,21 @@ class Batches:
             reader.close()
 
 
-def _batches_of(dataset: tf.data.Dataset) -> Generator[Any]:
+def _batches_of(source: Source, dataset: tf.data.Dataset) -> Generator[Any]:
     """It does not refer to `Batches`, so one that is dropped closes its iterator at once."""
-    with blaming(*_READING):
+    with blaming(*_READING), source.one_pass():
         yield from dataset
+
+
+def first_spec(batch: Any, source: Source, batching: Batching) -> Any:
+    """The shapes of the data's first batch, which is None if it has none."""
+    if batch is None:
+        raise InputError("The dataset is empty. With drop_remainder, it needs at least one full batch.")
+    spec = spec_of(batch)
+    size = int(tensors_of(spec)[0].shape[0])
+    if source.is_batched_by_user and batching.size not in (None, size):
+        raise InputError(f"The data has batches of {size}, not {batching.size}. Leave --batch-size out.")
+    return spec
 
 
 def tensors_of(batch: Any) -> list[Any]:
@@ -103,15 +110,18 @@ def spec_of(batch: Any) -> Any:
     tensors = tensors_of(batch)
     if not all(isinstance(tensor, tf.Tensor) for tensor in tensors):
         raise InputError("The dataset yields ragged or sparse tensors. Make them dense, as padded_batch does.")
-    if len({tuple(tensor.shape[:1]) for tensor in tensors}) != 1 or not tensors[0].shape.rank or not len(tensors[0]):
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
-        raise InputError(f"The dataset yields shapes {shapes}, which share no batch dim. Call dataset.batch(size).")
+    # Each dataset of a zip may have its own batch size.
+    is_zip = isinstance(batch, tuple) and batch and all(isinstance(part, tuple | dict) for part in batch)
+    for part in map(tensors_of, batch) if is_zip else [tensors]:
+        if len({tuple(tensor.shape[:1]) for tensor in part}) != 1 or not part[0].shape.rank or not len(part[0]):
+            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+            raise InputError(f"The dataset yields shapes {shapes}, which share no batch dim. Call dataset.batch(size).")
     return keras.tree.map_structure(lambda t: None if t is None else tf.TensorSpec(t.shape, t.dtype), batch)
 
 
 def length_of(spec: Any) -> int | None:
     """The length of the first input that looks like a sequence: of ids, or of vectors."""
-    inputs = tensors_of(keras.utils.unpack_x_y_sample_weight(spec)[0])
+    inputs = tensors_of(spec[0] if isinstance(spec, tuple | list) else spec)
     return next(
         (int(t.shape[1]) for t in inputs if t.shape.rank == 3 or (t.shape.rank == 2 and t.dtype.is_integer)), None
     )

@@ -30,11 +30,14 @@ class Length(NamedTuple):
     batch_size: int
 
 
-def skip_epochs(dataset: Dataset, count: int) -> None:
-    """Advance every shuffle as `count` epochs would. A shuffle takes new seeds each time an iterator opens it."""
+def skip_epochs(dataset: Dataset, count: int, spare: int = 0) -> None:
+    """Advance every shuffle as `count` epochs would, and `spare` iterators that are never read.
+
+    A shuffle takes new seeds each time an iterator opens it.
+    """
     unread = tf.data.Options()
     unread.experimental_warm_start = unread.experimental_optimization.inject_prefetch = unread.autotune.enabled = False
-    pending = [(dataset, count, count)] if count else []
+    pending = [(dataset, count + spare, count)] if count or spare else []
     while pending:
         node, opened, read = pending.pop()
         if _kind(node) == _CACHE:  # what is below it is read only once
@@ -45,9 +48,9 @@ def skip_epochs(dataset: Dataset, count: int) -> None:
                 iter(shuffle)
             opened = read  # it opens its input only to read it
         elif _kind(node) == _REPEAT and int(node._count) > 0:
-            read *= int(node._count)
+            unread_count, read = opened - read, read * int(node._count)
             # It opens its input once more after the last pass, unless TensorFlow has fused it with a shuffle.
-            opened = read if _kind(node._input_dataset) == _SHUFFLE else read + opened
+            opened = read + unread_count if _kind(node._input_dataset) == _SHUFFLE else read + opened
         pending += [(source, opened, read) for source in node._inputs()]
 
 

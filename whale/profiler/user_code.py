@@ -36,6 +36,11 @@ def blaming(what: str, way_out: str) -> Iterator[None]:
         raise (UserCodeError if theirs else InputError)(message) from error
 
 
+def is_library_file(path: str | None) -> bool:
+    """A module without a file is built into Python."""
+    return path is None or path.startswith(_LIBRARIES)
+
+
 def load_function(reference: str) -> Callable[[], Any]:
     """Resolve `file.py:function` or `module:function`."""
     where, _, name = reference.rpartition(":")

@@ -110,7 +110,7 @@ def submit(client: Client, request: RunRequest, name: str | None, key: str | Non
     if key is not None and not re.fullmatch(r"[!-~]{1,200}", key):
         raise InputError("--key must be one word of up to 200 ASCII letters, digits and signs.")
     source = trainable(request)
-    body = replace(request, save=None, cluster=request.cluster or None).to_dict()
+    body = replace(request, save=None, log_dir=None, cluster=request.cluster or None).to_dict()
     body |= {"name": name, "weights_only": str(request.save).endswith(".h5")}
     if request.cluster and not request.is_local:  # `local` is the service's machine
         body["cluster"] = records.to_json(load_cluster(request.cluster))
@@ -121,7 +121,9 @@ def submit(client: Client, request: RunRequest, name: str | None, key: str | Non
     contents = packing.survey(Path.cwd())
     if not _is_preset(request.model):
         body["model"] = _uploaded(request.model.strip(), contents, is_code=isinstance(source, Code))
-    body["data"] = _uploaded(request.data.strip(), contents, is_code=True)
+    for field in ("data", "validation_data", "callbacks"):
+        if field in body:
+            body[field] = _uploaded(body[field].strip(), contents, is_code=True)
     for note in contents.notes:
         print(f"Note: {note}")
     with tempfile.TemporaryFile() as archive:

@@ -33,9 +33,9 @@ class Contents:
     notes: list[str] = field(default_factory=list)
 
 
-def survey(folder: Path, without: str | os.PathLike[str] | None = None) -> Contents:
+def survey(folder: Path, *without: str | os.PathLike[str] | None) -> Contents:
     """List what is to be uploaded, and refuse a folder that the service would."""
-    private = (home(), token_path(), *([] if without is None else [Path(without)]))
+    private = (home(), token_path(), *(Path(path) for path in without if path is not None))
     contents = Contents(folder.resolve(), tuple(path.resolve() for path in private))
     try:
         _walk(contents.folder, Rules.above(contents.folder), (contents.folder,), contents)

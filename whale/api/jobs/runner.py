@@ -20,7 +20,7 @@ from whale.api.processes import when_closed
 from whale.errors import SavedElsewhereError, UnsavedConfigError, WhaleError
 from whale.ir import records
 from whale.ir.plan import Plan
-from whale.ir.results import Run, StepReport
+from whale.ir.results import VALIDATING, EpochReport, Run, StepReport, describe_epoch
 from whale.remote import dispatch
 from whale.service.progress import reporting_to
 from whale.service.training.request import RunRequest
@@ -55,10 +55,12 @@ class Runner:
             RunRequest.from_dict(given),
             save=self._folder.path / ("model.weights.h5" if weights_only else "model.keras"),
             checkpoint_dir=self._folder.checkpoints,
+            log_dir=self._folder.log_dir,
             ray=ray_address(),
         )
+        watcher = Watcher(on_plan=self._plan, on_step=self._step, on_epoch=self._epoch, on_end=self._end)
         try:
-            dispatch.train(request, Watcher(on_plan=self._plan, on_step=self._step, on_end=self._end))
+            dispatch.train(request, watcher)
         except SavedElsewhereError as error:
             self._offer(Path(error.path))
             if not isinstance(error, UnsavedConfigError):
@@ -85,7 +87,15 @@ class Runner:
         self._send(fields={"plan_id": plan.id, "predicted_step_time_s": plan.estimate.step_time_s})
         print(f"Plan {plan.id}: {plan.strategy}", *(f"Note: {note}" for note in plan.notes), sep="\n")
 
+    def _epoch(self, report: EpochReport) -> None:
+        self._send(epoch={"epoch": report.number, "step": report.step, "metrics": report.metrics})
+        if len(report.metrics) > 1:  # the lines about steps have the loss
+            print(describe_epoch(report.number, report.metrics))
+
     def _end(self, run: Run) -> None:
+        if run.stopped_early:
+            print("A callback has stopped training.")
+            self._send(fields={"steps_total": run.resumed_at_step + len(run.losses)})
         measured = {"measured_step_time_s": run.step_time_s} if run.step_time_s else {}
         self._send(fields=measured | {"devices": [records.to_json(device) for device in run.devices]})
 
@@ -98,7 +108,7 @@ class Runner:
 
     def _progress(self, message: str) -> None:
         self._send(fields={"progress": message})
-        if not self._is_quiet:
+        if not self._is_quiet and not message.startswith(VALIDATING):
             print(message)
         self._is_quiet = False
 

@@ -22,6 +22,12 @@ class JobRequest(Body):
     plan: TextOrContent | None = Field(None, description=PLAN_HELP)
     steps: Count | None = None
     epochs: Count | None = None
+    steps_per_epoch: Count | None = None
+    batch_size: Count | None = Field(None, description="For data that is arrays; 32 by default.")
+    shuffle: bool = Field(True, description="Arrays and a PyDataset, as in Keras's `fit`.")
+    validation_data: Text | None = Field(None, min_length=1, description="file.py:function, as `data` is.")
+    validation_steps: Count | None = None
+    callbacks: Text | None = Field(None, min_length=1, description="file.py:function that returns Keras callbacks.")
     seed: int | None = Field(None, ge=0, lt=2**32)
     precision: Precision | None = None
     lora: Count | None = None
@@ -34,6 +40,8 @@ class JobRequest(Body):
     def _one_length(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give only one of steps and epochs")
+        if self.validation_steps and not self.validation_data:
+            raise ValueError("validation_steps needs validation_data")
         return self
 
 

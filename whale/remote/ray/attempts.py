@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import metadata
@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from whale.errors import InputError, LostHostError, StoppedError, UnsavedConfigError, WhaleError
 from whale.inputs.units import counted
+from whale.remote.ray.mirror import Mirror
 from whale.remote.ray.seating import Seat, live_nodes
 from whale.remote.ray.worker import Failure, Saved, Worker
 from whale.service.progress import report
@@ -29,8 +30,9 @@ _CHECKPOINT_WITHIN_S = 600  # for the others to write their shards, after a host
 
 
 class Attempt:
-    def __init__(self, seats: Sequence[Seat], job: str) -> None:
-        self._seats, self._job = seats, job
+    def __init__(self, seats: Sequence[Seat], job: str, places: Mapping[str, Path] | None = None) -> None:
+        """`places` says where the files in the first host's `work` and `logs` are copied to, if anywhere."""
+        self._seats, self._job, self._places = seats, job, places or {}
         self._workers: list[Any] = []
 
     @contextmanager
@@ -83,7 +85,16 @@ class Attempt:
         if other := next((found for found in versions if found != metadata.version("whale-planner")), None):
             raise InputError(f"A Ray node has whale-planner {other}, unlike this machine. Install one version on all.")
         calls = [w.train.remote(request, list(addresses), rank) for rank, w in enumerate(self._workers)]
-        return self._follow(calls, addresses, listen, stops)
+        mirror = Mirror(self._workers[0], self._places)
+
+        def listen_and_copy(rank: int, kind: str, value: Any) -> None:
+            listen(rank, kind, value)
+            if rank == 0 and kind in ("step", "epoch"):
+                mirror.update_if_due()
+
+        failure = self._follow(calls, addresses, listen_and_copy, stops)
+        mirror.update()
+        return failure
 
     def _follow(
         self,

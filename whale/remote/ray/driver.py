@@ -23,7 +23,7 @@ from whale.remote.ray.worker import Failure
 from whale.service import plans
 from whale.service.progress import report
 from whale.service.training import folder_lock
-from whale.service.training.destinations import check_destination
+from whale.service.training.destinations import check_destination, check_log_dir
 from whale.service.training.preparation import trainable
 from whale.service.training.request import RunRequest
 from whale.service.training.runs import Watcher
@@ -39,7 +39,11 @@ _log = logging.getLogger(__name__)
 
 def run_on_ray(address: str, request: RunRequest, watcher: Watcher) -> Run:
     destination = None if request.save is None else check_destination(request.save)
-    request = _portable(replace(request, save=destination))
+    log_dir = None if request.log_dir is None else check_log_dir(request.log_dir)
+    request = _portable(replace(request, save=destination, log_dir=log_dir))
+    places = {"logs": log_dir} if log_dir else {}
+    if request.callbacks is not None:  # what they write lands where it would in a run on this machine
+        places["work"] = Path.cwd()
     if request.checkpoint_dir and os.path.isdir(request.checkpoint_dir):
         folder_lock.check_free(Path(request.checkpoint_dir))  # or this run would wait for the other's nodes
     with _connected(address) as ray, setting_on_signals(watcher.stop) if request.checkpoint_dir else nullcontext():
@@ -50,7 +54,7 @@ def run_on_ray(address: str, request: RunRequest, watcher: Watcher) -> Run:
         earlier = 0
         for number in range(RESTARTS + 1):
             seats, request = _seated(request, seating.live_nodes(ray.nodes()), earlier)
-            earlier, attempt = len(seats), Attempt(seats, job)
+            earlier, attempt = len(seats), Attempt(seats, job, places)
             with attempt.reserved():
                 failure = attempt.run(number, archive, _pickled(request), progress.listen, watcher.stop.is_set)
                 if progress.run and destination:
@@ -88,6 +92,8 @@ class _Progress:
             if value.number not in self._losses:
                 self._watcher.on_step(value)
             self._losses[value.number] = value.loss  # a step that is done again may draw other numbers
+        elif kind == "epoch" and rank == 0:
+            self._watcher.on_epoch(value)
         elif kind == "progress" and rank == 0:
             report(value)
         elif kind == "plan" and rank == 0:
@@ -117,6 +123,8 @@ def _portable(given: RunRequest) -> RunRequest:
         request,
         model=_in_working_folder(request.model),
         data=_in_working_folder(request.data),
+        validation_data=_in_working_folder(request.validation_data),
+        callbacks=_in_working_folder(request.callbacks),
         cluster=given.cluster if given.is_local else request.cluster,
         checkpoint_dir=None if request.checkpoint_dir is None else Path(request.checkpoint_dir).expanduser().absolute(),
     )
@@ -150,7 +158,7 @@ def _seated(request: RunRequest, nodes: list[seating.Node], earlier: int) -> tup
 
 
 def _archive(request: RunRequest) -> bytes:
-    contents, packed = packing.survey(Path.cwd(), request.checkpoint_dir), io.BytesIO()
+    contents, packed = packing.survey(Path.cwd(), request.checkpoint_dir, request.log_dir), io.BytesIO()
     for note in contents.notes:
         _log.warning("Note: %s", note)
     packing.write(contents, packed)
@@ -164,7 +172,8 @@ def _pickled(request: RunRequest) -> bytes:
         return bytes(cloudpickle.dumps(request))
     except Exception as error:
         raise InputError(
-            f"The model's or the data's function cannot be sent to Ray's nodes: {error}. Let it make all that it uses."
+            f"The model, the data or the callbacks cannot be sent to Ray's nodes: {error}. Give a function that makes "
+            "all that it uses."
         ) from None
 
 

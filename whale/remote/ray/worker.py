@@ -12,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 import traceback
+from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -27,6 +28,7 @@ from whale.errors import (
     UserCodeError,
     WhaleError,
 )
+from whale.remote.outputs import Stamp, stamp_of, stamps
 from whale.service.progress import reporting_to
 from whale.service.training import runs
 
@@ -52,10 +54,12 @@ class Worker:
         self._watcher = runs.Watcher(
             on_plan=lambda plan: self._reports.put(("plan", plan.to_dict())),
             on_step=lambda step: self._reports.put(("step", step)),
+            on_epoch=lambda epoch: self._reports.put(("epoch", epoch)),
             on_end=lambda run: self._reports.put(("end", replace(run, losses=()).to_dict())),
         )
         self._job, self._folder, self._attempt = job, Path(), 0
         self._saved: Saved | None = None
+        self._unpacked: dict[str, Stamp] = {}
 
     def settle(self, archive: bytes, attempt: int) -> tuple[str, str]:
         """Unpack the working folder, and return Whale's version and an address for TensorFlow."""
@@ -70,6 +74,7 @@ class Worker:
         (self._folder / "saved").mkdir()
         with tarfile.open(fileobj=io.BytesIO(archive)) as packed:
             packed.extractall(self._folder / "work", filter="data")
+        self._unpacked = stamps(self._folder / "work")
         os.chdir(self._folder / "work")
         sys.path.insert(0, os.getcwd())
         with socket.socket() as probe:
@@ -85,6 +90,8 @@ class Worker:
             if request.save is not None:  # on the driver's machine, which fetches the file from here
                 self._saved = Saved(str(self._folder / "saved" / Path(request.save).name))
                 request = replace(request, save=self._saved.path)
+            if request.log_dir is not None:
+                request = replace(request, log_dir=self._folder / "logs")
             with reporting_to(lambda message: self._reports.put(("progress", message))):
                 runs.execute(request, self._watcher)
         except SavedElsewhereError as error:  # the driver fetches the file from there
@@ -114,6 +121,20 @@ class Worker:
         with open(self._saved.path, "rb") as file:
             file.seek(offset)
             return file.read(_READ_BYTES)
+
+    def written(self, folder: str) -> dict[str, Stamp]:
+        """The files that the run has made or changed in `work` or in `logs`."""
+        unpacked = self._unpacked if folder == "work" else {}
+        return {name: stamp for name, stamp in stamps(self._folder / folder).items() if unpacked.get(name) != stamp}
+
+    def read_written(self, folder: str, name: str, stamp: Stamp, offset: int) -> bytes | None:
+        """None if the file has changed since it had that stamp."""
+        path = self._folder / folder / name
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(offset)
+            data = file.read(_READ_BYTES)
+            return data if stamp_of(path) == stamp else None
+        return None
 
     def leave(self) -> None:
         if self._folder != Path():

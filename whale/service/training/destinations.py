@@ -25,14 +25,30 @@ def check_destination(save: Destination) -> Path:
     path = Path(save).expanduser().absolute()  # the user's code may change the working folder
     if not path.name.endswith((".keras", _WEIGHTS)):
         raise InputError(f"Cannot save to {save}. End the name with .keras, or with .weights.h5 for weights alone.")
+    check_writable(path)
+    return path
+
+
+def check_writable(path: Path) -> None:
     way_out = "Name a file in a folder that exists and that you can write to."
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".whale-") as folder:
             Path(folder, path.name).write_bytes(b"\0")
     except OSError as error:
-        raise InputError(f"Cannot save to {save}: {error.strerror}. {way_out}") from None
+        raise InputError(f"Cannot save to {path}: {error.strerror}. {way_out}") from None
     if path.is_dir():
-        raise InputError(f"Cannot save to {save}, which is a folder. {way_out}")
+        raise InputError(f"Cannot save to {path}, which is a folder. {way_out}")
+
+
+def check_log_dir(log_dir: Destination) -> Path:
+    path = Path(log_dir).expanduser().absolute()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write logs in {log_dir}: {error.strerror}. Name a folder that you can write to."
+        ) from None
     return path
 
 

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from whale.errors import InputError
 from whale.inputs.models import Buildable, Config, StoredProfile, classify
+from whale.ir.plan import Plan
 from whale.ir.profile import Profile
 from whale.service.progress import report
-from whale.service.requests import ModelRequest
+from whale.service.requests import ModelRequest, PlanRequest
 
 if TYPE_CHECKING:
     from whale.executor.decoding import SharedBatches
+    from whale.profiler.keras_data import Batching
 
 
 def trainable(request: ModelRequest) -> Buildable:
@@ -21,11 +23,26 @@ def trainable(request: ModelRequest) -> Buildable:
     return source
 
 
+def batching_of(request: PlanRequest, shuffles: bool) -> Batching:
+    """Of a resolved request. Arrays come in batches of its size, or else of its plan's."""
+    from whale.profiler.keras_data import DEFAULT_BATCH_SIZE, Batching
+
+    choice = request.choice
+    return Batching(request.batch_size, shuffles, choice.batch_size if isinstance(choice, Plan) else DEFAULT_BATCH_SIZE)
+
+
+def built_model(source: Buildable, spec: Any) -> Any:
+    from whale.profiler.models import load_model
+
+    report("Building the model")
+    return load_model(source, spec)
+
+
 def build(source: Buildable, data: Any, seed: int | None) -> tuple[Any, SharedBatches]:
     """Keep the order of a plain Keras script: the seed, the model, the data. Only a config needs the data first."""
     from whale.executor.decoding import SharedBatches
-    from whale.profiler.models import load_model, set_seed
-    from whale.profiler.overrides import refuse_own_loop, refuse_training_in_metrics
+    from whale.profiler.models import set_seed
+    from whale.profiler.overrides import refuse_own_loop
 
     def read(model: Any = None) -> SharedBatches:
         report("Reading the first batch")
@@ -36,9 +53,6 @@ def build(source: Buildable, data: Any, seed: int | None) -> tuple[Any, SharedBa
         set_seed(seed)
         batches = read()
     set_seed(seed)
-    report("Building the model")
-    built = load_model(source, batches and batches.spec)
+    built = built_model(source, batches and batches.spec)
     refuse_own_loop(built)
-    batches = batches or read(built)
-    refuse_training_in_metrics(built, batches.spec)
-    return built, batches
+    return built, batches or read(built)

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from whale.errors import InputError, WhaleError
 from whale.ir.plan import Plan
-from whale.ir.results import Run, StepReport, Verification
+from whale.ir.results import EpochReport, Run, StepReport, Verification
 from whale.service.machine.calibration import record_run
 from whale.service.progress import report
 from whale.service.requests import ModelRequest, PlanRequest
 from whale.service.training import hosts, seeds
 from whale.service.training.chooser import Chooser
-from whale.service.training.destinations import check_destination, check_room, deliver
+from whale.service.training.destinations import check_destination, check_log_dir, check_room, deliver
 from whale.service.training.job import Job, prepared
 from whale.service.training.preparation import build, trainable
 from whale.service.training.request import Destination, RunRequest
@@ -35,6 +35,7 @@ class Watcher:
 
     on_plan: Callable[[Plan], None] = lambda _: None
     on_step: Callable[[StepReport], None] = lambda _: None
+    on_epoch: Callable[[EpochReport], None] = lambda _: None
     on_end: Callable[[Run], None] = lambda _: None  # before the model is saved
     stop: threading.Event = field(default_factory=threading.Event)
 
@@ -42,11 +43,12 @@ class Watcher:
 def execute(request: RunRequest, watcher: Watcher, keeps_model: bool = False) -> Run:
     """Train in this process. Unless the model is kept or saved, no host ever holds all of it."""
     destination = check_destination(request.save) if request.save is not None and hosts.is_first() else None
+    log_dir = check_log_dir(request.log_dir) if request.log_dir is not None and hosts.is_first() else None
     with prepared(request, watcher.stop) as job:
         from whale.executor import saving
 
         keeps = keeps_model or destination is not None
-        result, trainer, unwritten = _train(job, request, destination, watcher)
+        result, trainer, unwritten = _train(job, request, destination, log_dir, watcher)
         with job.network.failing_together():
             watcher.on_end(result)
             if any(job.network.gather("end of training", keeps)):
@@ -63,35 +65,37 @@ def execute(request: RunRequest, watcher: Watcher, keeps_model: bool = False) ->
 
 
 def _train(
-    job: Job, request: RunRequest, destination: Path | None, watcher: Watcher
+    job: Job, request: RunRequest, destination: Path | None, log_dir: Path | None, watcher: Watcher
 ) -> tuple[Run, Trainer, WhaleError | None]:
     """Also return the failure of the last checkpoint, if any, which must not keep the model from being saved."""
-    from whale.executor import saving, training
+    from whale.executor import saving
+    from whale.executor.parallel_model import ParallelModel, steps_of
+    from whale.executor.training_loop import Course, Listener, TrainingLoop
 
     with job.network.failing_together():
         watcher.on_plan(job.plan)
-        trainer = training.make_trainer(job.model, job.plan)
+        model = ParallelModel.of(job.model, job.planner())
+        course = Course(job.batches, job.stream, request.steps, request.epochs, job.seed, job.options)
+        listener = Listener(report, watcher.on_step, watcher.on_epoch)
+        loop = TrainingLoop(model, course, listener, job.checkpoints, request.trace)
+        state = loop.prepare().state
         if destination:
-            check_room(destination, saving.size_bytes(trainer.state))
-        loop = training.TrainingLoop(
-            trainer, job.plan, job.stream, job.seed, report, watcher.on_step, job.checkpoints, request.trace
-        )
-        loop.start(job.batches.first)
-        if not job.stream.is_recut:
-            job.batches.narrow(trainer)
+            check_room(destination, saving.size_bytes(state))
+        loop.start(log_dir)
     with setting_on_signals(watcher.stop) if job.checkpoints else nullcontext():
         with job.network.failing_together():
             result = loop.run()
-            unwritten = job.checkpoints.finish() if job.checkpoints and not loop.stopped_by else None
         if loop.stopped_by:  # on every host, so none is told of it as of a failure
             raise loop.stopped_by
-    return result, trainer, unwritten
+    return result, steps_of(model).trainer, loop.unwritten
 
 
 def verify(request: RunRequest) -> Verification:
     with prepared(request) as job, job.network.failing_together():
         from whale.executor import verification
+        from whale.profiler.overrides import refuse_training_in_metrics
 
+        refuse_training_in_metrics(job.model, job.batches.spec)
         job.stream.seek()
         return verification.verify(job.model, job.plan, [served.batch for served in job.stream], report)
 
@@ -118,13 +122,11 @@ def export(
     source = trainable(ModelRequest(model=model, precision=precision))
     report("Starting TensorFlow")
     from whale.executor import saving
-    from whale.executor.checkpoints import newest_whole
+    from whale.executor.checkpoints import newest_in
     from whale.profiler.models import load_model
     from whale.profiler.trace import trace_model
 
-    checkpoint = newest_whole(folder) if folder.is_dir() else None
-    if checkpoint is None:
-        raise InputError(f"There is no checkpoint in {folder}. Name the folder that `whale run --checkpoint-dir` had.")
+    checkpoint = newest_in(folder)
     if data is None:
         built = load_model(source)
     else:

@@ -1,0 +1,89 @@
+"""A run's folder of logs: `history.csv`, and events for TensorBoard named as Keras's callback names them."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from whale.executor.devices import HOST_DEVICE
+
+_FLUSH_MS = 5000
+
+_log = logging.getLogger(__name__)
+
+Row = tuple[int, Mapping[str, Any]]  # an epoch's number, from 0, and its logs
+
+
+class RunLogs:
+    """A failure to write them does not end the run."""
+
+    def __init__(self, folder: Path, is_resumed: bool) -> None:
+        self._folder, self._table = folder, folder / "history.csv"
+        self._columns: list[str] = []
+        self._writers: dict[str, tf.summary.SummaryWriter] = {}
+        self._has_failed = False
+        with self._writing():
+            folder.mkdir(parents=True, exist_ok=True)
+            if self._table.exists() and not is_resumed:  # another run's
+                names = (folder / f"history-{number}.csv" for number in itertools.count(1))
+                self._table.rename(next(path for path in names if not path.exists()))
+
+    def add_step(self, number: int, loss: float) -> None:
+        with self._writing():
+            self._scalar("train", "step_loss", loss, number)
+
+    def add_epoch(self, rows: Sequence[Row]) -> None:
+        """The new epoch is the last of `rows`."""
+        epoch, logs = rows[-1]
+        with self._writing():
+            for name, value in logs.items():
+                if isinstance(value, float):
+                    part = "validation" if name.startswith("val_") else "train"
+                    self._scalar(part, f"epoch_{name.removeprefix('val_')}", value, epoch)
+            for writer in self._writers.values():
+                writer.flush()
+        if set(logs) <= set(self._columns):
+            self._write("a", [self._line(epoch, logs)])
+        else:
+            self.write_table(rows)
+
+    def write_table(self, rows: Sequence[Row]) -> None:
+        self._columns = sorted({name for _, logs in rows for name in logs})
+        self._write("w", [["epoch", *self._columns], *itertools.starmap(self._line, rows)])
+
+    def close(self) -> None:
+        with self._writing():
+            for writer in self._writers.values():
+                writer.close()
+
+    def _line(self, epoch: int, logs: Mapping[str, Any]) -> list[object]:
+        values = (logs.get(name, "") for name in self._columns)
+        return [epoch, *(json.dumps(value) if isinstance(value, list) else value for value in values)]
+
+    def _write(self, mode: str, lines: Sequence[Sequence[object]]) -> None:
+        with self._writing(), self._table.open(mode, newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows(lines)
+
+    def _scalar(self, part: str, name: str, value: float, step: int) -> None:
+        if part not in self._writers:
+            self._writers[part] = tf.summary.create_file_writer(str(self._folder / part), flush_millis=_FLUSH_MS)
+        with self._writers[part].as_default(), tf.summary.record_if(True):
+            tf.summary.scalar(name, value, step)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with tf.device(HOST_DEVICE):
+                yield
+        except (OSError, tf.errors.OpError) as error:
+            if not self._has_failed:
+                _log.warning("Note: the logs in %s could not be written (%s). Training goes on.", self._folder, error)
+            self._has_failed = True
