@@ -50,7 +50,7 @@ def started(setting):
         return count
 
     callbacks = [Busy(setting, shared), keras.callbacks.LambdaCallback(on_epoch_end=counting)]
-    states = CallbackStates(callbacks, [model])
+    states = CallbackStates(callbacks, [model], model.variables)
     states.look()
     hooks = keras.callbacks.CallbackList(callbacks, model=model)
     states.look()

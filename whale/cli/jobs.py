@@ -79,7 +79,7 @@ def _download(client: Client, job: Document, output: Path | None) -> Path:
     if not job["model_file"]:
         way_out = " Add --checkpoint to fetch its last checkpoint." if job.get("checkpoint_step") else ""
         raise InputError(f"Job {job['id']} has no trained model: its status is {job['status']}.{way_out}")
-    suffix = ".keras" if job["model_file"].endswith(".keras") else ".weights.h5"
+    suffix = ".weights.h5" if job["model_file"].endswith(".h5") else Path(job["model_file"]).suffix
     path = (output or Path()).expanduser()
     path = path / f"{Path(job['id']).name}{suffix}" if path.is_dir() else path
     if not path.name.endswith(suffix):

@@ -41,7 +41,9 @@ Callbacks = Annotated[
     str | None, typer.Option(metavar="FUNCTION", help="file.py:function that returns a list of Keras callbacks.")
 ]
 LogDir = Annotated[Path | None, typer.Option(help="Write history.csv and logs for TensorBoard in this folder.")]
-Save = Annotated[Path | None, typer.Option(help="Write the result to a .keras or .weights.h5 file.")]
+Save = Annotated[
+    Path | None, typer.Option(help="Write a .keras or .weights.h5 file, or the adapters of --lora as .safetensors.")
+]
 CheckpointDir = Annotated[Path | None, typer.Option(help="Write checkpoints here, and resume from the newest.")]
 CheckpointEvery = Annotated[int | None, typer.Option(help="Steps between checkpoints. By default, every 10 minutes.")]
 
@@ -152,14 +154,15 @@ def submit(
     with working(as_json):
         from whale.remote import commands
         from whale.remote.client import check_unused
-        from whale.service.training.destinations import check_destination
         from whale.service.training.request import RunRequest
+        from whale.service.training.runs import check_saving
 
-        destination = save and check_destination(save)
+        request = RunRequest(**fields)
+        destination = save and check_saving(request, save)
         if log_dir := log_dir and log_dir.expanduser():
             check_unused(log_dir)
         client = jobs.connect()
-        job = commands.submit(client, RunRequest(**fields), name=name, key=key)
+        job = commands.submit(client, request, name=name, key=key)
     if wait:
         jobs.see_through(client, job, destination, log_dir, as_json)
     else:

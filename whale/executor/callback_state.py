@@ -56,18 +56,22 @@ class _Slot(NamedTuple):
 class CallbackStates:
     """Call `look` when the callbacks are made, and again after their `on_train_begin`."""
 
-    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], models: Sequence[keras.Model]) -> None:
-        """`models` are the Keras model, and its other forms."""
+    def __init__(
+        self,
+        callbacks: Sequence[keras.callbacks.Callback],
+        models: Sequence[keras.Model],
+        state: Sequence[keras.Variable],
+    ) -> None:
+        """`models` are the Keras model and its other forms. A checkpoint holds the variables of `state` already."""
         self.callbacks = dict(zip(_names(callbacks), callbacks, strict=True))
         model = models[0]
-        variables = [*model.variables, *model.optimizer.variables]
         self._objects: dict[str, Any] = {
             **self.callbacks,
             **{f"model {n}": found for n, found in enumerate([*models, model.optimizer])},
             **{f"layer {n}": layer for n, layer in enumerate(keras_internals.layers_of(model))},
             **{f"metric {n}": metric for n, metric in enumerate(model.metrics)},
-            **{f"variable {n}": variable for n, variable in enumerate(variables)},
-            **{f"storage {n}": variable.value for n, variable in enumerate(variables)},
+            **{f"variable {n}": variable for n, variable in enumerate(state)},
+            **{f"storage {n}": variable.value for n, variable in enumerate(state)},
             **{f"order {n}": f for n, f in enumerate((keras.ops.less, keras.ops.greater, np.less, np.greater))},
         }
         self._keys = {id(found): key for key, found in self._objects.items()}
@@ -204,7 +208,8 @@ def _is_data(found: Any) -> bool:
         return _makes_data(found)
     if isinstance(found, np.generic | np.dtype | pickle.PickleBuffer | tf.Tensor):
         return True
-    return _is_class_of_data(type(found))
+    kind: type = type(found)
+    return _is_class_of_data(kind)
 
 
 def _makes_data(maker: Any) -> bool:

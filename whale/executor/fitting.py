@@ -87,7 +87,8 @@ class Fit:
     """All hosts run the callbacks, which may change the weights. Those that only write run on the first host alone."""
 
     def __init__(self, model: ParallelModel, options: FitOptions, params: Mapping[str, Any], can_resume: bool) -> None:
-        self.progress, self._model, self._options = Progress(), model, options
+        self._model: keras.Model = model
+        self.progress, self._options = Progress(), options
         self._network, self._history = Network.current, _History()
         self._active = [
             callback
@@ -95,7 +96,8 @@ class Fit:
             if self._network.rank == 0 or not keras_callbacks.is_for_first_host(callback)
         ]
         self._codes_rates = self._rates()
-        self._states = CallbackStates(options.callbacks if can_resume else (), [model.keras_model, model])
+        kept, state = options.callbacks if can_resume else (), steps_of(model).trainer.state
+        self._states = CallbackStates(kept, [model.keras_model, model], state)
         self._states.look()
         with _running_callbacks():
             self._hooks = keras.callbacks.CallbackList([*self._active, self._history], model=model, verbose=1, **params)

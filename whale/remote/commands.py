@@ -9,13 +9,16 @@ import secrets
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from whale.costmodel import runtimes
 from whale.errors import InputError
+from whale.inputs.adapters import SUFFIX as ADAPTERS
 from whale.inputs.clusters import load_cluster
-from whale.inputs.configs import PRESETS
-from whale.inputs.models import Code, StoredProfile, classify
+from whale.inputs.configs import PRESETS, weights_of
+from whale.inputs.hub import is_on_hub
+from whale.inputs.models import Code, Config, StoredProfile, classify
+from whale.inputs.precision import PRODUCT_FORMATS, read_precision
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.ir.cluster import Cluster
@@ -28,6 +31,7 @@ from whale.service.machine.calibration import as_it_is_now, machine
 from whale.service.profiles import profile_of
 from whale.service.progress import report
 from whale.service.requests import STORED_ID, ModelRequest, PlanRequest, PlanSpec, read_plan
+from whale.service.sources import has_modern_runtime
 from whale.service.training.preparation import trainable
 from whale.service.training.request import RunRequest
 from whale.store import listings, queries
@@ -61,9 +65,11 @@ def _planned(route: str, request: PlanRequest) -> Plan:
     body["cluster"] = None if keeps_plans_cluster else records.to_json(_described(resolved.devices, their_machine))
     if not _is_known_there(resolved):
         # The service applies the attention, so that the profile which it stores is the one that is stored here.
-        profiled = profile_of(replace(resolved, attention=None))
+        profiled = profile_of(replace(resolved, attention="standard" if has_modern_runtime(resolved) else None))
         profile = profiled.profile
-        body = {name: value for name, value in body.items() if name not in ("data", "precision")}
+        body.pop("data", None)
+        if "precision" in body and read_precision(body["precision"]) not in PRODUCT_FORMATS:
+            del body["precision"]
         body |= {"model": profile.to_dict(), "batch_size": profiled.batch_size, "seq_len": profile.seq_len}
     report(f"Planning on {client.url}")
     return Plan.from_dict(client.compute(route, body), "The service's plan")
@@ -112,6 +118,8 @@ def submit(client: Client, request: RunRequest, name: str | None, key: str | Non
     source = trainable(request)
     body = replace(request, save=None, log_dir=None, cluster=request.cluster or None).to_dict()
     body |= {"name": name, "weights_only": str(request.save).endswith(".h5")}
+    if str(request.save).endswith(ADAPTERS):
+        body["adapters_only"] = True
     if request.cluster and not request.is_local:  # `local` is the service's machine
         body["cluster"] = records.to_json(load_cluster(request.cluster))
     if request.plan is not None:
@@ -119,7 +127,9 @@ def submit(client: Client, request: RunRequest, name: str | None, key: str | Non
 
     report("Packing the working folder")
     contents = packing.survey(Path.cwd())
-    if not _is_preset(request.model):
+    if isinstance(source, Config):
+        body["model"] = _uploaded_config(source, contents)
+    else:
         body["model"] = _uploaded(request.model.strip(), contents, is_code=isinstance(source, Code))
     for field in ("data", "validation_data", "callbacks"):
         if field in body:
@@ -130,6 +140,17 @@ def submit(client: Client, request: RunRequest, name: str | None, key: str | Non
         packing.write(contents, archive)
         report(f"Uploading {len(contents.files):,} files to {client.url}")
         return client.submit(body, archive, key or secrets.token_hex(16))
+
+
+def _uploaded_config(source: Config, contents: packing.Contents) -> str:
+    """A preset and a model on the hub need no file. A folder keeps its name, by which the job finds its weights."""
+    name = str(source.source)
+    if not _is_preset(name) and not is_on_hub(name):
+        name = _uploaded(name, contents, is_code=False)
+        if isinstance(weights_of(source.source), Path):
+            packing.require_weights(source, contents)
+            name = f"./{PurePosixPath(name).parent}"
+    return f"{name}:{_uploaded(str(source.adapters), contents, is_code=False)}" if source.adapters else name
 
 
 def _uploaded(reference: str, contents: packing.Contents, *, is_code: bool) -> str:
@@ -145,7 +166,5 @@ def _uploaded(reference: str, contents: packing.Contents, *, is_code: bool) -> s
     if not path.is_relative_to(contents.folder):
         raise InputError(f"{where} is outside the folder that is uploaded. Submit from a folder that holds it.")
     name = path.relative_to(contents.folder).as_posix()
-    if name not in contents.files:
-        cause = "seems to hold a secret" if name in contents.secrets else "is ignored or links elsewhere"
-        raise InputError(f"{name} {cause}, so it is not uploaded. Add !{name} to .whaleignore.")
+    contents.require(name)
     return f"{name}{colon}{function}"

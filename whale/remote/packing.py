@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from whale.errors import InputError
+from whale.inputs.configs import weights_of
+from whale.inputs.models import Config
 from whale.inputs.units import format_size
 from whale.remote import limits
 from whale.remote.ignoring import Rules
@@ -31,6 +33,19 @@ class Contents:
     folders: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)  # which stay behind
     notes: list[str] = field(default_factory=list)
+
+    def require(self, name: str) -> None:
+        if name not in self.files:
+            cause = "seems to hold a secret" if name in self.secrets else "is ignored or links elsewhere"
+            raise InputError(f"{name} {cause}, so it is not uploaded. Add !{name} to .whaleignore.")
+
+
+def require_weights(source: Config, contents: Contents) -> None:
+    """A model's folder that arrived without its weights would train from random ones."""
+    folder = weights_of(source.source)
+    if isinstance(folder, Path) and (folder := folder.resolve()).is_relative_to(contents.folder):
+        for path in sorted(folder.glob("*.safetensors*")):
+            contents.require(path.relative_to(contents.folder).as_posix())
 
 
 def survey(folder: Path, *without: str | os.PathLike[str] | None) -> Contents:

@@ -18,6 +18,7 @@ from whale.api.jobs.devices import ray_address
 from whale.api.jobs.files import JobFolder
 from whale.api.processes import when_closed
 from whale.errors import SavedElsewhereError, UnsavedConfigError, WhaleError
+from whale.inputs.adapters import SUFFIX as ADAPTERS
 from whale.ir import records
 from whale.ir.plan import Plan
 from whale.ir.results import VALIDATING, EpochReport, Run, StepReport, describe_epoch
@@ -49,11 +50,12 @@ class Runner:
             self._send(outcome={"exit_status": 0, "error": None})
 
     def _train(self, given: dict[str, Any]) -> None:
-        """`given` has the fields of a JobRequest. All but two are fields of a RunRequest too."""
-        _, weights_only = given.pop("name"), given.pop("weights_only")
+        """`given` has the fields of a JobRequest. All but three are fields of a RunRequest too."""
+        _, weights_only, adapters_only = given.pop("name"), given.pop("weights_only"), given.pop("adapters_only", False)
+        ending = ADAPTERS if adapters_only else ".weights.h5" if weights_only else ".keras"
         request = replace(
             RunRequest.from_dict(given),
-            save=self._folder.path / ("model.weights.h5" if weights_only else "model.keras"),
+            save=self._folder.path / f"model{ending}",
             checkpoint_dir=self._folder.checkpoints,
             log_dir=self._folder.log_dir,
             ray=ray_address(),
@@ -72,14 +74,15 @@ class Runner:
     def _offer(self, path: Path) -> None:
         """Let weights that could not be saved in the job's folder be downloaded all the same."""
         if path.parent != self._folder.path:
-            link = self._folder.path / f"model-rescued{'.keras' if path.suffix == '.keras' else '.weights.h5'}"
+            link = self._folder.path / f"model-rescued{'.weights.h5' if path.suffix == '.h5' else path.suffix}"
             with contextlib.suppress(OSError):
                 link.unlink(missing_ok=True)
                 link.symlink_to(path)
 
     def _report_model(self) -> None:
         """A run can save its model under another name than ours, and can fail after it has saved."""
-        named = (path for pattern in ("model*.keras", "model*.weights.h5") for path in self._folder.path.glob(pattern))
+        endings = (".keras", ".weights.h5", ADAPTERS)
+        named = (path for ending in endings for path in self._folder.path.glob(f"model*{ending}"))
         if saved := [path for path in named if path.is_file()]:
             self._send(fields={"model_file": max(saved, key=os.path.getmtime).name})
 

@@ -34,12 +34,15 @@ class JobRequest(Body):
     local_batch_norm: bool = False
     checkpoint_every: Count | None = Field(None, description="Steps between checkpoints; by default, 10 minutes.")
     weights_only: bool = Field(False, description="Keep a .weights.h5 file in place of a .keras file.")
+    adapters_only: bool = Field(False, description="Keep only the adapters of `lora`, as a .safetensors file.")
     name: Text | None = Field(None, max_length=200)
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give only one of steps and epochs")
+        if self.weights_only and self.adapters_only:
+            raise ValueError("give only one of weights_only and adapters_only")
         if self.validation_steps and not self.validation_data:
             raise ValueError("validation_steps needs validation_data")
         return self

@@ -136,6 +136,7 @@ class Attempt:
             saved = ray.get(self._workers[0].saved.remote(), timeout=_SILENCE_S)
             if saved:
                 deliver(partial(self._copy, saved), destination)
+                Mirror(self._workers[0], {"saved": destination.parent}).update()
         except RayError:
             return False
         return saved is not None

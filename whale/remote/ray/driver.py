@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whale.errors import InputError, LostHostError, WhaleError
+from whale.inputs.models import Config
 from whale.ir import records
 from whale.ir.plan import Plan
 from whale.ir.results import Run
@@ -23,10 +24,10 @@ from whale.remote.ray.worker import Failure
 from whale.service import plans
 from whale.service.progress import report
 from whale.service.training import folder_lock
-from whale.service.training.destinations import check_destination, check_log_dir
+from whale.service.training.destinations import check_log_dir
 from whale.service.training.preparation import trainable
 from whale.service.training.request import RunRequest
-from whale.service.training.runs import Watcher
+from whale.service.training.runs import Watcher, check_saving
 from whale.service.training.signals import setting_on_signals
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ _log = logging.getLogger(__name__)
 
 
 def run_on_ray(address: str, request: RunRequest, watcher: Watcher) -> Run:
-    destination = None if request.save is None else check_destination(request.save)
+    destination = None if request.save is None else check_saving(request, request.save)
     log_dir = None if request.log_dir is None else check_log_dir(request.log_dir)
     request = _portable(replace(request, save=destination, log_dir=log_dir))
     places = {"logs": log_dir} if log_dir else {}
@@ -159,6 +160,8 @@ def _seated(request: RunRequest, nodes: list[seating.Node], earlier: int) -> tup
 
 def _archive(request: RunRequest) -> bytes:
     contents, packed = packing.survey(Path.cwd(), request.checkpoint_dir, request.log_dir), io.BytesIO()
+    if isinstance(source := trainable(request), Config):
+        packing.require_weights(source, contents)
     for note in contents.notes:
         _log.warning("Note: %s", note)
     packing.write(contents, packed)

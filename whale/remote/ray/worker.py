@@ -123,7 +123,9 @@ class Worker:
             return file.read(_READ_BYTES)
 
     def written(self, folder: str) -> dict[str, Stamp]:
-        """The files that the run has made or changed in `work` or in `logs`."""
+        """The files that the run has made or changed in `work` or in `logs`, or beside the model in `saved`."""
+        if folder == "saved":
+            return {name: stamp for name, stamp in stamps(self._folder / folder).items() if name.endswith(".json")}
         unpacked = self._unpacked if folder == "work" else {}
         return {name: stamp for name, stamp in stamps(self._folder / folder).items() if unpacked.get(name) != stamp}
 

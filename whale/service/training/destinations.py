@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from whale.errors import InputError, SavedElsewhereError, UnsavedConfigError, WhaleError
+from whale.inputs.adapters import SUFFIX as ADAPTERS
 from whale.inputs.units import format_size
 from whale.service.training.request import Destination
 from whale.store.database import home
@@ -23,8 +24,11 @@ _WEIGHTS = ".weights.h5"
 def check_destination(save: Destination) -> Path:
     """Refuse before training what would fail after it."""
     path = Path(save).expanduser().absolute()  # the user's code may change the working folder
-    if not path.name.endswith((".keras", _WEIGHTS)):
-        raise InputError(f"Cannot save to {save}. End the name with .keras, or with .weights.h5 for weights alone.")
+    if not path.name.endswith((".keras", _WEIGHTS, ADAPTERS)):
+        raise InputError(
+            f"Cannot save to {save}. End the name with .keras, with .weights.h5 for weights alone, or with {ADAPTERS} "
+            "for the adapters of --lora."
+        )
     check_writable(path)
     return path
 

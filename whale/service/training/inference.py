@@ -33,6 +33,8 @@ def evaluate(request: InferenceRequest) -> Evaluation:
     with _opened(request) as (model, data):
         from whale.executor import evaluation
 
+        if not model.compiled:
+            raise InputError(f"{model.name} has no loss to evaluate. Call model.compile before you return or save it.")
         metrics = evaluation.evaluate(model, data, request.steps, report)
     assert model.plan is not None
     return Evaluation(model.plan, metrics)
@@ -58,9 +60,10 @@ def predict(request: InferenceRequest) -> Prediction:
 @contextmanager
 def _opened(given: InferenceRequest) -> Iterator[tuple[ParallelModel, Source]]:
     request = given.resolved()
-    source = trainable(request)
+    trainable(request)  # which refuses what it can before TensorFlow starts
     _check_paths(request)
     network, request = hosts.start(request, given.is_local)
+    source = trainable(request)
     from whale.executor.parallel_model import ParallelModel
     from whale.profiler.batches import first_spec
     from whale.profiler.keras_data import open_data
@@ -76,7 +79,7 @@ def _opened(given: InferenceRequest) -> Iterator[tuple[ParallelModel, Source]]:
             seeds.share(network)
         set_seed(request.seed)
         load_weights = _loader(request)
-        built = None if isinstance(source, Config) else built_model(source, None)
+        built = None if isinstance(source, Config) else built_model(source, None, trains=False)
         report("Reading the first batch")
         batching = batching_of(request, shuffles=False)
         data = open_data(request.data, batching)
@@ -84,7 +87,7 @@ def _opened(given: InferenceRequest) -> Iterator[tuple[ParallelModel, Source]]:
             raise InputError("The data repeats for ever. Pass --steps.")
         with blaming("Reading the dataset failed", "Check that you can iterate over it"):
             spec = first_spec(data.peek(), data, batching)
-        built = built_model(source, spec) if built is None else built
+        built = built_model(source, spec, trains=False) if built is None else built
         chooser, has_planned = Chooser(network, request, source, built), False
 
         def choose(spec: Any, is_training: bool) -> Plan:
@@ -122,7 +125,7 @@ def _write(arrays: dict[str, np.ndarray], path: Path) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".whale-") as folder:
             draft = Path(folder, path.name)
             if path.suffix == ".npy":
-                np.save(draft, *arrays.values())
+                np.save(draft, next(iter(arrays.values())))
             else:
                 np.savez(draft, allow_pickle=False, **arrays)
             draft.replace(path)

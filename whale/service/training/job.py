@@ -52,8 +52,9 @@ class Job:
 def prepared(given: RunRequest, stop: threading.Event | None = None) -> Iterator[Job]:
     """Inside, the folder of checkpoints is this run's alone."""
     request = given.resolved()
-    source = trainable(request)
+    trainable(request)  # which refuses what it can before TensorFlow starts
     network, request = hosts.start(request, given.is_local)
+    source = trainable(request)
     from whale.executor.checkpoints import Checkpoints
     from whale.executor.stream import Stream
     from whale.profiler.batches import Batches, Prepared

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from whale.errors import InputError
-from whale.inputs.models import Buildable, Config, StoredProfile, classify
+from whale.inputs.models import Buildable, Config
 from whale.ir.plan import Plan
-from whale.ir.profile import Profile
 from whale.service.progress import report
 from whale.service.requests import ModelRequest, PlanRequest
+from whale.service.sources import source_to_run
 
 if TYPE_CHECKING:
     from whale.executor.decoding import SharedBatches
@@ -17,10 +16,8 @@ if TYPE_CHECKING:
 
 
 def trainable(request: ModelRequest) -> Buildable:
-    source = classify(request.model, request.precision)
-    if isinstance(source, Profile | StoredProfile):
-        raise InputError("A profile has no weights to train. Name the model itself, and its plan with --plan.")
-    return source
+    """Ask again once the hosts have joined, since their devices decide a config's precision."""
+    return source_to_run(request)
 
 
 def batching_of(request: PlanRequest, shuffles: bool) -> Batching:
@@ -31,11 +28,11 @@ def batching_of(request: PlanRequest, shuffles: bool) -> Batching:
     return Batching(request.batch_size, shuffles, choice.batch_size if isinstance(choice, Plan) else DEFAULT_BATCH_SIZE)
 
 
-def built_model(source: Buildable, spec: Any) -> Any:
+def built_model(source: Buildable, spec: Any, trains: bool = True) -> Any:
     from whale.profiler.models import load_model
 
     report("Building the model")
-    return load_model(source, spec)
+    return load_model(source, spec, trains=trains)
 
 
 def build(source: Buildable, data: Any, seed: int | None) -> tuple[Any, SharedBatches]:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whale.errors import InputError, WhaleError
+from whale.inputs.adapters import SUFFIX as ADAPTERS
+from whale.inputs.models import Config
 from whale.ir.plan import Plan
 from whale.ir.results import EpochReport, Run, StepReport, Verification
 from whale.service.machine.calibration import record_run
@@ -42,12 +44,10 @@ class Watcher:
 
 def execute(request: RunRequest, watcher: Watcher, keeps_model: bool = False) -> Run:
     """Train in this process. Unless the model is kept or saved, no host ever holds all of it."""
-    destination = check_destination(request.save) if request.save is not None and hosts.is_first() else None
+    destination = check_saving(request, request.save) if request.save is not None and hosts.is_first() else None
     log_dir = check_log_dir(request.log_dir) if request.log_dir is not None and hosts.is_first() else None
     with prepared(request, watcher.stop) as job:
-        from whale.executor import saving
-
-        keeps = keeps_model or destination is not None
+        keeps = keeps_model or (destination is not None and destination.suffix != ADAPTERS)
         result, trainer, unwritten = _train(job, request, destination, log_dir, watcher)
         with job.network.failing_together():
             watcher.on_end(result)
@@ -56,7 +56,7 @@ def execute(request: RunRequest, watcher: Watcher, keeps_model: bool = False) ->
                 trainer.write_back(keep=keeps)
         if destination:
             report("Saving the model")
-            deliver(partial(saving.write, job.model), destination)
+            _save(job.model, destination)
     if unwritten:
         raise unwritten
     if job.network.rank == 0 and result.step_time_s:
@@ -80,7 +80,8 @@ def _train(
         loop = TrainingLoop(model, course, listener, job.checkpoints, request.trace)
         state = loop.prepare().state
         if destination:
-            check_room(destination, saving.size_bytes(state))
+            saved = job.model.trainable_weights if destination.suffix == ADAPTERS else state
+            check_room(destination, saving.size_bytes(saved))
         loop.start(log_dir)
     with setting_on_signals(watcher.stop) if job.checkpoints else nullcontext():
         with job.network.failing_together():
@@ -88,6 +89,23 @@ def _train(
         if loop.stopped_by:  # on every host, so none is told of it as of a failure
             raise loop.stopped_by
     return result, steps_of(model).trainer, loop.unwritten
+
+
+def _save(model: Any, destination: Path) -> None:
+    from whale.executor import saving
+
+    deliver(partial(saving.write, model), destination)
+    saving.write_companions(model, destination)
+
+
+def check_saving(request: ModelRequest, save: Destination) -> Path:
+    """Refuse before training a file that could not be written, or that would not be for this model."""
+    destination = check_destination(save)
+    if destination.suffix == ADAPTERS and not (isinstance(source := trainable(request), Config) and source.lora):
+        raise InputError(
+            f"{destination.name} would hold the adapters of --lora. Pass --lora RANK, or save to a .keras file."
+        )
+    return destination
 
 
 def verify(request: RunRequest) -> Verification:
@@ -102,26 +120,33 @@ def verify(request: RunRequest) -> Verification:
 
 def parallelize(given: PlanRequest) -> ParallelModel:
     request = given.resolved()
-    source = trainable(request)
+    trainable(request)  # which refuses what it can before TensorFlow starts
     network, request = hosts.start(request, given.is_local)
+    source = trainable(request)
     from whale.executor.parallel_model import ParallelModel
     from whale.profiler.models import load_model
 
     with network.failing_together():
         if network.size > 1:
             seeds.share(network)
-        built = load_model(source, None, given.seq_len)  # not a plan's length, since the batches may have another
+        # Not a plan's length, since the batches may have another.
+        built = load_model(source, None, given.seq_len, trains=False)
     return ParallelModel.of(built, Chooser(network, request, source, built))
 
 
 def export(
-    model: Any, checkpoint_dir: Destination, save: Destination, *, data: Any = None, precision: str | None = None
+    model: Any,
+    checkpoint_dir: Destination,
+    save: Destination,
+    *,
+    data: Any = None,
+    precision: str | None = None,
+    lora: int | None = None,
 ) -> int:
     """Write the newest checkpoint as a plain Keras file, and return its step. `data` builds a model that needs it."""
-    destination, folder = check_destination(save), Path(checkpoint_dir).expanduser()
-    source = trainable(ModelRequest(model=model, precision=precision))
+    request = ModelRequest(model=model, precision=precision, lora=lora)
+    destination, folder, source = check_saving(request, save), Path(checkpoint_dir).expanduser(), trainable(request)
     report("Starting TensorFlow")
-    from whale.executor import saving
     from whale.executor.checkpoints import newest_in
     from whale.profiler.models import load_model
     from whale.profiler.trace import trace_model
@@ -137,5 +162,5 @@ def export(
         raise InputError(f"{built.name} makes its weights at its first batch. Pass --data.")
     report("Reading the checkpoint")
     checkpoint.load_into(built)
-    deliver(partial(saving.write, built), destination)
+    _save(built, destination)
     return checkpoint.manifest.step
