@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from whale.errors import DivergedError, InputError, NoFitError, StoppedError, WhaleError
 
 if TYPE_CHECKING:
+    from whale.interface.adapters import save_adapters
     from whale.interface.planning import compare, estimate, plan, profile
-    from whale.interface.training import parallelize, run, use_cpu_devices, verify
+    from whale.interface.training import evaluate, parallelize, predict, run, use_cpu_devices, verify
     from whale.ir.plan import Plan
     from whale.ir.profile import Profile
     from whale.ir.results import Run, Verification
@@ -30,11 +31,14 @@ __all__ = [
     "WhaleError",
     "compare",
     "estimate",
+    "evaluate",
     "parallelize",
     "plan",
+    "predict",
     "profile",
     "replicate",
     "run",
+    "save_adapters",
     "split",
     "stage",
     "use_cpu_devices",
@@ -46,8 +50,9 @@ _MODULES = {
     "whale.ir.profile": ("Profile",),
     "whale.ir.results": ("Run", "Verification"),
     "whale.profiler.pins": ("replicate", "split", "stage"),
+    "whale.interface.adapters": ("save_adapters",),
     "whale.interface.planning": ("compare", "estimate", "plan", "profile"),
-    "whale.interface.training": ("parallelize", "run", "use_cpu_devices", "verify"),
+    "whale.interface.training": ("evaluate", "parallelize", "predict", "run", "use_cpu_devices", "verify"),
 }
 
 

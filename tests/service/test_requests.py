@@ -11,10 +11,10 @@ from tests.api import samples
 from whale.api.schemas import planning as planning_schemas
 from whale.api.schemas.jobs import JobRequest
 from whale.api.schemas.planning import EstimateRequest
-from whale.cli import planning, training
+from whale.cli import inference, planning, training
 from whale.costmodel.runtimes import RUNTIMES
 from whale.service.requests import ModelRequest, PlanRequest
-from whale.service.training.request import RunRequest
+from whale.service.training.request import InferenceRequest, RunRequest
 
 
 def names_of(record):
@@ -47,8 +47,11 @@ def test_the_other_interfaces_agree_with_each_other_and_name_only_fields():
     assert parameters_of(planning.profile) == names_of(ModelRequest) | {"output", "as_json"}
     assert parameters_of(whale.parallelize) <= names_of(PlanRequest) and verify <= run <= names_of(RunRequest)
     assert (parameters_of(training.run), parameters_of(training.verify)) == (run | {"as_json"}, verify | {"as_json"})
-    job = run - {"save", "checkpoint_dir", "ray", "trace"}
-    assert set(JobRequest.model_fields) == job | {"name", "weights_only"}
+    job = run - {"save", "checkpoint_dir", "log_dir", "ray", "trace"}
+    assert set(JobRequest.model_fields) == job | {"name", "weights_only", "adapters_only"}
+    assert parameters_of(whale.predict) == parameters_of(whale.evaluate) | {"output"} <= names_of(InferenceRequest)
+    for name in ("evaluate", "predict"):
+        assert parameters_of(getattr(inference, name)) == parameters_of(getattr(whale, name)) | {"as_json"}
 
 
 @pytest.fixture

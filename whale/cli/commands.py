@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import whale
-from whale.cli import cluster, deletion, jobs, planning, training
+from whale.cli import cluster, deletion, inference, jobs, planning, training
 from whale.cli.calibrate import calibrate
 from whale.cli.compare import compare
 from whale.cli.doctor import doctor
@@ -41,6 +41,10 @@ app.command(epilog="Example: whale run digits.py:model --data digits.py:data --c
 app.command(epilog="Example: whale verify digits.py:model --data digits.py:data --cluster local:2 --strategy tp=2")(
     training.verify
 )
+app.command(epilog="Example: whale evaluate digits.py:model --data digits.py:data --weights digits.keras")(
+    inference.evaluate
+)
+app.command(epilog="Example: whale predict digits.py:model --data digits.py:data -o predictions.npy")(inference.predict)
 app.command(epilog="Example: whale export digits.py:model --checkpoint-dir checkpoints --save digits.keras")(export)
 app.command(epilog="Example: whale compare plan.json 3f9c0a1b2d4e5f60")(compare)
 app.command(epilog="Example: whale calibrate -o machine.yaml")(calibrate)

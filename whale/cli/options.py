@@ -14,14 +14,23 @@ Model = Annotated[
         metavar="MODEL",
         show_default=False,
         help="file.py:function, module:function, model.keras (or model.keras:layers.py, with its custom layers), "
-        "a config.json, a preset, or a profile's file or id.",
+        "a config.json, hf://OWNER/NAME, a preset, or a profile's file or id. MODEL:adapters.safetensors adds saved "
+        "adapters.",
     ),
 ]
-_DATA = typer.Option("--data", metavar="DATA", help="file.py:function that returns the batched tf.data.Dataset.")
+_DATA = typer.Option(
+    "--data",
+    metavar="DATA",
+    help="file.py:function that returns what fit takes: a tf.data.Dataset, a PyDataset, a generator or arrays.",
+)
 Data = Annotated[str | None, _DATA]
 RequiredData = Annotated[str, _DATA]
 Precision = Annotated[
-    str | None, typer.Option(help="For presets and configs: float32 (the default), mixed_float16 or mixed_bfloat16.")
+    str | None,
+    typer.Option(
+        help="For presets and configs: float32 (fp32), mixed_float16 (fp16) or mixed_bfloat16 (bf16). For planning "
+        "also fp8, mxfp8 or nvfp4. By default, the config's own where the devices have it."
+    ),
 ]
 Lora = Annotated[
     int | None, typer.Option(metavar="RANK", help="For presets and configs: freeze the weights, and train adapters.")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from whale.costmodel.attention import Attention, find_attention
+from whale.ir.attention import Attention, find_attention, visible_share
 from whale.ir.dimensions import UnionFind
 from whale.ir.graph import Graph, Op, elements
 from whale.ir.structure import Structure
@@ -88,11 +88,23 @@ class _Segment:
         forward = [float(runs)] * (inputs + outputs)
         if op.rule.family == "lookup":  # it touches only the part of its first input that it copies
             forward = [0.0] + [1.0] * (inputs - 1) + [2.0] * outputs
+        if op.routing:
+            return self._routed(op)
         if not op.backward or index in self._rows:
             return Charge(
                 forward, [0.0] * len(forward), runs, 0, [1] if index in self._rows and op.type != "Cast" else []
             )
         return Charge(forward, list(op.backward.passes), runs, op.backward.kernels, list(op.backward.saves))
+
+    def _routed(self, op: Op) -> Charge:
+        """Its products are charged for its weights. A library keeps what it makes, and Whale makes it again."""
+        of_data = [float(tensor in self._graph.from_data) for tensor in op.operands]
+        forward = [*of_data[:-2], 1.0, 1.0]
+        if not op.backward:
+            return Charge(forward, [0.0] * len(forward), 1)
+        backward = [passes * part for passes, part in zip(op.backward.passes, of_data, strict=True)]
+        made = [] if self._graph.traits.tensorflow_transport else [len(forward) - 2, len(forward) - 1]
+        return Charge(forward, backward, 1, 1, [*op.backward.saves, *made])
 
     def _is_generated(self, tensor: int) -> bool:
         """Constants, masks of positions and random numbers, which a fused kernel makes as it goes."""
@@ -213,6 +225,8 @@ class _Segment:
             elif "CrossEntropy" in op.type:  # in separate steps: maximum, difference, exponential, sum and quotient
                 self.charges[index].forward = [4.0 * passes for passes in self.charges[index].forward]
                 self.charges[index].forward_kernels = 10
+            elif op.routing:
+                continue
             elif op.rule.family == "product" and op.inputs[-1] not in graph.from_data and "Conv" not in op.type:
                 readers.setdefault(self._viewed(op.inputs[0]), []).append(index)
         for siblings in readers.values():
@@ -266,7 +280,7 @@ class _Segment:
                 self._free(index)
             for index in (attention.scores, attention.mix):
                 op, charge = graph.ops[index], self._free(index)
-                charge.flash = 0.5 if attention.causal else 1.0
+                charge.flash = visible_share(graph, attention)
                 charge.forward_kernels, charge.backward_kernels = 0.5, 1.5
                 for position, tensor in enumerate(op.operands):
                     is_scores = (

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from whale.costmodel.fusion import charge_of, prepares_weights
+from whale.ir.blockwise import block_count, blocked
 from whale.ir.graph import Graph
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
 from whale.ir.program import Program, Segment
-from whale.ir.recomputation import is_dropped
+from whale.ir.recomputation import is_dropped, passes_keys
 from whale.ir.strategy import Savers
 
 Buffer = tuple[int, Home]
@@ -44,7 +45,7 @@ class Residuals:
 
 def residuals(program: Program, segment: Segment) -> Residuals:
     found, graph = Residuals(), program.graph
-    steps = segment if program.assignment.savers != Savers() else ()
+    steps = segment if program.assignment.savers != Savers() or program.assignment.meshes[0].cp > 1 else ()
     dropped = {value: step for step in steps if _is_dropped(program, step) for value in program.written(step)}
     for step in segment:
         if not isinstance(step, Compute):
@@ -52,7 +53,9 @@ def residuals(program: Program, segment: Segment) -> Residuals:
         saves = charge_of(program.structure, step.op).saves
         pending = [(graph.ops[step.op].operands[position], step.homes[position]) for position in saves]
         for value in pending:
-            if isinstance(dropped.get(value), Compute) and value[0] in graph.from_data:
+            maker = dropped.get(value)
+            is_in_kernel = maker and graph.traits.handwritten_layers and passes_keys(program, maker)
+            if isinstance(maker, Compute) and value[0] in graph.from_data and not is_in_kernel:
                 found.remade.setdefault(buffer_of(program, *value) or value, step.op)
         while pending:
             value = pending.pop()
@@ -74,12 +77,12 @@ def _is_dropped(program: Program, step: Instruction) -> bool:
         # It makes only its own part of a mask, so the cut is no step of its own.
         maker = graph.producer.get(step.tensor)
         return maker is not None and _is_dropped(program, program.compute(maker))
-    if isinstance(step, Move) or savers.recompute != "selective":
+    if isinstance(step, Move) or program.recompute_of(step) != "selective" or passes_keys(program, step):
         return is_dropped(program, step)
     op, charge = graph.ops[step.op], charge_of(program.structure, step.op)
     if charge.in_attention and graph.flash_attention:
         return False
-    if not graph.traits.handwritten_layers:
+    if not graph.traits.handwritten_layers or blocked(program, step.op):
         return is_dropped(program, step)
     return charge.in_attention or (savers.fetches_weights and prepares_weights(graph, op))
 
@@ -87,6 +90,13 @@ def _is_dropped(program: Program, step: Instruction) -> bool:
 def remakes_by_unit(graph: Graph, savers: Savers) -> bool:
     """Whale makes a dropped result again only when a gradient needs it, so few outlast the unit that reads them."""
     return savers.recompute == "selective" and not graph.traits.handwritten_layers
+
+
+def live_bytes(program: Program, tensor: int, home: Home) -> int:
+    """What a device holds of a tensor at once: of one inside attention's blocks, a single block."""
+    size, maker = program.shard_bytes(tensor, home), program.graph.producer.get(tensor)
+    found = None if maker is None else blocked(program, maker)
+    return size // block_count(program, found) if found and maker != found.mix else size
 
 
 def is_replayed(program: Program, step: Instruction) -> bool:
@@ -97,7 +107,7 @@ def is_replayed(program: Program, step: Instruction) -> bool:
         return False
     graph, structure = program.graph, program.structure
     op = step.op if isinstance(step, Compute) else graph.consumers.get(step.tensor, [0])[0]
-    return any(repeat.start <= structure.unit_of_op[op] < repeat.stop for repeat in structure.repeats)
+    return any(structure.unit_of_op[op] in block for block in structure.blocks)
 
 
 def checkpoints(program: Program, segment: Segment) -> set[Buffer]:
@@ -122,7 +132,9 @@ def working_bytes(program: Program, step: Instruction) -> int:
             and tensor not in graph.variable_of
         ):
             continue  # it never leaves its kernel
-        size = program.shard_bytes(tensor, home)
+        size = live_bytes(program, tensor, home)
+        if graph.ops[step.op].routing and tensor in graph.ops[step.op].outputs[1:]:  # only its own experts' part
+            size = round(graph.tensors[tensor].bytes * program.share(step))
         if tensor not in graph.variable_of:
             forward += size
         elif program.home(tensor, home.stage) != home:

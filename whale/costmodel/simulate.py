@@ -14,7 +14,7 @@ from whale.costmodel import confidence, shared_cores, variable_cost
 from whale.costmodel.hardware import Site, fullest_of
 from whale.costmodel.stage import exposed_reduction_s, spare_bytes, temporaries
 from whale.costmodel.tasks import Task, Traffic
-from whale.costmodel.time import hidden_weights_s, host_time, task_time
+from whale.costmodel.time import dispatch_time, hidden_weights_s, host_time, task_time
 from whale.costmodel.workload import Workload, stage_likeness, workload
 from whale.ir.cluster import Cluster
 from whale.ir.layout import Mesh
@@ -130,9 +130,28 @@ class _Member:
                 )
             backward = backward.plus(site.call_s, relay_s)
             late_s = float(exposed_reduction_s(site, reduce_s, reduced, backward.compute_s)) if stage == 0 else 0.0
+            if stage in step.schedule.deferring:
+                put_off_s = min(self._put_off_s(tasks), backward.compute_s)
+                backward, self.work[f"weights {rows}"] = backward.plus(-put_off_s), _Work(put_off_s + site.call_s)
             self.work[f"forward {rows}"] = forward.plus(site.call_s, relay_s)
             self.work[f"backward {rows}"] = backward
             self.work[f"last backward {rows}"] = backward.plus(0, late_s)
+
+    def _put_off_s(self, tasks: Counter[Task]) -> float:
+        """The work on the weights' gradients. Whale's executor cannot put off what ZeRO scatters in each pass."""
+        if self.site.runtime.traits.tensorflow_transport and self._scatters:
+            return 0.0
+        seconds = self.total.accumulate_s
+        for task, count in tasks.items():
+            if not isinstance(task, Traffic) and task.for_weights:
+                time = task_time(task, self.site, self._meshes, self._stage, self._step.half)
+                seconds += count * task.for_weights * (time.backward_s - dispatch_time(task, self.site).backward_s)
+        return seconds
+
+    @property
+    def _scatters(self) -> bool:
+        fetches = any(isinstance(t, Traffic) and t.of_weights and t.axes for t in self.load.tasks[self._step.sizes[0]])
+        return fetches or any(held.scatter_axes for held in self.load.holdings)
 
     def temporary_bytes(self, activation_bytes: int) -> float:
         """The most that any phase of the step needs beyond the variables and the activations in flight."""
@@ -184,6 +203,11 @@ class _Member:
                 continue
             time = task_time(task, self.site, self._meshes, self._stage, self._step.half)
             if not isinstance(task, Traffic):
+                sent = dispatch_time(task, self.site)
+                forward = forward.plus(count * (time.forward_s - sent.forward_s), count * sent.forward_s)
+                backward = backward.plus(count * (time.backward_s - sent.backward_s), count * sent.backward_s)
+                continue
+            if task.kind == "send" and task.source is None:  # the host launches an input's copy, like any kernel
                 forward, backward = forward.plus(count * time.forward_s), backward.plus(count * time.backward_s)
                 continue
             forward, backward = forward.plus(0, count * time.forward_s), backward.plus(0, count * time.backward_s)

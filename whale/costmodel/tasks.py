@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from whale.costmodel.experts import Grouped, grouped_products
 from whale.costmodel.fusion import charge_of
 from whale.costmodel.kernels import Product
 from whale.costmodel.loops import step_product
-from whale.ir.graph import Graph, Loop, Shape, elements, traffic_bytes
+from whale.ir.blockwise import block_count, blocked
+from whale.ir.graph import Graph, Loop, Op, Shape, elements, traffic_bytes
 from whale.ir.instructions import HOST, Compute, Instruction, Move, MoveKind
 from whale.ir.layout import PARTIAL, REPLICATED, axes_of
 from whale.ir.program import Program
+from whale.ir.recomputation import passes_keys
+from whale.ir.units import applies_weights
 from whale.ir.wire import wire_item_bytes
 
 
@@ -35,6 +39,9 @@ class Kernels(NamedTuple):
     exchange: Traffic | None = None
     gradient_exchange: Traffic | None = None
     loop: Loop | None = None  # with it, `product` is that of one step
+    grouped: Grouped | None = None
+    dispatch: Traffic | None = None  # of routed tokens, to their experts and again back, in each pass
+    for_weights: float = 0.0  # the part of its backward pass that makes the gradient of weights
 
 
 class Traffic(NamedTuple):
@@ -48,6 +55,8 @@ class Traffic(NamedTuple):
     of_weights: bool = False
     gradient_bytes: int = 0  # on the wire, where a sum may need a wider dtype
     pieces: int = 1  # of a send: from how many devices the bytes come, one after another
+    # What it may run beside: the products next to it under tp_overlap, or attention in a ring.
+    beside: Literal["products", "attention"] | None = None
 
     @property
     def gradient_kind(self) -> MoveKind:
@@ -61,7 +70,13 @@ Task = Kernels | Traffic
 
 
 def describe(program: Program, instruction: Instruction) -> Task:
-    return _kernels(program, instruction) if isinstance(instruction, Compute) else _traffic(program, instruction)
+    if isinstance(instruction, Compute):
+        return _kernels(program, instruction)
+    traffic = _traffic(program, instruction)
+    if passes_keys(program, instruction):
+        return traffic._replace(beside="attention")
+    is_tp = traffic.axes == (program.axes - 1,) and traffic.source is None and not traffic.of_weights
+    return traffic._replace(beside="products") if is_tp and program.assignment.savers.tp_overlap else traffic
 
 
 def _kernels(program: Program, compute: Compute) -> Kernels:
@@ -73,6 +88,9 @@ def _kernels(program: Program, compute: Compute) -> Kernels:
         launches = Pass(0, charge.forward_launches, 0), Pass(0, charge.backward_launches, 0)
         return Kernels("", "", *launches, (), None, gradient_exchange=_gradient_exchange(program, compute))
     sizes = [program.shard_bytes(tensor, home) for tensor, home in zip(op.operands, compute.homes, strict=True)]
+    if op.routing:  # a device makes what the stand-ins hold for its own experts alone
+        share = program.share(compute)
+        sizes[-2:] = (round(graph.tensors[tensor].bytes * share) for tensor in op.outputs[-2:])
     forward, backward = (
         sum(map(float.__mul__, map(float, passes), sizes)) for passes in (charge.forward, charge.backward)
     )
@@ -84,20 +102,39 @@ def _kernels(program: Program, compute: Compute) -> Kernels:
             item_bytes = max(4, graph.tensors[op.outputs[0]].item_bytes)
             exchange = Traffic("all_reduce", rows * item_bytes * elements(mesh_shape[at] for at in axes), axes)
     is_own = (graph.fusion == "none" or is_product) and not charge.flash and charge.siblings == 1
+    turns = block_count(program, found) if (found := blocked(program, compute.op)) else 1
     return Kernels(
         op.type,
         dtype,
-        Pass(charge.forward_kernels, charge.forward_launches, forward),
-        Pass(charge.backward_kernels, charge.backward_launches, backward),
+        Pass(charge.forward_kernels * turns, charge.forward_launches, forward),
+        Pass(charge.backward_kernels * turns, charge.backward_launches, backward),
         op.backward.gradients if op.backward and compute.op not in program.structure.row_gradient_ops else (),
-        traffic_bytes(op, sizes) if is_own else None,
-        _product(program, compute, sizes) if is_product or op.loop else None,
+        traffic_bytes(op, sizes) if is_own and not op.routing else None,
+        _product(program, compute, sizes) if (is_product and not op.routing) or op.loop else None,
         charge.siblings,
         charge.flash,
         exchange,
         _gradient_exchange(program, compute),
         op.loop,
+        grouped_products(program, compute) if op.routing else None,
+        _dispatch(program, compute) if op.routing else None,
+        _for_weights(graph, op) if is_product else 0.0,
     )
+
+
+def _for_weights(graph: Graph, op: Op) -> float:
+    if not op.backward or not applies_weights(graph, op) or (op.routing and graph.traits.tensorflow_transport):
+        return 0.0
+    of_weights = {op.inputs[position] not in graph.from_data for position in op.backward.gradients}
+    return (True in of_weights) / len(of_weights)
+
+
+def _dispatch(program: Program, compute: Compute) -> Traffic | None:
+    """A token goes to each of its experts by itself, along the axes that split both the tokens and the experts."""
+    op, homes = program.graph.ops[compute.op], compute.homes
+    axes = tuple(axis for axis in program.meshes[homes[-1].stage].axes_for("ep") if homes[-2].layout[axis].parts)
+    size = program.shard_bytes(op.outputs[1], homes[-2]) // 2
+    return Traffic("all_to_all", size, axes) if axes else None
 
 
 def _gradient_exchange(program: Program, compute: Compute) -> Traffic | None:

@@ -7,6 +7,7 @@ from math import log2
 from typing import NamedTuple
 
 from whale.costmodel import kernels
+from whale.costmodel.experts import grouped_times
 from whale.costmodel.fusion import charge_of
 from whale.costmodel.hardware import HOST_LINK_BYTES_PER_S, Site
 from whale.costmodel.loops import loop_times
@@ -39,7 +40,16 @@ def task_time(task: Task, site: Site, meshes: Mapping[int, Mesh], stage: int, ha
         return _traffic_time(task, site, meshes, stage, half)
     if task not in site.priced:
         site.priced[task] = _kernels_time(task, site)
-    return Time(*site.priced[task])
+    (forward_s, backward_s), sent = site.priced[task], dispatch_time(task, site)
+    return Time(forward_s + sent.forward_s, backward_s + sent.backward_s)
+
+
+def dispatch_time(task: Kernels, site: Site) -> Time:
+    """The part of an op's time in which its tokens travel."""
+    if task.dispatch is None:
+        return Time(0.0, 0.0)
+    seconds = 2 * site.collective_s(task.dispatch.kind, task.dispatch.bytes, task.dispatch.axes)
+    return Time(seconds, seconds if task.gradients else 0.0)
 
 
 def _kernels_time(task: Kernels, site: Site) -> Time:
@@ -76,6 +86,8 @@ def _modelled(task: Kernels, site: Site) -> tuple[float, float]:
         return loop_times(
             task.loop, site, task.dtype, product, (forward.bytes, backward.bytes if task.gradients else 0)
         )
+    if task.grouped:
+        return grouped_times(task.grouped, site, task.dtype, (forward.bytes, backward.bytes), bool(task.gradients))
     if product is None:
         return site.stream_s(forward.kernels, forward.bytes), site.stream_s(backward.kernels, backward.bytes)
     rates, floors = site.rates(task.dtype), (site.stream_s(forward.kernels, 0), site.stream_s(backward.kernels, 0))
@@ -168,7 +180,8 @@ def least_time(structure: Structure, site: Site, index: int) -> Time:
     forward, backward = (sum(a * b for a, b in zip(at, sizes, strict=True)) for at in (charge.forward, charge.backward))
     dtype, is_product = graph.tensors[op.outputs[0]].dtype, op.rule.family == "product"
     flops, gradients = op.flops if is_product else 0, len(op.backward.gradients) if op.backward else 0
-    if site.measured and (graph.fusion == "none" or is_product) and not charge.flash and charge.siblings == 1:
+    is_own = (graph.fusion == "none" or is_product) and not (charge.flash or op.routing) and charge.siblings == 1
+    if site.measured and is_own:
         least = site.measured.least(
             op.type, dtype, flops, forward, 0 if index in structure.row_gradient_ops else gradients
         )
@@ -182,4 +195,6 @@ def least_time(structure: Structure, site: Site, index: int) -> Time:
         return Time(seconds, seconds * FLASH_BACKWARD if gradients else 0.0)
     least_correction = kernels.LEAST_CORRECTION["convolution" if "Conv" in op.type else "matrix"] if site.on_gpu else 1
     seconds = kernels.roofline_s(rates, flops, forward / charge.siblings) * site.product_factor * least_correction
+    if op.routing and op.backward:
+        return Time(seconds, seconds * op.backward.flops_ratio)
     return Time(seconds, seconds * min(gradients, 2))  # a loop has more inputs, but two gradients for each product

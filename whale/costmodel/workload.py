@@ -33,10 +33,6 @@ class Workload:
         return {task.source for task in tasks if isinstance(task, Traffic) and task.source}
 
 
-def _span(program: Program, stage: int) -> range:
-    return range(*(*program.assignment.starts, len(program.structure.units))[stage : stage + 2])
-
-
 def _likeness(program: Program, units: range) -> object:
     """Runs of units with one likeness cost the same. A repeat's first and last block have other neighbours."""
     for repeat in program.structure.repeats:
@@ -48,16 +44,17 @@ def _likeness(program: Program, units: range) -> object:
 
 def stage_likeness(program: Program, stage: int) -> object:
     meshes = program.assignment.meshes[max(0, stage - 1) : stage + 1]
-    return _likeness(program, _span(program, stage)), *((mesh.shape, mesh.shares) for mesh in meshes)
+    return _likeness(program, program.units_of(stage)), *((mesh.shape, mesh.shares, mesh.roles) for mesh in meshes)
 
 
 def _pieces(program: Program, stage: int) -> list[tuple[range, int]]:
     """A stage's segments with how many each stands for. The ends of a run of equal ones stand for themselves."""
-    span = _span(program, stage)
+    span = program.units_of(stage)
     inner = [at for at in program.structure.segments if span.start < at < span.stop]
     segments = [range(a, b) for a, b in pairwise((span.start, *inner, span.stop))]
     found = []
-    for _, alike in groupby(segments, key=lambda units: _likeness(program, units)):
+    until = program.recomputed_until(stage)
+    for _, alike in groupby(segments, key=lambda units: (_likeness(program, units), units.stop <= until)):
         run = list(alike)
         found += [(units, 1) for units in run] if len(run) < 4 else [(run[0], 1), (run[1], len(run) - 2), (run[-1], 1)]
     return found
@@ -88,9 +85,10 @@ class _Lowered:
     def __init__(self, program: Program, stage: int, pieces: list[tuple[range, int]]) -> None:
         self._program, self._stage, self._pieces = program, stage, pieces
         self._starts = [units.start for units, _ in pieces]
-        self._full = program.assignment.savers.recompute == "full"
+        full, until = program.assignment.savers.recompute == "full", program.recomputed_until(stage)
+        self._replayed = sum(full and units.stop <= until for units, _ in pieces)  # so many of the first pieces
         ops = [program.ops_of(units) for units, _ in pieces]
-        parts = ops if self._full else [[index for part in ops for index in part]]
+        parts = [*ops[: self._replayed], [index for part in ops[self._replayed :] for index in part]]
         self._segments: list[Segment] = [program.lower(part) for part in parts]
         self._residuals = [memory.residuals(program, segment) for segment in self._segments]
         self._counted: list[tuple[Instruction, int]] = []
@@ -112,11 +110,12 @@ class _Lowered:
     def tasks(self) -> tuple[Counter[Task], Counter[Task]]:
         tasks, replayed = Counter[Task](), Counter[Task]()
         again = {step for found in self._residuals for step in found.replayed}
-        for step, count in self._counted:
+        in_replayed = sum(map(len, self._segments[: self._replayed]))
+        for position, (step, count) in enumerate(self._counted):
             task = describe(self._program, step)
             tasks[task] += count
-            if step in again or (self._full and memory.is_replayed(self._program, step)):
-                replayed[task] += count
+            if times := (step in again) + (position < in_replayed and memory.is_replayed(self._program, step)):
+                replayed[task] += count * times
         return tasks, replayed
 
     def activation_bytes(self) -> tuple[int, int]:
@@ -124,23 +123,26 @@ class _Lowered:
         program, structure, savers = self._program, self._program.structure, self._program.assignment.savers
 
         def size(buffers: dict[memory.Buffer, int]) -> int:
-            return sum(program.shard_bytes(*b) * count for b, count in buffers.items() if b[1].stage == self._stage)
+            own = ((buffer, count) for buffer, count in buffers.items() if buffer[1].stage == self._stage)
+            return sum(memory.live_bytes(program, *buffer) * count for buffer, count in own)
 
         kept = dict.fromkeys(self._sent(), 1)
-        if self._full:
-            for segment, (_, count) in zip(self._segments, self._pieces, strict=True):
-                kept = dict.fromkeys(memory.checkpoints(program, segment), count) | kept
-            return size(kept), max(size(dict.fromkeys(found.kept, 1)) for found in self._residuals)
-        kept |= {buffer: self._count(op) for buffer, op in self._residuals[0].kept.items()}
+        *replayed, rest = self._residuals
+        for segment, (_, count) in zip(self._segments[:-1], self._pieces, strict=False):
+            kept = dict.fromkeys(memory.checkpoints(program, segment), count) | kept
+        unreplayed = {buffer: self._count(op) for buffer, op in rest.kept.items()}
+        # By the time that a segment is replayed, the later ones have let go of what they kept for this micro-batch.
+        replay_bytes = max((size(dict.fromkeys((*found.kept, *found.remade), 1)) for found in replayed), default=0)
+        replay_bytes, kept = replay_bytes - size(unreplayed), kept | unreplayed
         remade: dict[int, dict[memory.Buffer, int]] = {}
-        for buffer, op in self._residuals[0].remade.items():
+        for buffer, op in rest.remade.items():
             part = (
                 structure.unit_of_op[op]
                 if memory.remakes_by_unit(program.graph, savers)
                 else structure.segment_of_op(op)
             )
             remade.setdefault(part, {})[buffer] = 1
-        return size(kept), max(map(size, remade.values()), default=0)
+        return size(kept), max(0, replay_bytes, *map(size, remade.values()))
 
     def _sent(self) -> list[memory.Buffer]:
         program, graph = self._program, self._program.graph

@@ -7,6 +7,7 @@ import tensorflow as tf
 from whale.executor import transfers
 from whale.executor.collectives import copy_to
 from whale.executor.context import Context
+from whale.executor.deferral import defer
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.emitter import Emitter
 from whale.executor.forward import Forward
@@ -16,6 +17,7 @@ from whale.executor.routine import Key, Routine
 from whale.ir.instructions import Compute, Home, Move
 from whale.ir.layout import REPLICATED, axes_of, extent
 from whale.ir.program import Program, Segment
+from whale.ir.schedule import SCHEDULES
 from whale.profiler.tape import Gradients, or_zeros
 
 LOSS_SCALE: Key = ("loss scale",)
@@ -54,9 +56,15 @@ class Backward:
     def _gradient_of(self, value: Value) -> Value:
         return {rank: copy_to(or_zeros(self._gradients.take(t), t), t.device) for rank, t in value.items()}
 
-    def build(self) -> tuple[Routine, Routine]:
-        """Return the routine for any micro-batch but the last, and that for the last."""
+    def build(self) -> tuple[Routine, ...]:
+        """Return the routine for any micro-batch but the last, that for the last, and any for the weights' part."""
         lender = self._forward.builder
+        if self._stage and SCHEDULES[self._program.assignment.schedule].defers:
+            late, accumulations = self._context.builder(f"weights_{self._stage}"), self.builder.effects
+            self.builder.effects = []
+            defer(self.builder, accumulations, late)
+            early = self.builder.build(lender)
+            return early, early, late.build()
         if not self._reduction:
             plain = self.builder.build(lender)
             return plain, plain
@@ -78,20 +86,19 @@ class Backward:
 
     def _run(self) -> None:
         """Go back through the stage, and hand over each weight's gradient as soon as its first use is passed."""
-        segments, emitter = list(self._program.stages[self._stage]), self._forward.emitter
+        count, emitter = self._program.replayed_segments(self._stage), self._forward.emitter
+        replayed, kept = list(self._program.stages[self._stage][:count]), self._program.stages[self._stage][count:]
         waiting = set(self._accumulators.variables)
-        for variable, position in [*reversed(self._forward.first_uses), (-1, 0)]:
-            if self._program.assignment.savers.recompute != "full":
-                emitter.tape.run(self._gradients, position)
-            else:
-                while len(segments) > position:
-                    self._replay(segments.pop())
+        for variable, number, position in [*reversed(self._forward.first_uses), (-1, 0, 0)]:
+            emitter.tape.run(self._gradients, max(position, self._forward.kept_from))
+            while len(replayed) > number:
+                self._replay(replayed.pop())
             if variable in waiting:
                 waiting.remove(variable)
                 self._give_weight_gradient(variable)
         for variable in sorted(waiting):  # stored here for another shape of batch
             self._give_weight_gradient(variable)
-        for segment in segments:
+        for segment in kept:
             self._give_rows(segment, emitter)
 
     def _replay(self, segment: Segment) -> None:

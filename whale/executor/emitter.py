@@ -13,12 +13,15 @@ from functools import partial
 import tensorflow as tf
 
 from whale.costmodel import memory
+from whale.executor.attention import Blocks, outer_reads
 from whale.executor.collectives import copy_to, each
 from whale.executor.cross_entropy import sharded_cross_entropy
+from whale.executor.experts import run_experts
 from whale.executor.groups import step_graph
 from whale.executor.kernels import KERNELS, Shard
 from whale.executor.meshes import Meshes, Value
 from whale.executor.moves import run_move
+from whale.ir.blockwise import Blocked, block_count, blocked
 from whale.ir.graph import Shape, Tensor
 from whale.ir.instructions import Compute, Home, Instruction, Move
 from whale.ir.layout import PARTIAL, REPLICATED, axes_of, extent
@@ -56,6 +59,12 @@ class Emitter:
         repeated = _repeated_moves(program, instructions) if program else {}
         for step, segment in zip(steps, _segments(steps, segment_of), strict=True):
             graph.enter_segment(segment)
+            if program and isinstance(step, Compute) and (found := blocked(program, step.op)):
+                if step.op == found.mix:
+                    self._attend_in_blocks(program, found)
+                    again = [move for index in found.query_dims for move in repeated.get(index, [])]
+                    self.tape.on_return(partial(self._return_to, segment, again))
+                continue
             for tensor, home in program.read(step) if program else ():
                 self.value(tensor, home)
             first = len(graph.created)
@@ -68,6 +77,21 @@ class Emitter:
                 again = repeated.get(step.op, []) if isinstance(step, Compute) else []
                 self.tape.on_return(partial(self._return_to, segment, again))
         graph.enter_segment(None)
+
+    def _attend_in_blocks(self, program: Program, found: Blocked) -> None:
+        computes, mix = {index: program.compute(index) for index in found.query_dims}, self._graph.ops[found.mix]
+        reads = outer_reads(self._graph, found)
+        inputs = [self.value(self._graph.ops[index].inputs[at], computes[index].homes[at]) for index, at in reads]
+        home, results = computes[found.mix].homes[-1], {}
+        for rank, device in self._meshes.own(home).items():
+            shapes = {index: self._shard(compute, (), rank).shapes for index, compute in computes.items()}
+            with tf.device(device):
+                if any(0 in shape for shape in shapes[found.mix]):
+                    results[rank] = tf.zeros(shapes[found.mix][-1], self._graph.tensors[mix.outputs[0]].dtype)
+                    continue
+                body = Blocks(self._capture, found, shapes, block_count(program, found)).body(step_graph().xla)
+                results[rank] = body([value[rank] for value in inputs], self.tape)
+        self._latest = self.values[mix.outputs[0], home] = results
 
     def _dropped(self, program: Program, step: Instruction, made: list[tf.Operation]) -> list[tf.Operation]:
         """The ops that the backward pass makes again when it needs them. A collective cannot wait until then."""
@@ -198,6 +222,8 @@ class Emitter:
             if shard.is_empty:  # many kernels refuse an empty batch
                 shapes = zip(op.outputs, shard.shapes[len(op.inputs) :], strict=True)
                 return [tf.zeros(shape, self._graph.tensors[tensor].dtype) for tensor, shape in shapes]
+            if op.routing:
+                return run_experts(shard, self.tape)
             if op.type in KERNELS and shard.shapes != shard.whole_shapes:
                 return KERNELS[op.type](shard)
             return shard.node.apply(shard.inputs, self.tape)

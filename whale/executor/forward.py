@@ -40,16 +40,19 @@ class Forward:
     def __init__(self, context: Context, program: Program, index: int) -> None:
         self._context, self.program, self.index = context, program, index
         self.builder = context.builder(f"forward_{index}")
-        self.first_uses: list[tuple[int, int]] = []  # each variable, with the tape's length or the segment before it
+        self.first_uses: list[tuple[int, int, int]] = []  # each variable, with its segment and the tape's length
         self.received: dict[int, Value] = {}  # by the number of the program's transfer
         self.sent: dict[int, Value] = {}
         with self.builder.graph.as_default():
             self.micro_batch = MicroBatch(program, self.builder.take(FIRST_ROW, tf.int64, (), HOST_DEVICE))
             self.emitter = Emitter(context.trace.capture, context.meshes, self._fetch, self.micro_batch)
             self._receive()
+            self.kept_from = 0  # the tape's length after the segments that are replayed
             for number, segment in enumerate(program.stages[index]):
                 self._segment = number
                 self.emitter.run(segment, program.structure.segment_of_op)
+                if number < program.replayed_segments(index):
+                    self.kept_from = len(self.emitter.tape)
             self.loss = self._give_loss()
             for tensor in filter(self._makes, program.graph.results):
                 value = self.emitter.value(tensor, program.home(tensor, HOST))
@@ -72,8 +75,7 @@ class Forward:
     def _fetch(self, tensor: int, home: Home) -> Value:
         variable = self.program.graph.variable_of.get(tensor)
         if variable is not None:
-            replays = self.program.assignment.savers.recompute == "full"
-            self.first_uses.append((variable, self._segment if replays else len(self.emitter.tape)))
+            self.first_uses.append((variable, self._segment, len(self.emitter.tape)))
         return self._context.source(self.builder, tensor, home)
 
     def _makes(self, tensor: int | None) -> bool:

@@ -17,7 +17,7 @@ from whale.executor.pieces import assemble, cut
 from whale.executor.tiling import tiling_of
 from whale.ir.graph import UNKNOWN, Shape, Tensor
 from whale.ir.instructions import HOST, Home, Move, bridge
-from whale.ir.layout import REPLICATED, Box, Ends, Layout, Mesh, Piece, boxes, extent, gradient_layout, route
+from whale.ir.layout import REPLICATED, Box, Ends, Layout, Mesh, Piece, boxes, extent, gradient_layout, route, unfolded
 from whale.profiler.nodes import tensorflow_shape
 
 
@@ -31,6 +31,8 @@ def send(meshes: Meshes, value: Value, like: Tensor, source: Home, target: Home)
 def run_move(meshes: Meshes, value: Value, like: Tensor, move: Move, *, backwards: bool = False) -> Value:
     """Move a value, or `backwards` its gradient. What is offloaded travels between the mesh's own devices."""
     start, end = (move.target, move.source) if backwards else (move.source, move.target)
+    if any(at.run for at in (*start.layout, *end.layout)):
+        return _unfolded(meshes, value, like, move, backwards)
     mesh = meshes.by_stage[start.stage]
     if end.stage == HOST:
         layout = gradient_layout(start.layout) if backwards else start.layout
@@ -45,6 +47,23 @@ def run_move(meshes: Meshes, value: Value, like: Tensor, move: Move, *, backward
     else:
         value = _in_pieces(meshes, value, like, move, backwards)
     return _placed(value, meshes.own(end))
+
+
+def _unfolded(meshes: Meshes, value: Value, like: Tensor, move: Move, backwards: bool) -> Value:
+    """Move pieces of runs as the boxes that they are in a view with one more dim."""
+    shape, (source, target) = unfolded(like.shape, (move.source.layout, move.target.layout))
+    plain = Move(move.tensor, move.source._replace(layout=source), move.target._replace(layout=target))
+
+    def reshaped(found: Value, whole: Shape, home: Home) -> Value:
+        results = {}
+        for rank, tensor in found.items():
+            with tf.device(tensor.device):
+                results[rank] = tf.reshape(tensor, extent(meshes.box(whole, home, rank)))
+        return results
+
+    leaving = reshaped(value, shape, plain.target if backwards else plain.source)
+    arrived = run_move(meshes, leaving, Tensor(shape, like.dtype), plain, backwards=backwards)
+    return reshaped(arrived, like.shape, move.source if backwards else move.target)
 
 
 def _placed(value: Value, devices: dict[int, str]) -> Value:

@@ -33,7 +33,11 @@ def read_strategy(given: str | Mapping[str, object] | None) -> Strategy:
     layer_pins = tuple(pin for key in _LAYER_PINS for pin in values.pop(key, ()))
     strategy = Strategy(**values, layer_pins=layer_pins)
     if layer_pins and (strategy.has_degrees or strategy.layers):
-        raise InputError(f"{layer_pins[0].kind}= shapes the meshes itself. Leave dp, tp, pp and layers out.")
+        raise InputError(f"{layer_pins[0].kind}= shapes the meshes itself. Leave dp, tp, pp, cp, ep and layers out.")
+    if strategy.recompute_blocks and strategy.recompute == "none":
+        raise InputError("recompute_blocks says where recompute applies, so it needs recompute=full or selective.")
+    if strategy.shard_group and strategy.zero == 0:
+        raise InputError("shard_group says how far zero spreads, so it needs zero=1, 2 or 3.")
     if not strategy.layers:
         return strategy
     pp, spare = divmod(len(strategy.layers), strategy.interleave or 1)

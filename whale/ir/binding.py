@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import pairwise
 from math import prod
 
 from whale.errors import InputError
 from whale.ir import records
-from whale.ir.layout import Mesh
+from whale.ir.axes import read_roles
+from whale.ir.layout import Axis, Mesh
 from whale.ir.plan import Layer, Plan
 from whale.ir.program import Assignment
 from whale.ir.strategy import Savers
@@ -27,6 +29,7 @@ def name_layers(structure: Structure, assignment: Assignment) -> list[tuple[Laye
 def bind(plan: Plan, structure: Structure) -> Assignment:
     """Check a plan against a graph, and return its decisions. It may have been edited, or made by another Keras."""
     meshes = _meshes(plan)
+    axes = len(Axis) if meshes[0].roles else len(meshes[0].shape)
     structure.check_stages(len(meshes))
     listed = [(number, layer) for number, stage in enumerate(plan.stages) for layer in stage.layers]
     by_name = {layer.name: (number, layer) for number, layer in listed}
@@ -53,7 +56,7 @@ def bind(plan: Plan, structure: Structure) -> Assignment:
             raise InputError(f"The plan puts {unit.name} in stage {stage}, out of the model's order. Keep that order.")
         starts += [index] * (stage + 1 - len(starts))
         if unit.leader == index:
-            splits[index] = _split(layer, list(unit.weight_splits), len(meshes[0].shape), same_graph)
+            splits[index] = _split(layer, list(unit.weight_splits), axes, same_graph)
         elif layer.split is not None and same_graph:
             raise InputError(f"{unit.name} splits as its input does, so the plan cannot set its split. Remove that.")
     if len(starts) < len(meshes) and same_graph:
@@ -64,6 +67,8 @@ def bind(plan: Plan, structure: Structure) -> Assignment:
             raise InputError(f"The plan starts a stage at {units[start].name}, inside a loop. Move the cut.")
     if plan.micro_batch_samples < 1:
         raise InputError(f"The plan's micro_batch_samples is {plan.micro_batch_samples}. Make it at least 1.")
+    if plan.recompute_blocks is not None and plan.recompute_blocks < 1:
+        raise InputError(f"The plan's recompute_blocks is {plan.recompute_blocks}. Make it at least 1, or null.")
     rows = plan.micro_batch_samples if plan.micro_batch_samples < plan.batch_size else None
     savers = Savers.of(plan)
     return Assignment(meshes, tuple(starts), splits, rows, plan.schedule, savers)
@@ -108,13 +113,20 @@ def _meshes(plan: Plan) -> tuple[Mesh, ...]:
             )
         if len(stage.mesh) != len(plan.stages[0].mesh):
             raise InputError(f"Stage {number}'s mesh has another number of axes than stage 0's. Add axes of size 1.")
-    return tuple(meshes)
+        if stage.axes != plan.stages[0].axes or (stage.axes and weights):
+            raise InputError(f"Stage {number} must have the same axes as stage 0, and with those no shares.")
+    roles = (read_roles(stage.axes, stage.mesh, f"Stage {number}") for number, stage in enumerate(plan.stages))
+    return tuple(replace(mesh, roles=found) for mesh, found in zip(meshes, roles, strict=True))
 
 
 def _split(layer: Layer, weight_splits: list[str], axes: int, same_graph: bool) -> tuple[str, ...]:
     if layer.split is None and not same_graph:
         return (BATCH, *[NOTHING] * (axes - 1))
     options = [BATCH, NOTHING, *weight_splits]
+    if layer.split is not None and len(layer.split) == axes and not same_graph:  # its ops may now split otherwise
+        is_gone = (":" in choice and choice not in options for choice in layer.split)
+        nearest = (options[-1] if gone else choice for choice, gone in zip(layer.split, is_gone, strict=True))
+        layer = replace(layer, split=tuple(nearest))
     if layer.split is None or len(layer.split) != axes or not set(layer.split) <= set(options):
         raise InputError(
             f"The plan's split for {layer.name} is {list(layer.split or ())}. "

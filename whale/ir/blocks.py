@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import isqrt
 
 import numpy as np
@@ -12,6 +13,7 @@ from whale.ir.graph import Graph
 from whale.ir.units import Unit
 
 _LONGEST_BLOCK = 400  # units
+_AFTER_ATTENTION = 3  # weighted units: its output's projection, and two of a feed-forward part
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,45 @@ def _longest_repeat(
     return Repeat(best.start + shift, best.length, best.count)
 
 
-def find_segments(units: Sequence[Unit], repeats: Sequence[Repeat], crossing: np.ndarray) -> tuple[int, ...]:
-    """Return the first unit of each segment: a repeated block, or about the square root of the other leaders."""
+def find_blocks(
+    graph: Graph, units: Sequence[Unit], repeats: Sequence[Repeat], attending: Sequence[int]
+) -> tuple[range, ...]:
+    """The units of each block, as people count them. `attending` has the unit of each attention.
+
+    Where blocks alternate, as with and without a window, a repeat's period has several, and a few may be left over.
+    Each starts like the period does, and has an attention with a feed-forward part after it.
+    """
+    periods = tuple(range(at, at + r.length) for r in repeats for at in range(r.start, r.stop, r.length))
+    if not periods or len(attending) <= len(periods):
+        return periods
+    longest = max(repeats, key=lambda repeat: repeat.length * repeat.count)
+    opening, closing = (_structure(graph, units[at], at) for at in (longest.start, longest.stop - 1))
+
+    def like(kind: object, among: range) -> list[int]:
+        return [at for at in among if _structure(graph, units[at], at) == kind]
+
+    found = [like(opening, range(before + 1, at + 1)) for before, at in pairwise((-1, *attending))]
+    ends = like(closing, range(attending[-1], len(units)))
+    if not all(found) or not ends:
+        return periods
+    starts = [
+        next((at for at in options if any(at == units_of.start for units_of in periods)), options[-1])
+        for options in found
+    ]
+    blocks = tuple(range(a, b) for a, b in pairwise((*starts, max(longest.stop, ends[-1] + 1))))
+    after = (
+        sum(unit.is_weighted for unit in units[at + 1 : block.stop])
+        for at, block in zip(attending, blocks, strict=True)
+    )
+    return blocks if min(after) >= _AFTER_ATTENTION else periods
+
+
+def find_segments(units: Sequence[Unit], blocks: Sequence[range], crossing: np.ndarray) -> tuple[int, ...]:
+    """Return the first unit of each segment: a block, or about the square root of the other leaders."""
     leaders = [index for index, unit in enumerate(units) if unit.is_weighted]
     size = max(1, min(4, isqrt(len(leaders))))
-    starts = {repeat.start + k * repeat.length for repeat in repeats for k in range(repeat.count + 1)}
-    loose = [index for index in leaders if not any(r.start <= index < r.stop for r in repeats)]
+    starts = {at for block in blocks for at in (block.start, block.stop)}
+    loose = sorted(set(leaders).difference(*blocks))
     stride = max(size, isqrt(len(loose)))
     for at in range(stride, len(loose), stride):
         starts.add(min(loose[at : at + (stride + 1) // 2], key=lambda index: crossing[index]))

@@ -48,12 +48,18 @@ def _costs_are_sound(op: Op) -> bool:
     backward = op.backward
     if op.loop and (min(op.loop.steps, op.loop.width) < 1 or min(astuple(op.loop)) < 0):
         return False
-    return op.flops >= 0 and (
-        backward is None
-        or (
-            len(backward.passes) == len(op.operands)
-            and all(0 <= position < len(op.inputs) for position in backward.gradients)
-            and all(0 <= position < len(op.operands) for position in backward.saves)
-            and min(backward.kernels, backward.flops_ratio, *backward.passes) >= 0
+    if op.routing and (min(astuple(op.routing)) < 1 or len(op.outputs) != 3):
+        return False
+    return (
+        op.flops >= 0
+        and (op.window is None or op.window > 0)
+        and (
+            backward is None
+            or (
+                len(backward.passes) == len(op.operands)
+                and all(0 <= position < len(op.inputs) for position in backward.gradients)
+                and all(0 <= position < len(op.operands) for position in backward.saves)
+                and min(backward.kernels, backward.flops_ratio, *backward.passes) >= 0
+            )
         )
     )

@@ -13,6 +13,7 @@ from whale.ir.runtime import TRAITS, Fusion, Traits
 
 Shape = tuple[int, ...]
 Family = Literal["elementwise", "view", "product", "lookup", "reduction", "other", "whole"]
+ProductFormat = Literal["fp8", "mxfp8", "nvfp4"]
 
 ALL_DEVICES = 0  # the count of an annotation that gives none
 UNKNOWN = -1  # the size of a dim that depends on values
@@ -82,6 +83,19 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Of an op that sends each token through a few of many experts.
+
+    Its first input has each token's chosen experts. After its result come two stand-ins for what it makes on the way,
+    for each token and choice: what is as wide as a token, and what is as wide as an expert.
+    """
+
+    experts: int
+    chosen: int
+    products: int  # in each expert, all of about one size
+
+
+@dataclass(frozen=True)
 class Pin:
     """The annotations around an op."""
 
@@ -104,6 +118,8 @@ class Op:
     trait: Literal["host", "random", "statistic"] | None = None
     pin: Pin | None = None
     loop: Loop | None = None
+    routing: Routing | None = None
+    window: int | None = None  # of attention's softmax: how many keys a query sees at most
 
     @property
     def operands(self) -> tuple[int, ...]:
@@ -143,6 +159,7 @@ class Graph:
     fusion: Fusion = "none"
     fused_loss: bool = False
     flash_attention: bool = False
+    product_format: ProductFormat | None = None  # of the products of weights inside repeated blocks
     # Of a model with its own step. Its `samples`, such as a GAN's noise, have a batch as their first dim, like inputs.
     samples: tuple[int, ...] = ()
     has_rounds: bool = False  # it takes several gradients, or uses its weights again after their update

@@ -11,6 +11,7 @@ from whale.ir.graph import Op
 from whale.ir.layout import PARTIAL, REPLICATED, Layout, Placement, summed
 
 HOST = -1  # the stage number of the host, a mesh of one device
+POSITIONS = -2  # stands for the factor in a split that each operand's placement describes by itself
 
 MoveKind = Literal["all_reduce", "reduce_scatter", "all_to_all", "all_gather", "slice", "send"]
 # What each kind does to the placement on an axis, from the cheapest for a bridge to begin with.
@@ -133,15 +134,12 @@ def _next_layout(layout: Layout, target: Layout) -> Layout:
     Axes that split the same dim nest, the first outermost, so a move can only add or remove the innermost of them.
     Where that rules out the direct way, the shards are gathered and then cut anew.
     """
-    dims = {placement.dim for placement in (*layout, *target) if placement.kind == "sharded"}
+    dims = {placement for placement in (*layout, *target) if placement.kind == "sharded"}
     for change in _CHANGES:
         after = tuple(b if (a.kind, b.kind) == change else a for a, b in zip(layout, target, strict=True))
         if after != layout and all(_nests(*(_splitting(at, dim) for at in (layout, after, target))) for dim in dims):
             return after
-    kept = (
-        _splitting(layout[: axis + 1], at.dim) == _splitting(target[: axis + 1], at.dim)
-        for axis, at in enumerate(layout)
-    )
+    kept = (_splitting(layout[: axis + 1], at) == _splitting(target[: axis + 1], at) for axis, at in enumerate(layout))
     gathered = tuple(at if keep or at.kind != "sharded" else REPLICATED for at, keep in zip(layout, kept, strict=True))
     return gathered if gathered != layout else summed(layout)
 
@@ -149,8 +147,9 @@ def _next_layout(layout: Layout, target: Layout) -> Layout:
 _Splitting = list[tuple[int, Placement]]  # the axes that split one dim
 
 
-def _splitting(layout: Layout, dim: int) -> _Splitting:
-    return [(axis, placement) for axis, placement in enumerate(layout) if placement.dim == dim]
+def _splitting(layout: Layout, like: Placement) -> _Splitting:
+    """The pieces of runs count as a dim of their own."""
+    return [(axis, at) for axis, at in enumerate(layout) if (at.dim, at.run) == (like.dim, like.run)]
 
 
 def _nests(before: _Splitting, after: _Splitting, target: _Splitting) -> bool:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache
-from itertools import product
-from math import prod
+from itertools import chain, product
+from math import gcd, prod
 from typing import Literal, NamedTuple, TypeVar
 
+from whale.ir.axes import UNDIVIDED, Division, Roles, divide, division_of
 from whale.ir.graph import UNKNOWN, Shape, elements
 
 T = TypeVar("T")
@@ -21,6 +22,9 @@ class Placement(NamedTuple):
     kind: Literal["replicated", "partial", "sharded"]
     dim: int = -1
     parts: int = 0  # the dim is this many equal parts, and a shard is a whole number of them
+    # If given, the dim is many runs of this length, each of `parts` parts, and a shard has the same piece of every run.
+    # That is how a part of the sequence lies in a dim that holds all tokens of a batch.
+    run: int = 0
 
 
 REPLICATED = Placement("replicated")
@@ -32,12 +36,12 @@ Shares = tuple[tuple[int, ...], ...]  # by mesh axis, a weight for each of its p
 class Axis(IntEnum):
     """The roles of a mesh's axes. Each is also the index of its axis in a shape, a layout or an op's splits.
 
-    The planner's meshes have exactly these. An edited plan may have more or fewer, so the cost model and the executor
-    treat all axes alike.
+    Most meshes have just these two. `axes.py` puts others between them, and an edited plan may have more or fewer, so
+    the cost model and the executor treat all axes alike.
     """
 
     DP = 0  # splits the batch among replicas
-    TP = 1  # splits what each layer chooses: a weight's dim, the batch again, or nothing
+    TP = -1  # splits what each layer chooses: a weight's dim, the batch again, or nothing
 
 
 def by_axis(*, dp: T, tp: T) -> tuple[T, ...]:
@@ -50,19 +54,35 @@ class Mesh:
     devices: tuple[int, ...]  # the last axis varies fastest
     shape: Shape
     shares: Shares = ()
+    roles: Roles = ()  # of its axes, if they are more than dp and tp
 
     @classmethod
-    def of(cls, devices: Sequence[int], dp: int = 1, tp: int = 1) -> Mesh:
-        """A mesh of the first dp x tp of these devices."""
-        return cls(tuple(devices[: dp * tp]), by_axis(dp=dp, tp=tp))
+    def of(cls, devices: Sequence[int], dp: int = 1, tp: int = 1, division: Division = UNDIVIDED) -> Mesh:
+        """A mesh of the first dp x cp x tp of these devices."""
+        shape, roles = divide(dp, tp, division)
+        return cls(tuple(devices[: prod(shape)]), shape, (), roles)
 
     @cached_property
     def dp(self) -> int:
-        return self.shape[Axis.DP]
+        return prod(self.shape[axis] for axis in self.axes_for("dp"))
 
     @cached_property
     def tp(self) -> int:
-        return self.shape[Axis.TP] if len(self.shape) > Axis.TP else 1
+        return self.shape[Axis.TP if self.roles else 1] if len(self.shape) > 1 else 1
+
+    @cached_property
+    def cp(self) -> int:
+        return self.division.cp
+
+    @cached_property
+    def division(self) -> Division:
+        return division_of(self.shape, self.roles)
+
+    def axes_for(self, degree: Literal["dp", "cp", "ep"]) -> tuple[int, ...]:
+        if not self.roles:
+            return (0,) if degree == "dp" else ()
+        roles = enumerate(self.roles)
+        return tuple(axis for axis, role in roles if (role.experts if degree == "ep" else role.kind == degree))
 
     def shares_on(self, axis: Axis) -> tuple[int, ...]:
         """Empty for an even split."""
@@ -73,7 +93,7 @@ class Mesh:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.devices, self.shape, self.shares))
+        return hash((self.devices, self.shape, self.shares, self.roles))
 
     @cached_property
     def coordinates(self) -> list[tuple[int, ...]]:
@@ -118,13 +138,16 @@ def apportion(total: int, weights: tuple[int, ...], least: int = 1) -> tuple[int
 
 @lru_cache(maxsize=1 << 16)
 def box(shape: Shape, layout: Layout, mesh_shape: Shape, place: tuple[int, ...], shares: Shares = ()) -> Box:
-    """Return the part of a tensor that one device holds. Earlier devices take the spare parts of an uneven split."""
-    bounds = [(0, size) for size in shape]
+    """Return the part of a tensor that one device holds. Earlier devices take the spare parts of an uneven split.
+
+    Pieces of runs form no box, so for those only the lengths mean anything. `unfolded` gives them one.
+    """
+    bounds, pieces = [(0, size) for size in shape], {at.dim: (0, at.run) for at in layout if at.run}
     for axis, (placement, size, coordinate) in enumerate(zip(layout, mesh_shape, place, strict=True)):
         if placement.kind != "sharded":
             continue
-        start, stop = bounds[placement.dim]
-        part = shape[placement.dim] // placement.parts
+        start, stop = pieces[placement.dim] if placement.run else bounds[placement.dim]
+        part = (placement.run or shape[placement.dim]) // placement.parts
         if shares and shares[axis]:
             # Later axes that split the same dim must still find a part for each of their devices.
             inner = prod(mesh_shape[later] for later in range(axis + 1, len(layout)) if layout[later] == placement)
@@ -133,8 +156,27 @@ def box(shape: Shape, layout: Layout, mesh_shape: Shape, place: tuple[int, ...],
         else:
             each, spare = divmod((stop - start) // part, size)
             before, own = each * coordinate + min(coordinate, spare), each + (coordinate < spare)
-        bounds[placement.dim] = (start + part * before, start + part * (before + own))
+        (pieces if placement.run else bounds)[placement.dim] = (start + part * before, start + part * (before + own))
+    for dim, run in {at.dim: at.run for at in layout if at.run}.items():
+        (start, stop), (first, last) = bounds[dim], pieces[dim]
+        bounds[dim] = (start, start + (stop - start) // run * (last - first))
     return tuple(bounds)
+
+
+def unfolded(shape: Shape, layouts: Sequence[Layout]) -> tuple[Shape, list[Layout]]:
+    """The same tensor and layouts, with each dim of runs as two dims: the runs, and the elements of one."""
+    runs = {at.dim: at.run for layout in layouts for at in layout if at.run}
+
+    def moved(at: Placement) -> Placement:
+        if at.kind != "sharded":
+            return at
+        dim = at.dim + sum(other < at.dim for other in runs)
+        if at.run:
+            return Placement("sharded", dim + 1, at.parts)
+        return Placement("sharded", dim, gcd(at.parts, shape[at.dim] // runs[at.dim]) if at.dim in runs else at.parts)
+
+    sizes = ((size // runs[dim], runs[dim]) if dim in runs else (size,) for dim, size in enumerate(shape))
+    return tuple(chain(*sizes)), [tuple(map(moved, layout)) for layout in layouts]
 
 
 def extent(bounds: Box) -> Shape:

@@ -9,7 +9,7 @@ from whale.ir import records
 from whale.ir.checks import check_cluster
 from whale.ir.cluster import Cluster
 from whale.ir.schedule import ScheduleName
-from whale.ir.strategy import Offload, Recompute, Zero
+from whale.ir.strategy import ContextMode, Offload, Recompute, Zero
 
 FORMAT = 1
 
@@ -61,7 +61,7 @@ class Estimate:
 
 
 class Event(NamedTuple):
-    kind: Literal["forward", "backward", "reduce", "update"]
+    kind: Literal["forward", "backward", "weights", "reduce", "update"]
     micro_batch: int | None
     start_s: float
     end_s: float
@@ -82,6 +82,8 @@ class Stage:
     # For each mesh axis, a weight for each of its positions, in whose ratio it splits. Empty for an even split.
     shares: tuple[tuple[int, ...], ...] = ()
     estimate: StageEstimate | None = None
+    # The role of each axis, as in "dp+ep", under cp, ep or shard_group. A layer's `split` then still has two entries.
+    axes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class Model:
     fingerprint: str
     layers_digest: str  # of the names in `stages`, to tell an edited plan from a changed Keras
     profile: str
+    active_parameters: int | None = None  # those that one token uses
+    flops_per_sample: int | None = None  # of the forward pass. Models of one fingerprint may differ in it
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,7 @@ class Search:
     gap: float | None
     candidates: int
     aim: Aim | None = None
+    pins: str = ""  # the strategy that it was given
 
 
 @dataclass(frozen=True)
@@ -148,6 +153,11 @@ class Plan:
     runtime: str | None = None  # the name of `cluster.runtime`
     precision: str | None = None
     attention: str = "standard"
+    lora: int | None = None
+    recompute_blocks: int | None = None
+    attention_blocks: bool = False
+    cp_mode: ContextMode = "ring"
+    tp_overlap: bool = False
     baselines: tuple[Alternative, ...] = field(default=(), repr=False)
     runners_up: tuple[Alternative, ...] = field(default=(), repr=False)
     frontier: tuple[Alternative, ...] = field(default=(), repr=False)  # from the fastest to the cheapest
@@ -171,6 +181,8 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = records.to_json(self)
+        for stage in (stage for stage in document["stages"] if not stage["axes"]):
+            del stage["axes"]
         for layer in (layer for stage in document["stages"] for layer in stage["layers"]):
             if layer["split"] is None:
                 del layer["split"]

@@ -26,12 +26,25 @@ class Profile:
     seq_len: int | None = None
     format: int = FORMAT
     jit_compile: bool | None = None  # whether the model asks for XLA; None leaves that to the devices
+    lora: int | None = None  # the rank of the adapters that it trains in place of its weights
 
     @property
     def parameters(self) -> int:
         """Trainable and frozen weights, as Keras counts them."""
         graph = self.graph
         return sum(elements(graph.tensors[v.tensor].shape) for v in graph.variables if v.role != "seed")
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token uses: of routed experts, only the chosen."""
+        graph, unused = self.graph, {}
+        for op in graph.ops:
+            weights = [tensor for tensor in op.inputs if tensor not in graph.from_data] if op.routing else []
+            for tensor in (*weights, *(read for index in graph.upstream(weights) for read in graph.ops[index].inputs)):
+                shape = graph.tensors[tensor].shape
+                if op.routing and tensor in graph.variable_of and op.routing.experts in shape:
+                    unused[tensor] = elements(shape) // op.routing.experts * (op.routing.experts - op.routing.chosen)
+        return self.parameters - sum(unused.values())
 
     @property
     def trainable_parameters(self) -> int:
@@ -46,8 +59,10 @@ class Profile:
 
     @property
     def precision(self) -> str:
-        """The Keras policy under which the largest product runs."""
+        """The Keras policy under which the largest product runs, or the narrower format that it is priced in."""
         graph = self.graph
+        if graph.product_format:
+            return graph.product_format
         if graph.half_dtype:
             return f"mixed_{graph.half_dtype}"
         products = (op for op in graph.ops if op.rule.family == "product")
@@ -61,7 +76,7 @@ class Profile:
         return "flash" if self.graph.flash_attention else "standard"
 
     def with_kernels(self, **kernels: Any) -> Profile:
-        """The same ops, to be priced with other values of the graph's `fusion`, `fused_loss` or `flash_attention`."""
+        """The same ops, to be priced with other values of the graph's fields for the cost model, such as `fusion`."""
         changes = tuple((name, value) for name, value in kernels.items() if getattr(self.graph, name) != value)
         if changes and changes not in self._derived:  # equal calls share one result, and so all that is cached on it
             self._derived[changes] = replace(self, graph=replace(self.graph, **kernels))

@@ -13,11 +13,12 @@ from whale.errors import InputError
 from whale.ir.dimensions import Dim
 from whale.ir.graph import Shape, elements
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move, Split, bridge, on_host, place
-from whale.ir.layout import PARTIAL, REPLICATED, Layout, Mesh, Placement, shard, summed
+from whale.ir.layout import PARTIAL, REPLICATED, Axis, Layout, Mesh, Placement, shard, summed
 from whale.ir.schedule import DEFAULT_SCHEDULE, Schedule, ScheduleName, make_schedule
 from whale.ir.storage import Storage, store
 from whale.ir.strategy import Recompute, Savers
 from whale.ir.structure import Structure
+from whale.ir.subdivision import subdivide
 from whale.ir.units import BATCH
 
 Stored = Mapping[int, Mapping[int, Storage]]  # by variable, then by each stage that holds it
@@ -30,7 +31,7 @@ class Assignment:
 
     meshes: tuple[Mesh, ...]  # by stage; all have the same number of axes
     starts: tuple[int, ...]  # each stage's first unit
-    splits: Mapping[int, tuple[str, ...]]  # for each leader, what each axis splits
+    splits: Mapping[int, tuple[str, ...]]  # for each leader, what each axis splits; with roles, dp's and tp's
     micro_batch_rows: int | None = None  # samples in one micro-batch, over all replicas
     schedule: ScheduleName = DEFAULT_SCHEDULE
     savers: Savers = field(default_factory=Savers)
@@ -61,6 +62,7 @@ class Program:
         self._first = (0,) * self.axes
         self._places: Mapping[int, tuple[int, ...]] = {}
         self._given = stored
+        self._recomputed_until: dict[int, int] = {}
         self._holders: dict[int, dict[int, Storage]] = {}
         self._computes: dict[int, Compute] = {}
         self._choices: dict[int, tuple[Dim | str | None, ...]] = {}
@@ -114,12 +116,12 @@ class Program:
 
     def compute(self, index: int) -> Compute:
         if index not in self._computes:
-            stage = self.stage_of(index)
-            splits = self._splits(index, self.meshes[stage].shape)
-            if self.assignment.savers.sequence_parallel:
-                splits = self._with_sequence(index, splits, self.meshes[stage].shape[-1])
-            homes = place(self.graph.ops[index], stage, splits, self.timing.factors.get(index))
-            self._computes[index] = Compute(index, splits, homes)
+            stage, savers = self.stage_of(index), self.assignment.savers
+            mesh = self.meshes[stage]
+            splits = self._splits(index, mesh.shape)
+            found = Compute(index, splits, place(self.graph.ops[index], stage, splits, self.timing.factors.get(index)))
+            is_divided = mesh.roles or (savers.sequence_parallel and mesh.shape[-1] > 1)
+            self._computes[index] = subdivide(self.structure, found, mesh, savers) if is_divided else found
         return self._computes[index]
 
     def _choice(self, unit: int) -> tuple[Dim | str | None, ...]:
@@ -144,7 +146,10 @@ class Program:
         unit = structure.unit_of_op[index]
         splits: list[Split | None] = []
         ways: dict[int, int] = {}
-        for choice, size in zip(self._choice(unit), mesh_shape, strict=True):
+        choices = self._choice(unit)
+        if roles := self.assignment.meshes[0].roles:
+            choices = tuple({"dp": choices[Axis.DP], "tp": choices[Axis.TP]}.get(role.kind) for role in roles)
+        for choice, size in zip(choices, mesh_shape, strict=True):
             splits.append(None)
             if size == 1 or choice is None:
                 continue
@@ -166,18 +171,6 @@ class Program:
                 splits[-1] = Split(factor, parts)
         return tuple(splits)
 
-    def _with_sequence(self, index: int, splits: tuple[Split | None, ...], ways: int) -> tuple[Split | None, ...]:
-        """Give the inner axis to the sequence in an op that would otherwise be the same on all of its devices."""
-        structure, op = self.structure, self.graph.ops[index]
-        if splits[-1] or ways == 1 or op.outputs[0] not in self.graph.from_weights or structure.sequence is None:
-            return splits
-        factor = structure.dimensions.factor(index, structure.sequence)
-        parts = structure.dimensions.parts.get(structure.sequence, 1)
-        taken = factor in (None, self.timing.factors.get(index), *(split.factor for split in splits if split))
-        if factor is None or taken or parts < ways or op.trait == "statistic":
-            return splits
-        return (*splits[:-1], Split(factor, parts))
-
     def holders(self, variable: int) -> Mapping[int, Storage]:
         """Each stage that uses a variable stores it as its first op needs it. The first such stage updates it."""
         if self._given is not None:
@@ -191,7 +184,7 @@ class Program:
             homes = list(used.values()) or [whole if record.role == "seed" else whole._replace(stage=0)]
             savers = self.assignment.savers if record.role != "seed" and record.assigned is None else Savers()
             shape = self.graph.tensors[record.tensor].shape
-            self._holders[variable] = {h.stage: store(shape, h, self.meshes[h.stage].shape, savers) for h in homes}
+            self._holders[variable] = {h.stage: store(shape, h, self.meshes[h.stage], savers) for h in homes}
         return self._holders[variable]
 
     @cached_property
@@ -259,15 +252,46 @@ class Program:
         everything = (index for unit in units for index in self.structure.units[unit].ops)
         return [index for index in everything if index not in self.timing.host_ops]
 
+    def units_of(self, stage: int) -> range:
+        return range(*(*self.assignment.starts, len(self.structure.units))[stage : stage + 2])
+
+    def recomputed_until(self, stage: int) -> int:
+        """The unit from which on a stage recomputes nothing. It starts a segment, or ends the stage."""
+        if stage not in self._recomputed_until:
+            units, structure, savers = self.units_of(stage), self.structure, self.assignment.savers
+            ends = (block.stop for block in structure.blocks if savers.recompute_blocks)
+            blocks = [stop for stop in ends if units.start < stop <= units.stop]
+            count = savers.recompute_blocks or len(blocks) + 1
+            wanted = blocks[count - 1] if count <= len(blocks) else units.stop
+            until = next((at for at in structure.segments if wanted <= at < units.stop), units.stop)
+            self._recomputed_until[stage] = units.start if savers.recompute == "none" else until
+        return self._recomputed_until[stage]
+
+    def recompute_of(self, step: Instruction) -> Recompute:
+        """A bridge goes with the last op that reads its tensor."""
+        savers = self.assignment.savers
+        if savers.recompute_blocks is None:
+            return savers.recompute
+        op = step.op if isinstance(step, Compute) else self.graph.consumers.get(step.tensor, [-1])[-1]
+        stage = self.stage_of(op)
+        is_early = stage != HOST and self.structure.unit_of_op[op] < self.recomputed_until(stage)
+        return savers.recompute if is_early else "none"
+
+    def _segment_bounds(self, stage: int) -> tuple[int, ...]:
+        units, full = self.units_of(stage), self.assignment.savers.recompute == "full"
+        last = min(self.recomputed_until(stage), units.stop - 1) if full else units.start
+        return units.start, *(at for at in self.structure.segments if units.start < at <= last), units.stop
+
+    def replayed_segments(self, stage: int) -> int:
+        """How many of a stage's first segments the backward pass runs again."""
+        full = self.assignment.savers.recompute == "full"
+        return sum(full and stop <= self.recomputed_until(stage) for stop in self._segment_bounds(stage)[1:])
+
     @cached_property
     def stages(self) -> tuple[tuple[Segment, ...], ...]:
-        """Each stage's instructions: in the segments that are recomputed, or else in one."""
-        found = []
-        for start, stop in pairwise((*self.assignment.starts, len(self.structure.units))):
-            full = self.assignment.savers.recompute == "full"
-            inner = [at for at in self.structure.segments if start < at < stop and full]
-            found.append(tuple(self.lower(self.ops_of(range(a, b))) for a, b in pairwise((start, *inner, stop))))
-        return tuple(found)
+        """Each stage's instructions: the segments that are replayed, and then the rest in one."""
+        spans = (pairwise(self._segment_bounds(stage)) for stage in range(len(self.assignment.starts)))
+        return tuple(tuple(self.lower(self.ops_of(range(*units))) for units in found) for found in spans)
 
     @cached_property
     def transfers(self) -> tuple[Move, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -10,12 +11,13 @@ from typing import Literal, NamedTuple
 
 from whale.errors import InputError
 
-ScheduleName = Literal["1f1b", "gpipe", "eager_1f1b"]
+ScheduleName = Literal["1f1b", "gpipe", "eager_1f1b", "zero_bubble"]
 DEFAULT_SCHEDULE: ScheduleName = "1f1b"
 
 
 class Action(NamedTuple):
-    kind: Literal["forward", "backward", "reduce"]
+    # Where a stage has "weights" actions, those make the weights' gradients, and "backward" only its inputs'.
+    kind: Literal["forward", "backward", "weights", "reduce"]
     stage: int
     micro_batch: int
 
@@ -27,7 +29,7 @@ class Transfer(NamedTuple):
     target: Action
 
 
-_LENGTHS = {"forward": 1, "backward": 2, "reduce": 1}  # in proportion, for stages that are balanced
+_LENGTHS = {"forward": 1, "backward": 2, "weights": 1, "reduce": 1}  # in proportion, for stages that are balanced
 
 
 @dataclass(frozen=True)
@@ -46,20 +48,26 @@ class Schedule:
         stages = range(len(self.sources))
         return [[other for other in stages if stage in self.sources[other]] for stage in stages]
 
+    @cached_property
+    def deferring(self) -> frozenset[int]:
+        """The stages that put off their weights' gradients."""
+        return frozenset(action.stage for actions in self.actions for action in actions if action.kind == "weights")
+
     def waits_for(self, action: Action) -> list[Action]:
         """Return the actions that must end before this one starts."""
         kind, stage, micro_batch = action
         if kind == "forward":
             return [Action(kind, source, micro_batch) for source in self.sources[stage]]
-        if kind == "reduce":
+        if kind in ("weights", "reduce"):
             return [Action("backward", stage, micro_batch)]
         later = (Action(kind, reader, micro_batch) for reader in self._readers[stage])
         return [Action("forward", stage, micro_batch), *later]
 
     def peak(self, mesh: int, kept: Sequence[int]) -> int:
         """The most that a mesh holds at once, if each stage keeps so much between a micro-batch's two passes."""
-        signs = {"forward": 1, "backward": -1, "reduce": 0}
-        return max(accumulate(signs[action.kind] * kept[action.stage] for action in self.actions[mesh]))
+        signs = {"forward": 1, "backward": -1, "weights": -1, "reduce": 0}
+        counted = (at for at in self.actions[mesh] if at.kind != "backward" or at.stage not in self.deferring)
+        return max(accumulate(signs[action.kind] * kept[action.stage] for action in counted))
 
     def forward_only(self) -> Schedule:
         lists = (tuple(action for action in actions if action.kind == "forward") for actions in self.actions)
@@ -97,7 +105,7 @@ class Schedule:
         for action in self.walk():
             mesh, awaited = action.stage % count, self.waits_for(action)
             start = max([free[mesh], *(ends[earlier] for earlier in awaited)])
-            free[mesh] = ends[action] = start + _LENGTHS[action.kind]
+            free[mesh] = ends[action] = start + (1 if action.stage in self.deferring else _LENGTHS[action.kind])
             keys[action] = start, 2
             for source in (earlier for earlier in awaited if earlier.stage != action.stage):
                 keys[Transfer(source, action)] = ends[source], min(source.stage, action.stage) % 2
@@ -130,12 +138,14 @@ class ScheduleKind:
     warm_up: Callable[[int, int, int, int], int]  # with the arguments of the function `warm_up`, after the name
     receives_ahead: bool = False  # it leaves a micro-batch the time to travel while the next stage computes another
     fills_waits: bool = True  # a stage has other passes to run while a micro-batch is in the later stages
+    defers: bool = False  # the n-th mesh puts off its weights' gradients by n passes, so that earlier ones wait less
 
 
 SCHEDULES: dict[ScheduleName, ScheduleKind] = {
     "1f1b": ScheduleKind(_warm_up_1f1b),
     "gpipe": ScheduleKind(lambda _, __, interleave, micro_batches: interleave * micro_batches, fills_waits=False),
     "eager_1f1b": ScheduleKind(_warm_up_eager, receives_ahead=True),  # Zhuang et al., 2022
+    "zero_bubble": ScheduleKind(_warm_up_1f1b, defers=True),  # ZB-H1 of Qi et al., 2023
 }
 
 
@@ -164,8 +174,15 @@ def make_schedule(name: ScheduleName, sources: Sequence[Sequence[int]], meshes: 
         backward = [Action("backward", stages[turn], number) for turn, number in back]
         ahead = warm_up(name, mesh, meshes, len(stages), micro_batches)
         actions = forward[:ahead]
+        put_off: deque[Action] = deque()
         for position, action in enumerate(backward):
-            actions += [action, *forward[position + ahead : position + ahead + 1]]
+            actions.append(action)
+            if SCHEDULES[name].defers and action.stage:  # the first stage's inputs need no gradient
+                put_off.append(action._replace(kind="weights"))
+            if len(put_off) > mesh:
+                actions.append(put_off.popleft())
+            actions += forward[position + ahead : position + ahead + 1]
+        actions += put_off
         actions += [Action("reduce", stage, micro_batches - 1) for stage in stages if stage]
         lists.append(tuple(actions))
     return Schedule(tuple(lists), tuple(map(tuple, sources)))

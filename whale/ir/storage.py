@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from whale.ir.graph import Shape, elements
 from whale.ir.instructions import Home
-from whale.ir.layout import REPLICATED, Layout, Placement, axes_of
+from whale.ir.layout import REPLICATED, Layout, Mesh, Placement, axes_of
 from whale.ir.strategy import Savers
 
 
@@ -18,19 +18,21 @@ class Storage(NamedTuple):
     update: Home  # where the optimizer works and keeps its state
 
 
-def store(shape: Shape, used: Home, mesh_shape: Shape, savers: Savers) -> Storage:
+def store(shape: Shape, used: Home, mesh: Mesh, savers: Savers) -> Storage:
     """Place a variable that its ops use at `used`."""
-    spread = used._replace(layout=_spread(shape, used.layout, mesh_shape))
+    spread = used._replace(layout=_spread(shape, used.layout, mesh))
     update, gradient, weight = (spread if savers.zero >= level else used for level in (1, 2, 3))
     if savers.offload == "all":
         weight, gradient = weight._replace(offloaded=True), gradient._replace(offloaded=True)
     return Storage(weight, gradient, update._replace(offloaded=savers.offload != "none"))
 
 
-def _spread(shape: Shape, layout: Layout, mesh_shape: Shape) -> Layout:
+def _spread(shape: Shape, layout: Layout, mesh: Mesh) -> Layout:
     """Shard a dim that is still whole over the replicas: the first that divides evenly, or else the longest."""
-    axes = axes_of(layout, REPLICATED, mesh_shape)
-    ways = elements(mesh_shape[axis] for axis in axes)
+    axes = axes_of(layout, REPLICATED, mesh.shape)
+    if mesh.division.shard_group:
+        axes = tuple(axis for axis in axes if mesh.roles[axis].shard_group)
+    ways = elements(mesh.shape[axis] for axis in axes)
     free = [dim for dim, size in enumerate(shape) if size >= ways and all(at.dim != dim for at in layout)]
     if not free:
         return layout

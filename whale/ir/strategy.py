@@ -6,12 +6,14 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Literal, NamedTuple, get_args
 
+from whale.ir.axes import Division
 from whale.ir.graph import ALL_DEVICES
 from whale.ir.schedule import DEFAULT_SCHEDULE, SCHEDULES, ScheduleName
 
 Recompute = Literal["none", "selective", "full"]
 Offload = Literal["none", "optimizer", "all"]
 Zero = Literal[0, 1, 2, 3]
+ContextMode = Literal["ring", "all_to_all"]
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,25 @@ KEYS = {
     "dp": Key("Replicas that split the batch", "count"),
     "tp": Key("Devices that split each weight", "count"),
     "pp": Key("Pipeline stages", "count"),
+    "cp": Key("Devices that split each sequence", "count"),
+    "cp_mode": Key(
+        "Under cp, attention passes keys round, or deals out its heads",
+        "choice",
+        get_args(ContextMode),
+        lowered=("all_to_all",),
+        places="ops",
+    ),
+    "ep": Key("How many of a stage's devices share out the experts", "count"),
+    "etp": Key("Devices that split each expert under ep: 1, or tp", "count"),
     "micro_batch_size": Key("Samples in one replica's micro-batch", "count"),
     "interleave": Key("Stages that each mesh runs in turn", "count"),
     "schedule": Key("The order of a pipeline's passes", "choice", tuple(SCHEDULES)),
     "recompute": Key(
         "What the backward pass computes again", "choice", get_args(Recompute), lowered=("selective", "full")
+    ),
+    "recompute_blocks": Key("How many of each stage's first blocks are recomputed", "count"),
+    "attention_blocks": Key(
+        "Attention takes its queries in blocks, and keeps no scores", "choice", (False, True), lowered=(True,)
     ),
     "zero": Key(
         "Replicas share the optimizer's state, then gradients, then weights",
@@ -48,10 +64,12 @@ KEYS = {
         lowered=(3,),
         places="variables",
     ),
+    "shard_group": Key("How many replicas share under zero, if not all", "count"),
     "offload": Key("What the host's memory holds", "choice", get_args(Offload), lowered=("all",), places="variables"),
     "sequence_parallel": Key(
         "tp also splits the sequence, between its layers", "choice", (False, True), lowered=(True,), places="ops"
     ),
+    "tp_overlap": Key("tp's collectives run beside its products", "choice", (False, True), lowered=(True,)),
     "layers": Key("Blocks in each stage, as in 5:7:6:6", "counts"),
     "replicate": Key("Layers that split the batch, by name, as in replicate=backbone", "layer names"),
     "split": Key("Layers that split their weights, by name, as in split=head:4", "layer names"),
@@ -66,12 +84,16 @@ def as_text(choice: object) -> str:
 
 @dataclass(frozen=True)
 class Savers:
-    """The memory savers: the keys that trade time for memory."""
+    """The memory savers, which trade time for memory, and the other switches that hold for a whole plan."""
 
     recompute: Recompute = "none"
     zero: Zero = 0
     offload: Offload = "none"
     sequence_parallel: bool = False
+    recompute_blocks: int | None = None
+    attention_blocks: bool = False
+    cp_mode: ContextMode = "ring"
+    tp_overlap: bool = False
 
     @classmethod
     def of(cls, record: object) -> Savers:
@@ -84,7 +106,7 @@ class Savers:
         return self.zero == 3 or self.offload == "all"
 
     def in_use(self) -> dict[str, Any]:
-        return {name: choice for name, choice in vars(self).items() if choice != KEYS[name].choices[0]}
+        return {name: choice for name, choice in vars(self).items() if choice != getattr(Savers, name)}
 
     def without(self, *names: str) -> Savers:
         return Savers(**{name: choice for name, choice in vars(self).items() if name not in names})
@@ -122,12 +144,36 @@ class Strategy:
     zero: Zero | None = None
     offload: Offload | None = None
     sequence_parallel: bool | None = None
+    cp: int | None = None
+    cp_mode: ContextMode | None = None
+    ep: int | None = None
+    etp: int | None = None
+    shard_group: int | None = None
+    recompute_blocks: int | None = None
+    attention_blocks: bool | None = None
+    tp_overlap: bool | None = None
     layers: tuple[int, ...] | None = None
     layer_pins: tuple[LayerPin, ...] = ()
 
     @property
     def has_degrees(self) -> bool:
-        return bool(self.dp or self.tp or self.pp)
+        return bool(self.dp or self.tp or self.pp or self.cp or self.ep)
+
+    @property
+    def division(self) -> Division:
+        """With the open degrees off."""
+        return Division(self.cp or 1, self.ep or 1, self.etp, self.shard_group)
+
+    @property
+    def text(self) -> str:
+        """As `read_strategy` takes it."""
+        words = {name: as_text(value) for name in KEYS if (value := getattr(self, name, None)) is not None}
+        if self.layers:
+            words["layers"] = ":".join(map(str, self.layers))
+        for kind, pattern, devices in self.layer_pins:
+            pin = pattern if devices == ALL_DEVICES else f"{pattern}:{devices}"
+            words[kind] = f"{words[kind]}+{pin}" if kind in words else pin
+        return ",".join(f"{name}={word}" for name, word in words.items())
 
     @property
     def schedule_or_default(self) -> ScheduleName:

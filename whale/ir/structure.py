@@ -8,10 +8,12 @@ from functools import cached_property
 import numpy as np
 
 from whale.errors import InputError
-from whale.ir.blocks import Repeat, crossing_bytes, find_repeats, find_segments
+from whale.ir.attention import Attention, find_attention
+from whale.ir.blocks import Repeat, crossing_bytes, find_blocks, find_repeats, find_segments
 from whale.ir.dimensions import Dimensions
 from whale.ir.graph import Graph
 from whale.ir.microbatches import CoupledError, Timing, split_in_time, whole_in_time
+from whale.ir.positions import Positions
 from whale.ir.units import find_units
 
 _ROUNDS = "the model's train_step takes several gradients, or uses its weights again after their update"
@@ -28,6 +30,7 @@ class Structure:
         self.units = find_units(graph)
         self.unit_of_op = [index for index, unit in enumerate(self.units) for _ in unit.ops]
         self.leaders = [index for index, unit in enumerate(self.units) if unit.leader == index]
+        self._positions: dict[bool, Positions] = {}
 
     @cached_property
     def crossing_bytes(self) -> np.ndarray:
@@ -38,8 +41,32 @@ class Structure:
         return find_repeats(self.graph, self.units, self.crossing_bytes)
 
     @cached_property
+    def blocks(self) -> tuple[range, ...]:
+        attending = [self.unit_of_op[found.softmax] for found in self.attentions]
+        return find_blocks(self.graph, self.units, self.repeats, attending)
+
+    @cached_property
     def segments(self) -> tuple[int, ...]:
-        return find_segments(self.units, self.repeats, self.crossing_bytes)
+        return find_segments(self.units, self.blocks, self.crossing_bytes)
+
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        return list(find_attention(self.graph, range(len(self.graph.ops))))
+
+    @cached_property
+    def attention_of(self) -> dict[int, Attention]:
+        """By each op of its chain and its masks."""
+        return {index: found for found in self.attentions for index in (*found.chain, *found.masks)}
+
+    def positions(self, by_heads: bool) -> Positions:
+        if by_heads not in self._positions:
+            self._positions[by_heads] = Positions(self.graph, self.dimensions, self.batch, self.attentions, by_heads)
+        return self._positions[by_heads]
+
+    @cached_property
+    def fewest_experts(self) -> int:
+        """In any routed op; 0 without one."""
+        return min((op.routing.experts for op in self.graph.ops if op.routing), default=0)
 
     def has_batch(self, tensor: int) -> bool:
         dims = range(len(self.graph.tensors[tensor].shape))

@@ -34,6 +34,7 @@ class Unit:
     source: int | None  # of a follower: the unit that it follows
     inherited: Mapping[Dim, Dim]  # of a follower: its class for each class of its source
     has_loop: bool = False  # a recurrent layer's, which applies weights but cannot split them
+    experts: Dim | None = None  # the class of its routed experts
 
     @property
     def is_weighted(self) -> bool:
@@ -50,12 +51,16 @@ def find_units(graph: Graph) -> tuple[Unit, ...]:
         tensors = dict.fromkeys(tensor for index in ops for tensor in graph.ops[index].inputs)
         variables = tuple(graph.variable_of[tensor] for tensor in tensors if tensor in graph.variable_of)
         dimensions = Dimensions(graph, ops)
-        splits = _weight_splits(graph, ops, variables, dimensions)
+        splits, experts = _weight_splits(graph, ops, variables, dimensions), None
+        for index in (index for index in ops if graph.ops[index].routing):
+            experts = dimensions.classes(index).get(graph.ops[index].rule.sums[0])
+            # Splitting each expert's width balances the devices whatever the tokens choose.
+            splits = {name: dim for name, dim in splits.items() if dim != experts} or splits
         arriving = [t for t in tensors if t in graph.from_data and graph.producer.get(t, ops.start) < ops.start]
         returns = bool(units) and _returns_from_experts(graph, ops.start, units[-1].ops.start)
         has_loop = any(graph.ops[index].loop for index in ops)
         if splits or not arriving or returns or has_loop:
-            units.append(Unit(name, pin, ops, variables, dimensions, len(units), splits, None, {}, has_loop))
+            units.append(Unit(name, pin, ops, variables, dimensions, len(units), splits, None, {}, has_loop, experts))
         else:
             main = max(arriving, key=lambda t: (t in graph.from_weights, elements(graph.tensors[t].shape), t))
             source = unit_of_op[graph.producer[main]]

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from math import inf
+from math import gcd, inf
 
 from whale.costmodel.host_memory import fullest_host, within_hosts
 from whale.costmodel.simulate import Simulation, simulate
+from whale.errors import InputError
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim
 from whale.ir.profile import Profile
@@ -101,7 +102,13 @@ class Problem:
     def named(self, strategy: Strategy) -> Simulation:
         """Price a strategy whose missing keys are off."""
         if self.annotated is None or strategy.has_degrees:
-            strategy = replace(strategy, dp=strategy.dp or 1, tp=strategy.tp or 1, pp=strategy.pp or 1)
+            tp, (cp, ep, etp, _) = strategy.tp or 1, strategy.division
+            # Without dp, there are just the replicas that the experts need.
+            others = cp * tp if etp == 1 or (etp is None and ep % tp == 0) else cp
+            strategy = replace(strategy, dp=strategy.dp or ep // gcd(ep, others), tp=tp, pp=strategy.pp or 1)
+        for key, needed in (("shard_group", "zero"), ("recompute_blocks", "recompute")):
+            if getattr(strategy, key) and getattr(strategy, needed) is None:
+                raise InputError(f"{key} says how far {needed} applies, and the strategy leaves that off. Add it.")
         return pinned.named(Tree(self.cache, strategy, self.annotated, uniform=True))
 
     @cached_property

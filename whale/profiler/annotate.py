@@ -14,7 +14,9 @@ from whale.ir.graph import Backward, Graph, Op, Variable, elements
 from whale.profiler import arrange, tf_internals
 from whale.profiler.flatten import Flattener
 from whale.profiler.nodes import Capture, CustomBackward, Node, tensorflow_shape
+from whale.profiler.routing import with_routed_experts
 from whale.profiler.tape import Gradients, Tape
+from whale.profiler.windows import with_windows
 
 _FREE = {"Const", "Placeholder", "Identity", "IdentityN", "Reshape", "ExpandDims", "Squeeze", "StopGradient"}
 _SHAPE_ELEMENTS = 32
@@ -68,7 +70,8 @@ def finish(
         None if loss is None else number[loss],
         tuple(number[tensor] for tensor in outputs),
     )
-    return Capture(graph, nodes, {number[t]: value for t, value in flat.constants.items() if t in number})
+    capture = Capture(graph, nodes, {number[t]: value for t, value in flat.constants.items() if t in number})
+    return with_windows(with_routed_experts(capture)) if arranged else capture
 
 
 def _signature(flat: Flattener, node: Node) -> object:
@@ -82,7 +85,7 @@ def _signature(flat: Flattener, node: Node) -> object:
 
 
 def _plain(value: Any) -> Any:
-    return value.decode() if isinstance(value, bytes) else value.name if isinstance(value, tf.DType) else value
+    return value.decode("latin-1") if isinstance(value, bytes) else value.name if isinstance(value, tf.DType) else value
 
 
 def _describe(flat: Flattener, node: Node) -> Op:

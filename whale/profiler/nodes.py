@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
+from whale.ir.experts import Routed
 from whale.ir.graph import UNKNOWN, Graph, Pin, Shape
 from whale.profiler import tf_internals
 from whale.profiler.tape import Tape
@@ -42,6 +43,13 @@ class CustomBackward:
         return [values[gradient.ref()] for gradient in self.gradients]
 
 
+class Mixture(NamedTuple):
+    """What an op of routed experts stands for: some ops of a capture that runs every expert on every token."""
+
+    dense: Capture
+    routed: Routed
+
+
 @dataclass(eq=False)
 class Node:
     source: tf.Operation
@@ -51,6 +59,7 @@ class Node:
     outputs: list[int] = field(default_factory=list)
     custom: CustomBackward | None = None
     recurrence: Recurrence | None = None
+    mixture: Mixture | None = None  # only the executor can run it
 
     @cached_property
     def attrs(self) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def distinct_ops(capture: Capture, most_bytes: int) -> list[int]:
     for index, op in enumerate(graph.ops):
         tensors = tuple(graph.tensors[tensor] for tensor in op.operands)
         plain = all(t.dtype not in ("variant", "resource", "string") and UNKNOWN not in t.shape for t in tensors)
-        is_kernel = op.rule.family not in ("view", "whole") and not op.loop
+        is_kernel = op.rule.family not in ("view", "whole") and not (op.loop or op.routing)
         if plain and is_kernel and sum(t.bytes for t in tensors) <= most_bytes:
             found[op.type, tensors, op.backward and op.backward.gradients] = index
     return list(found.values())

@@ -15,7 +15,7 @@ from whale.service.machine.calibration import for_pricing
 from whale.service.profiles import Profiled, profile_of
 from whale.service.progress import report
 from whale.service.requests import PlanRequest, PlanSpec, read_plan
-from whale.store import queries
+from whale.store import listings, queries
 
 _last_priced: Problem | None = None  # a sweep over strategies prices one model again and again
 
@@ -45,8 +45,15 @@ def compare_plans(given: Sequence[PlanSpec]) -> comparison.Comparison:
             else:
                 notes.append(f"The profile of plan {plan.id} is not stored here, so its figures are the file's own.")
         plans.append(plan)
-    result = comparison.compare(plans)
+    result = comparison.compare(list(map(_with_flops, plans)))
     return replace(result, notes=(*result.notes, *notes))
+
+
+def _with_flops(plan: Plan) -> Plan:
+    """A plan need not have its model's FLOPs, which a comparison needs. Its stored profile does."""
+    if plan.model.flops_per_sample is None and (profile := listings.profile(plan.model.profile)):
+        return replace(plan, model=replace(plan.model, flops_per_sample=round(profile["flops_per_sample"])))
+    return plan
 
 
 def search(request: PlanRequest, profiled: Profiled) -> Plan:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from whale.costmodel.runtimes import RuntimeSpec, load_runtime, runtime_of_plan
 from whale.errors import InputError
@@ -22,6 +22,7 @@ from whale.inputs.models import Config, classify
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.ir.cluster import Cluster
+from whale.ir.graph import ProductFormat
 from whale.ir.plan import Aim, Plan
 from whale.ir.runtime import Runtime
 from whale.ir.strategy import Strategy
@@ -130,6 +131,8 @@ class PlanRequest(ModelRequest):
             inherited |= {"batch_size": plan.batch_size, "seq_len": plan.seq_len}
         # Only a config takes a precision. A profile's content is slow to read, so it is not classified just for that.
         if not is_profile_content(self.model) and isinstance(classify(self.model, None), Config):
+            inherited |= {"precision": plan.precision, "lora": plan.lora}
+        elif plan.precision in get_args(ProductFormat):  # which any model in mixed_bfloat16 can be priced in
             inherited["precision"] = plan.precision
         return replace(
             self,

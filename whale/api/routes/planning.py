@@ -16,8 +16,9 @@ from whale.api.schemas.listings import ProfileSummary
 from whale.api.schemas.planning import EstimateRequest, ModelRequest, PlanRequest, ProfileRequest
 from whale.api.state import Service
 from whale.ir.plan import Plan
-from whale.planner.report.comparison import Comparison, compare
+from whale.planner.report.comparison import Comparison
 from whale.remote import limits
+from whale.service.plans import compare_plans
 from whale.service.requests import STORED_ID
 from whale.store import queries, requests
 
@@ -53,7 +54,7 @@ async def create_profile(body: ProfileRequest, service: TheService, wait: Wait =
 @router.get("/comparisons", tags=["plans"], responses=documented(404))
 def get_comparison(plan: Ids) -> Comparison:
     """Rank stored plans, and say why each loses to the best. Repeat `plan` for each id."""
-    return compare([found(queries.load_plan(id), "plan", id) for id in plan])
+    return compare_plans([found(queries.load_plan(id), "plan", id) for id in plan])
 
 
 @router.get("/requests/{id}", tags=["plans"], response_model=Plan | ProfileSummary, responses=_LATER | documented(404))

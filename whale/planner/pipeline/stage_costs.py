@@ -115,7 +115,7 @@ class StageCosts:
             dense_bytes=ranges.sum(table.dense_bytes),
             largest_dense_bytes=ranges.most(table.largest_dense_bytes),
             updated_bytes=ranges.most(table.updated_bytes),
-            reduces=seat.mesh.dp > 1 and table.savers.zero < 2,
+            reduces=seat.mesh.dp * seat.mesh.cp > 1 and table.savers.zero < 2,
             is_one_function=pipeline.stages == pipeline.micro_batches == 1,
         )
         spare = spare_bytes(seat.site, working_bytes) / seat.site.waste

@@ -11,6 +11,7 @@ from whale.costmodel.host_memory import fullest_host
 from whale.costmodel.runtimes import runtime_of
 from whale.costmodel.simulate import Simulation
 from whale.ir import plan as documents
+from whale.ir.axes import UNDIVIDED
 from whale.ir.binding import layers_digest, name_layers
 from whale.ir.cluster import Cluster
 from whale.ir.layout import Axis, Mesh
@@ -30,7 +31,7 @@ def describe(program: Program) -> str:
     meshes = list(dict.fromkeys(assignment.meshes))
     dp, tp, is_balanced = meshes[0].dp, meshes[0].tp, any(mesh.shares for mesh in meshes)
     has_degrees = False
-    if len({mesh.shape for mesh in meshes}) > 1 or program.axes > len(Axis):
+    if len({mesh.shape for mesh in meshes}) > 1 or (program.axes > len(Axis) and not meshes[0].roles):
         words = [f"meshes {_shapes(meshes)}"]
     elif _is_hybrid(assignment):
         units = program.structure.units
@@ -41,6 +42,8 @@ def describe(program: Program) -> str:
             words.append(f"pp={len(meshes)}")
     else:
         words, has_degrees = [f"dp={dp}", f"tp={tp}", f"pp={len(meshes)}"], True
+    division = meshes[0].division._asdict().items()
+    words += [f"{name}={degree}" for name, degree in division if degree != getattr(UNDIVIDED, name)]
     if assignment.micro_batch_rows:
         is_even = has_degrees and program.rows % dp == 0 and not is_balanced
         words.append(f"micro_batch_size={program.rows // dp}" if is_even else f" micro-batches of {program.rows}")
@@ -95,7 +98,13 @@ def make_plan(problem: Problem, simulation: Simulation, search: documents.Search
         format=documents.FORMAT,
         id="",
         model=documents.Model(
-            profile.name, profile.parameters, profile.fingerprint, layers_digest(program.structure), profile.id
+            profile.name,
+            profile.parameters,
+            profile.fingerprint,
+            layers_digest(program.structure),
+            profile.id,
+            profile.active_parameters,
+            profile.flops_per_sample,
         ),
         strategy=describe(program),
         batch_size=graph.batch_size,
@@ -112,7 +121,11 @@ def make_plan(problem: Problem, simulation: Simulation, search: documents.Search
         runtime=runtime_of(problem.cluster).name,
         precision=profile.precision,
         attention=profile.attention,
-        stages=tuple(documents.Stage(m.devices, m.shape, found, m.shares, estimate) for m, found, estimate in stages),
+        lora=profile.lora,
+        stages=tuple(
+            documents.Stage(m.devices, m.shape, found, m.shares, estimate, tuple(map(str, m.roles)))
+            for m, found, estimate in stages
+        ),
         price_per_hour=price_per_hour(problem.cluster, simulation.devices),
         bottleneck=bottleneck(simulation, problem.cluster),
         whole_ops=tuple(op.name for op in whole if op.outputs[0] in graph.from_data),

@@ -31,6 +31,8 @@ def bottleneck(simulation: Simulation, cluster: Cluster) -> str:
         cause = "Compute"
     elif idle > communication:
         cause = f"The pipeline's bubble, with {counted(count, 'micro-batch', 'micro-batches')} on {meshes} meshes"
+    elif len(simulation.devices) == 1:
+        cause = "Transfers to the host"
     else:
         nodes = len(set(map(cluster.node_of, mesh.devices if meshes == 1 else simulation.devices)))
         cause = f"Communication {f'among {nodes} nodes' if nodes > 1 else 'inside one node'}"

@@ -66,7 +66,7 @@ class Family:
             costs = self._costs(seat, self._cache.batch_size)
             cells, slowest_bridge_s = costs.least_s(seat, self._allowed)
             known[key] = costs.relaxation.least(cells), slowest_bridge_s
-        return self._stage_s(*known[key], crossing) / self._arrangement.dp
+        return self._stage_s(*known[key], crossing) / (self._arrangement.dp * self._arrangement.meshes[0].cp)
 
     def everything(self, rows: int, crossing: int) -> Iterator[tuple[Labels, float]]:
         """Each sharding, with a lower bound on the average stage's passes in one micro-batch."""

@@ -50,7 +50,10 @@ class ComputeFloor:
             if tables := self._tables(mesh, groups, labels, savers) if labels else []:
                 kinds = [table.floor_s / table.rows for table in tables]
             else:
-                kinds = [cache.least_s(self._seats[group]) / (mesh.tp * cache.batch_size) for group in groups.tolist()]
+                kinds = [
+                    cache.least_s(self._seats[group]) / (mesh.tp * mesh.cp * cache.batch_size)
+                    for group in groups.tolist()
+                ]
             totals = np.maximum(np.array(kinds) @ cache.folding.copies, 1e-30)
             slowest = int(totals.argmax())
             if shares:  # as in `spread`
@@ -67,6 +70,8 @@ class ComputeFloor:
     def _tables(self, mesh: Mesh, groups: np.ndarray, labels: Labels, savers: Savers) -> list[UnitCosts]:
         """Those of one replica on each group of nodes. There are none if a mixed mesh's replicas span nodes."""
         cache = self._cache
+        if mesh.roles:
+            return []
         if len(groups) > 1 and np.diff(cache.seating.nodes(mesh).reshape(mesh.shape), axis=Axis.TP).any():
             return []
         # One sample less than the batch gives the instructions of a step with micro-batches.

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whale.ir.axes import UNDIVIDED
 from whale.ir.layout import Mesh
 from whale.ir.schedule import SCHEDULES
 from whale.ir.strategy import KEYS, Recompute, Savers, Strategy, placing
@@ -98,6 +99,7 @@ class Tree:
             if pins.tp or tp <= space.widest_tp(cache.cluster):
                 allowed.append(self._every_weight(tp))
             is_open = not (self._uniform or pins.dp or pins.tp or pins.micro_batch_size)
+            is_open &= pins.division == UNDIVIDED
             if is_open and tp > 1 and arrangement.stages == 1 and (cache.is_small or self._is_full(arrangement)):
                 allowed.append(self._any_split(tp))
         found = [Family(cache, arrangement, labels, placing(pins.savers(), "ops")) for labels in allowed]
@@ -242,6 +244,8 @@ class Tree:
 
     def _is_mixed_alike(self, arrangement: Arrangement) -> bool:
         """Whether its meshes mix kinds of device, and all in the same way unless the user chose them."""
+        if arrangement.meshes[0].roles:
+            return False
         if self._uniform or len(self.cache.kinds) == 1 or (len(arrangement.groups) > 1 and not self.annotated):
             return False
         mixes = {self.cache.seating.mix(mesh) for mesh in (arrangement.meshes[0], arrangement.meshes[-1])}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, combinations, product
@@ -10,6 +11,7 @@ from math import isqrt
 from typing import NamedTuple
 
 from whale.errors import InputError
+from whale.ir.axes import UNDIVIDED, Division, divide
 from whale.ir.cluster import Cluster
 from whale.ir.layout import Mesh
 from whale.ir.strategy import Strategy
@@ -27,10 +29,11 @@ class MeshGroup(NamedTuple):
     devices: tuple[int, ...]
     dp: int
     tp: int
+    division: Division = UNDIVIDED
 
     @property
     def mesh_size(self) -> int:
-        return self.dp * self.tp
+        return self.dp * self.division.cp * self.tp
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +45,7 @@ class Arrangement:
     @cached_property
     def meshes(self) -> tuple[Mesh, ...]:
         return tuple(
-            Mesh.of(group.devices[at : at + group.mesh_size], group.dp, group.tp)
+            Mesh.of(group.devices[at : at + group.mesh_size], group.dp, group.tp, group.division)
             for group in self.groups
             for at in range(0, len(group.devices), group.mesh_size)
         )
@@ -65,13 +68,14 @@ class Arrangement:
 
 
 def check_pins(structure: Structure, cluster: Cluster, pins: Strategy) -> None:
-    dp, tp, pp = pins.dp or 1, pins.tp or 1, pins.pp or 1
+    dp, tp, pp, cp = pins.dp or 1, pins.tp or 1, pins.pp or 1, pins.cp or 1
     batch_size, cuts = structure.graph.batch_size, sum(size < float("inf") for size in structure.crossing_bytes[:-1])
-    if dp * tp * pp > cluster.size:
+    if (needed := dp * tp * pp * cp) > cluster.size:
         raise InputError(
-            f"dp={dp} x tp={tp} x pp={pp} needs {dp * tp * pp} devices, but {cluster.name} has {cluster.size}. "
-            f"Lower a degree, or name a larger --cluster (local:{dp * tp * pp} gives that many CPU devices)."
+            f"dp={dp} x tp={tp} x pp={pp}{f' x cp={cp}' * (cp > 1)} needs {needed} devices, but {cluster.name} has "
+            f"{cluster.size}. Lower a degree, or name a larger --cluster (local:{needed} gives that many CPU devices)."
         )
+    _check_division(structure, pins)
     if dp > batch_size:
         raise InputError(f"dp={dp} cannot split a batch of {batch_size}. Lower dp, or split the model with tp or pp.")
     if (pins.interleave or 1) > 1 and pins.pp == 1:
@@ -80,6 +84,23 @@ def check_pins(structure: Structure, cluster: Cluster, pins: Strategy) -> None:
         raise InputError(f"The strategy needs {stages} stages, but the model can be cut into at most {cuts}. Lower pp.")
     if tp > 1 and tp > widest_split(structure):
         raise InputError(f"tp={tp} is more than any weight of the model can be split into. Lower tp, or use dp or pp.")
+
+
+def _check_division(structure: Structure, pins: Strategy) -> None:
+    cp, ep, *_ = pins.division
+    if ep > max(1, structure.fewest_experts):
+        has = f"has only {structure.fewest_experts}" if structure.fewest_experts else "routes its tokens to none"
+        raise InputError(f"ep={ep} shares out experts, but the model {has}. Lower ep, or leave it out.")
+    if cp > 1 or pins.attention_blocks:
+        found = structure.positions(False)
+        lengths = [found.of_op[each.attention.mix][-1].parts for each in found.attending.values()]
+        if not lengths:
+            key = f"cp={cp}" if cp > 1 else "attention_blocks"
+            raise InputError(f"{key} splits the queries of attention, and the model has none. Leave it out.")
+        if cp > max(lengths):
+            raise InputError(f"cp={cp} cannot split a sequence of {max(lengths)}. Lower cp.")
+    if pins.dp and pins.tp:
+        divide(pins.dp, pins.tp, pins.division)
 
 
 def widest_split(structure: Structure) -> int:
@@ -131,7 +152,7 @@ class Space:
             pools = [pool for size in range(count, 0, -1) for pool in combinations(self._kinds, size)]
         found = [arrangement for pool in pools for arrangement in self._equal_meshes(pool, every_size)]
         found = [arrangement for arrangement in found if self._pins.has_degrees or self._is_tidy(arrangement)]
-        for pool in (pool for pool in pools if len(pool) > 1):
+        for pool in (pool for pool in pools if len(pool) > 1 and self._pins.division == UNDIVIDED):
             found += [*self._stages_by_kind(pool), *self._kinds_in_each_stage(pool)]
         return list({arrangement.groups: arrangement for arrangement in found}.values())
 
@@ -157,7 +178,7 @@ class Space:
         return [self._pins.tp] if self._pins.tp else sorted(tp for tp in tps if tp <= most)
 
     def _equal_meshes(self, pool: Sequence[tuple[int, ...]], every_size: bool) -> Iterator[Arrangement]:
-        order = tuple(chain(*pool))
+        order, division = tuple(chain(*pool)), self._pins.division
         groups = [self._cluster.group_of(device) for device in order]
         ends = [at for at in range(1, len(order)) if groups[at] is not groups[at - 1]] + [groups[0].devices]
         # What a smaller cluster of these nodes would use is tried too, since more devices may be slower.
@@ -167,9 +188,12 @@ class Space:
             ends += [self._node * count for count in range(1, nodes, -(-nodes // 32) or 1)]
         for pp in self._pps(len(order)):
             for tp in self._tps(len(order), pp):
-                if most := min(len(order) // (pp * tp), self._batch_size):
-                    for dp in self._dps(most, [end // (pp * tp) for end in ends], len(order)):
-                        yield Arrangement((MeshGroup(order[: dp * tp * pp], dp, tp),))
+                replica = pp * tp * division.cp
+                if most := min(len(order) // replica, self._batch_size):
+                    for dp in self._dps(most, [end // replica for end in ends], len(order)):
+                        with suppress(InputError):  # the pinned groups do not divide this mesh
+                            divide(dp, tp, division)
+                            yield Arrangement((MeshGroup(order[: dp * replica], dp, tp, division),))
 
     def _dps(self, most: int, filling: list[int], size: int) -> list[int]:
         """`filling` has those that fill some number of whole nodes."""

@@ -31,11 +31,13 @@ from whale.planner.tables.ranges import Path, Spans
 SLACKS = (1.15, 1.6, np.inf)
 _MOST_SHIFTS = 4  # of shares, towards devices with room
 # These are tried beside the default. A schedule that receives ahead has other bounds, and so a tree of its own.
-_OTHER_SCHEDULES = [name for name, kind in SCHEDULES.items() if name != DEFAULT_SCHEDULE and not kind.receives_ahead]
+_OTHER_SCHEDULES = [
+    name for name, kind in SCHEDULES.items() if name != DEFAULT_SCHEDULE and not (kind.receives_ahead or kind.defers)
+]
 
 
 def has_replicas(candidate: Candidate) -> bool:
-    return any(mesh.dp > 1 or (mesh.tp > 1 and BATCH_LABEL in candidate.labels) for mesh in candidate.meshes)
+    return any(mesh.dp * mesh.cp > 1 or (mesh.tp > 1 and BATCH_LABEL in candidate.labels) for mesh in candidate.meshes)
 
 
 class StageLevels:
@@ -179,6 +181,7 @@ class StageLevels:
     def _shifted(self, pipeline: Pipeline, replay: Replay, excess_bytes: float) -> Iterator[Branch]:
         """A lone mesh of mixed devices, with work moved to those that have room."""
         candidate, is_mixed = pipeline.candidate, len(pipeline.seats.by_mesh[0]) > 1
+        is_mixed &= not candidate.meshes[0].roles
         if self._balances and pipeline.stages == 1 and is_mixed and candidate.shifts < _MOST_SHIFTS:
             unseen_bytes = excess_bytes - replay.excess_bytes()
             if mesh := balance.within_memory(pipeline, replay.first_memory(), unseen_bytes):

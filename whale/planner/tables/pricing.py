@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,8 +18,9 @@ from whale.costmodel.fusion import charge_of
 from whale.costmodel.hardware import Site
 from whale.costmodel.time import instruction_time, least_time
 from whale.costmodel.variable_cost import variable_cost
+from whale.ir.axes import Roles
 from whale.ir.instructions import HOST, Compute, Home, Instruction, bridge
-from whale.ir.layout import REPLICATED, Axis, Mesh, by_axis
+from whale.ir.layout import REPLICATED, Axis, Mesh
 from whale.ir.program import Assignment, Program
 from whale.ir.strategy import Savers, placing
 from whale.ir.structure import Structure
@@ -37,12 +39,13 @@ class TemplateKey(NamedTuple):
     has_dp: bool
     has_tp: bool
     savers: Savers
+    roles: Roles = ()
 
 
 @cache
-def _template_key(has_micro_batches: bool, has_dp: bool, has_tp: bool, savers: Savers) -> TemplateKey:
+def _template_key(has_micro_batches: bool, has_dp: bool, has_tp: bool, savers: Savers, roles: Roles) -> TemplateKey:
     savers = savers if has_tp else savers.without("sequence_parallel")
-    return TemplateKey(has_micro_batches, has_dp, has_tp, savers.lowered())
+    return TemplateKey(has_micro_batches, has_dp, has_tp, savers.lowered(), roles)
 
 
 class VariablePrice(NamedTuple):
@@ -109,10 +112,12 @@ class Pricing:
         return self._least[seat.engine]
 
     def template_key(self, seat: Seat, rows: int, savers: Savers) -> TemplateKey:
-        return _template_key(rows < self.graph.batch_size, seat.mesh.dp > 1, seat.mesh.tp > 1, savers)
+        mesh = seat.mesh
+        return _template_key(rows < self.graph.batch_size, mesh.dp > 1, mesh.tp > 1, savers, mesh.roles)
 
     def template(self, key: TemplateKey, labels: Labels) -> Program:
-        mesh = Mesh.of(range(4), dp=2 if key.has_dp else 1, tp=2 if key.has_tp else 1)
+        shape = (1 + key.has_dp, *[2] * len(key.roles[1:-1]), 1 + key.has_tp)
+        mesh = Mesh(tuple(range(prod(shape))), shape, (), key.roles)
         assignment = Assignment((mesh,), (0,), self.folding.splits(labels), savers=key.savers)
         known = self._computes.setdefault(key._replace(savers=placing(key.savers, "ops")), {})
         return _Template(
@@ -130,11 +135,12 @@ class Pricing:
     def list_instruction(self, items: PriceList[T], step: Instruction, savers: Savers, example: T) -> int:
         if isinstance(step, Compute):
             rows = tuple(home.row_dim for home in step.homes)
-            return items.add((self._op_kind[step.op], step.splits, rows), step.homes, example)
+            in_blocks = savers.attention_blocks and step.op in self.structure.attention_of
+            return items.add((self._op_kind[step.op], step.splits, rows, in_blocks), step.homes, example)
         tensor, source, target = step
         is_weight = tensor in self.graph.variable_of
         crosses_replicas = source.stage != HOST and (source.layout[Axis.DP] != target.layout[Axis.DP] or is_weight)
-        description = (self._tensor_kind(tensor), source, target, savers if is_weight else None)
+        description = (self._tensor_kind(tensor), source, target, savers if is_weight else savers.tp_overlap)
         return items.add(description, (source, target), example, whole_mesh=crosses_replicas)
 
     def list_buffer(self, items: PriceList[tuple[int, Home]], tensor: int, home: Home) -> int:
@@ -150,7 +156,7 @@ class Pricing:
     def _keys_for(self, seat: Seat, rows: int, extra: object) -> list[int]:
         """For each value of `Entry.depends`, a key that is equal wherever such an entry's price is."""
         samples = (seat.samples(rows), rows < self.graph.batch_size)
-        sizes = [(), samples, (samples, rows), (seat, rows)]
+        sizes = [(seat, rows)] * 4 if seat.mesh.roles else [(), samples, (samples, rows), (seat, rows)]
         return [self._number((seat.engine, extra, size, tp)) for tp in (None, self._tp_kind(seat)) for size in sizes]
 
     def prices(
@@ -180,7 +186,7 @@ class Pricing:
 def resized(home: Home, program: Program) -> Home:
     """Turn a home in a template into that in a real program."""
     layout = tuple(at._replace(parts=program.rows) if at.parts == ANY_ROWS else at for at in home.layout)
-    return home._replace(layout=layout if program.meshes[0].dp > 1 else by_axis(dp=REPLICATED, tp=layout[Axis.TP]))
+    return home._replace(layout=layout if program.meshes[0].dp > 1 else (REPLICATED, *layout[1:]))
 
 
 def time_of(program: Program, site: Site, step: Instruction) -> tuple[float, float]:

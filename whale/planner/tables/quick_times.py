@@ -61,4 +61,4 @@ class QuickTimes(Generic[T]):
         samples = np.where(self._has_dp, seat.samples(rows), np.where(self._has_rows, rows, batch_size))
         parts = np.where(self._tp_parts == ANY_ROWS, samples, self._tp_parts)
         tp_share = np.maximum(seat.tp_share - 2 / np.maximum(parts, 1), 0) if seat.is_uneven else seat.tp_share
-        return samples / batch_size * np.where(self._tp_parts, tp_share, 1)
+        return samples / (batch_size * seat.mesh.cp) * np.where(self._tp_parts, tp_share, 1)

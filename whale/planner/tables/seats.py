@@ -32,7 +32,9 @@ class Seat:
     @cached_property
     def tp_key(self) -> object:
         """Equal for seats that hold the same part along the tp axis, and exchange it at the same cost."""
-        probes = (self.site.all_reduce_s(size, (Axis.TP,)) for size in (1 << 10, 1 << 26))
+        if self.mesh.roles:
+            return self
+        probes = (self.site.all_reduce_s(size, (len(self.mesh.shape) - 1,)) for size in (1 << 10, 1 << 26))
         return self.mesh.tp, self.mesh.shares_on(Axis.TP), self.place[Axis.TP], *probes
 
     @cached_property
@@ -53,7 +55,7 @@ class Seat:
     def samples(self, rows: int) -> int:
         """Its replica's share of a micro-batch."""
         if not self.mesh.shares:
-            return -(-(rows - self.place[Axis.DP]) // self.mesh.dp)
+            return -(-(rows - self.rank // (self.mesh.tp * self.mesh.cp)) // self.mesh.dp)
         layout = by_axis(dp=Placement("sharded", 0, rows), tp=REPLICATED)
         return shard((rows,), layout, self.mesh.shape, self.place, self.mesh.shares)[0]
 
@@ -133,7 +135,7 @@ class Seating:
         if (mesh, crowd) not in self._by_mesh:
             devices = np.array(mesh.devices)
             edges = np.diff(self.node[devices]) != 0
-            pattern = (mesh.shape, mesh.shares, crowd, self.group[devices].tobytes(), edges.tobytes())
+            pattern = (mesh.shape, mesh.shares, mesh.roles, crowd, self.group[devices].tobytes(), edges.tobytes())
             if pattern not in self._by_pattern:
                 ranks = members(self.cluster, mesh)
                 self._by_pattern[pattern] = tuple(self._seat(mesh, rank, devices_used, crowd) for rank in ranks)

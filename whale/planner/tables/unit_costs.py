@@ -158,7 +158,7 @@ class UnitCosts:
             homes = (self._lowered.template.compute(op).homes[at] for op, at in cuts.reads)
             is_whole = np.array([home.layout[Axis.TP] == REPLICATED for home in homes], bool)
             is_whole &= not self._pricing.graph.traits.scatters_sends
-            parts = np.where(is_whole, 1, 0 if seat.is_uneven else seat.tp_share)
+            parts = np.where(is_whole, 1, 0 if seat.is_uneven else seat.tp_share) / seat.mesh.cp
             spared_s = self._spared_s(self._quick_times)[cuts.positions[1:-1]].max(initial=0)
             surely, at_most = cuts.sorts
             known[key] = CutEffects(
@@ -179,9 +179,9 @@ class UnitCosts:
     def _buffer_bytes(self) -> np.ndarray:
         def price(buffer: tuple[int, Home]) -> int:
             tensor, home = buffer
-            return self._program.shard_bytes(tensor, resized(home, self._program))
+            return memory.live_bytes(self._program, tensor, resized(home, self._program))
 
-        return self._prices("bytes", self._retained.buffers, price)
+        return self._prices("bytes", self._retained.buffers, price, self.savers.attention_blocks)
 
     @cached_property
     def kept_bytes(self) -> np.ndarray:

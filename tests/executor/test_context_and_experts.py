@@ -1,0 +1,82 @@
+"""Parity under cp, ep, attention in blocks, and the other keys that came with today's models."""
+
+import pytest
+
+import whale
+from tests import long_models, models, tiny_configs
+from tests.parity import assert_parity
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "cp=3,attention_blocks=true",
+        pytest.param("cp=3", marks=slow),
+        pytest.param("cp=3,cp_mode=all_to_all", marks=slow),
+        pytest.param("cp=3,tp=2,cp_mode=all_to_all,sequence_parallel=true", marks=slow),
+        pytest.param("dp=2,cp=2,tp=2,zero=3,shard_group=2,sequence_parallel=true", marks=slow),
+        pytest.param("dp=2,cp=2,pp=2,micro_batch_size=2,recompute=selective", marks=slow),
+        pytest.param(
+            "cp=2,pp=2,micro_batch_size=3,cp_mode=all_to_all,attention_blocks=true,recompute=full", marks=slow
+        ),
+    ],
+)
+def test_a_split_sequence_with_causal_windowed_and_padded_attention(strategy):
+    run = assert_parity(long_models.decoder, long_models.padded_data, strategy)
+    assert not run.plan.whole_ops
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "dp=2,tp=2,ep=2",
+        pytest.param("dp=1", marks=slow),
+        pytest.param("ep=3", marks=slow),
+        pytest.param("dp=4,tp=2,ep=4,etp=1,zero=1", marks=slow),
+        pytest.param("dp=2,cp=2,pp=2,ep=4,micro_batch_size=2,recompute=full", marks=slow),
+    ],
+)
+def test_experts_with_uneven_loads_and_one_without_a_token(strategy):
+    run = assert_parity(long_models.mixture, long_models.padded_data, strategy)
+    assert run.plan.model.active_parameters == run.plan.model.parameters - 4 * (2 * 240 + 12)
+
+
+@slow
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "cp=3,attention_blocks=true",
+        "dp=2,recompute=full,recompute_blocks=1,zero=3",
+        "recompute=selective,recompute_blocks=1",
+        "dp=2,pp=3,micro_batch_size=1,schedule=zero_bubble",
+        "tp=2,pp=2,interleave=2,micro_batch_size=3,schedule=zero_bubble,recompute=full",
+    ],
+)
+def test_keras_own_attention_with_dropout(strategy):
+    assert_parity(three_blocks, models.transformer_data, strategy)
+
+
+def three_blocks():
+    return models.transformer(blocks=3)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3", "gpt_oss", "llama4_text"])
+def test_each_form_of_experts_in_a_config(kind):
+    def data():
+        tokens = models.integers(51, 12, 9)
+        return models.batches(tokens[:, :-1], tokens[:, 1:], batch=4)
+
+    strategy = "dp=2,cp=2,tp=2,ep=4,attention_blocks=true"
+    result = whale.verify(tiny_configs.TINY[kind], data, "local:8", strategy=strategy, seed=1, steps=3)
+    assert result.passed, result.failed
+    assert result.plan.model.active_parameters < result.plan.model.parameters
+
+
+def test_a_mixture_that_gives_every_expert_some_weight_stays_dense():
+    profile = whale.profile(lambda: long_models.decoder((None,), ({"leaks": True},)), batch_size=2)
+    assert profile.active_parameters == profile.parameters
+    with pytest.raises(whale.InputError, match="ep=2 shares out experts, but the model routes its tokens to none"):
+        whale.estimate(profile, "local:2", batch_size=2, strategy="ep=2")
