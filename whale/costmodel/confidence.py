@@ -10,7 +10,7 @@ from whale.ir.program import Assignment, Program
 from whale.ir.units import splits_weight
 
 # Measured: the ninth decile of the error on published runs of models that the fit left out, rounded up.
-TIME_ERRORS = {"tensorflow": 0.25, "xla": 0.25, "megatron": 0.25, "fsdp": 0.2}
+TIME_ERRORS = {"tensorflow": 0.25, "xla": 0.25, "megatron": 0.25, "fsdp": 0.2, "megatron-core": 0.3, "torchtitan": 0.3}
 MEMORY_ERROR = 0.3
 # Assumed.
 UNBACKED_TIME_ERROR = 0.5

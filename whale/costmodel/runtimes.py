@@ -33,6 +33,33 @@ STACKS = {
     "fsdp": Runtime(
         "fsdp", "library", fused_loss=True, collective_bits=16, reserve_bytes=2**29, headroom=0.03, fragmentation=0.05
     ),
+    "megatron-core": Runtime(
+        "megatron-core",
+        "library",
+        stack="megatron-core",
+        fused_loss=True,
+        weight_bits=16,
+        collective_bits=16,
+        launch_s=2e-5,
+        run_ahead=0.9,
+        attention_factor=0.6,
+        gradient_overlap=0.9,
+        weight_overlap=0.9,
+        tensor_overlap=0.7,
+        headroom=0.03,
+    ),
+    "torchtitan": Runtime(
+        "torchtitan",
+        "library",
+        stack="torchtitan",
+        fused_loss=True,
+        collective_bits=16,
+        launch_s=2e-5,
+        run_ahead=0.9,
+        weight_overlap=0.8,
+        headroom=0.03,
+        fragmentation=0.05,
+    ),
 }
 RUNTIMES = {name: replace(runtime, **NUMBERS["runtimes"].get(name, {})) for name, runtime in STACKS.items()}
 EXECUTED = ("tensorflow", "xla")  # by Whale's own executor

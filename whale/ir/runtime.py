@@ -7,6 +7,7 @@ from typing import Literal
 
 # Which ops run as one kernel: none, what a compiler such as XLA merges, or a library's handwritten layers.
 Fusion = Literal["none", "compiler", "library"]
+Stack = Literal["tensorflow", "xla", "megatron", "fsdp", "megatron-core", "torchtitan"]
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,16 @@ class Runtime:
     fragmentation: float = 0.0  # what its allocator holds beyond the live tensors, as a part of them
     gather_retention: float = 0.0  # the part of a pass's gathered sequences that its allocator has not yet reused
 
+    stack: Stack | None = None  # the known runtime that it is, or starts from. Never None once the record is made
+
     @property
     def traits(self) -> Traits:
         return TRAITS[self.fusion]
 
     def __post_init__(self) -> None:
+        if self.stack is None:  # as in the plans of 0.1.0, whose stacks differ in these fields
+            library = "megatron" if self.weight_bits == 16 else "fsdp"
+            object.__setattr__(self, "stack", {"none": "tensorflow", "compiler": "xla"}.get(self.fusion, library))
         for name in (field.name for field in fields(self) if field.type == "float"):
             least, most = next((limits for end, limits in _LIMITS.items() if name.endswith(end)), (0, 100))
             if not least <= getattr(self, name) <= most:
