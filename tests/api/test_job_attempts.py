@@ -8,14 +8,17 @@ import secrets
 import tarfile
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import keras
 import pytest
 
+from whale.api.jobs import submission
 from whale.api.jobs.files import JobFolder
 from whale.api.jobs.folder_tar import tar_of
 from whale.api.jobs.journal import Journal
 from whale.api.jobs.terminal import Terminal
+from whale.api.schemas.jobs import JobRequest
 from whale.store import jobs
 from whale.store.listings import Window
 
@@ -112,3 +115,10 @@ def test_the_folder_of_logs_has_what_the_job_wrote_and_not_what_was_uploaded(tmp
     with tarfile.open(fileobj=io.BytesIO(b"".join(tar_of(folder.outputs())))) as archive:
         found = {entry.name: archive.extractfile(entry).read() for entry in archive}
     assert found == {"train/events": b"events", "files/out/best": b"best"}
+
+
+def test_a_key_of_the_released_service_still_matches_its_request():
+    stored = json.loads((Path(__file__).parents[1] / "released/service/answers.json").read_text())
+    requests = [answer["request"] for answer in stored.values() if "request" in answer]
+    assert requests and all(submission._asked(JobRequest(**request)) == request for request in requests)
+    assert submission._asked(JobRequest(**requests[0], callbacks="a.py:f")) != requests[0]

@@ -1,19 +1,26 @@
 """`whale evaluate` and `whale predict`, against stock Keras."""
 
 import json
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 import whale
 from tests import fit_script as script
 from tests.fit_script import X, Y
 from whale.cli.commands import app
+from whale.service.training import runs
+from whale.service.training.request import RunRequest
 
 SPLIT = {"cluster": "local:2", "strategy": "tp=2"}
+CONFIG = {"model_type": "gpt2", "vocab_size": 32, "n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 16}
+_IDS = np.random.default_rng(0).integers(32, size=(4, 9)).astype("int32")
+TOKENS = _IDS[:, :-1], _IDS[:, 1:]
 
 
 @pytest.fixture(autouse=True)
@@ -83,9 +90,7 @@ def test_several_outputs_go_into_a_npz_file():
 
 @pytest.mark.slow
 def test_a_config_takes_its_length_from_the_data():
-    config = {"model_type": "gpt2", "vocab_size": 32, "n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 16}
-    tokens = np.random.default_rng(0).integers(32, size=(4, 9)).astype("int32")
-    data = tokens[:, :-1], tokens[:, 1:]
+    config, data = CONFIG, TOKENS
     trained = whale.run(config, data, strategy="dp=1", save="saved.weights.h5").model
     found = whale.evaluate(config, data, weights="saved.weights.h5", **SPLIT)
     assert found == pytest.approx(trained.evaluate(*data, verbose=0, return_dict=True), rel=1e-4)
@@ -106,3 +111,16 @@ def test_a_config_takes_its_length_from_the_data():
 def test_bad_input_is_refused(options, words):
     with pytest.raises(whale.InputError, match=words):
         whale.predict(script.model, **{"data": X} | options, **SPLIT)
+
+
+@pytest.mark.slow
+def test_adapters_are_saved_alone_and_exported_from_a_checkpoint():
+    Path("config.json").write_text(json.dumps(CONFIG))
+    given = {"lora": 2, "seed": 1, "checkpoint_dir": "checkpoints", "steps": 3}
+    request = RunRequest(model="config.json", data=TOKENS, save="adapter_model.safetensors", **given, **SPLIT)
+    assert runs.execute(request, runs.Watcher()).model is None and Path("adapter_config.json").is_file()
+    runs.export("config.json", "checkpoints", "exported.safetensors", lora=2)
+    saved, exported = (load_file(f"{name}.safetensors") for name in ("adapter_model", "exported"))
+    assert all(values.any() and np.array_equal(values, exported[name]) for name, values in saved.items())
+    with pytest.raises(whale.InputError, match="Pass --lora"):
+        whale.run("config.json", TOKENS, save="none.safetensors")

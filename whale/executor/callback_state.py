@@ -76,13 +76,14 @@ class CallbackStates:
         }
         self._keys = {id(found): key for key, found in self._objects.items()}
         self._of_model = {*self._keys, *(id(variable) for metric in model.metrics for variable in metric.variables)}
-        self._looks: list[dict[str, bytes]] = []  # a digest of each slot's value
+        self._looks: list[dict[str, tuple[int, bytes]]] = []  # the size and a digest of each slot's value
 
     def look(self) -> None:
         digests = {}
         for name, slot in self._slots().items():
             with suppress(Exception):  # what cannot be pickled is named when it is left out
-                digests[name] = hashlib.blake2b(self._pickled(slot.read(), f"{name} {len(self._looks)}")).digest()
+                data = self._pickled(slot.read(), f"{name} {len(self._looks)}")
+                digests[name] = len(data), hashlib.blake2b(data).digest()
         self._looks.append(digests)
 
     def read(self) -> tuple[dict[str, bytes], list[str]]:
@@ -94,8 +95,9 @@ class CallbackStates:
             except Exception:  # the user's objects can raise anything
                 left_out.append(name)
                 continue
-            digest = hashlib.blake2b(data).digest()
-            if any(look.get(name) != digest for look in self._looks):
+            size, digest = self._looks[0].get(name, (-1, b""))
+            was_steady = all(look.get(name) == (size, digest) for look in self._looks)
+            if not (was_steady and len(data) == size and hashlib.blake2b(data).digest() == digest):
                 stored[name] = data
         for key, variables in self._own_variables():
             stored[key] = self._pickled([np.asarray(variable.numpy()) for variable in variables])

@@ -59,13 +59,17 @@ def predict(
 class _AfterBatch(keras.callbacks.Callback):
     def __init__(self, look: Callable[[int, dict[str, Any]], None]) -> None:
         super().__init__()
-        self._look = look
+        self._look, self._has_looked = look, False
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._has_looked = True
         self._look(batch, logs)
 
-    def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._look(batch, logs)
+    def on_test_end(self, logs: Any = None) -> None:
+        if not self._has_looked:
+            raise InputError("The dataset is empty. With drop_remainder, it needs at least one full batch.")
+
+    on_predict_batch_end, on_predict_end = on_test_batch_end, on_test_end
 
 
 def _batch(batch: int, data: Source, steps: int | None) -> str:

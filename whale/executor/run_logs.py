@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from whale.executor.devices import HOST_DEVICE
+from whale.ir.results import HISTORY_FILE
 
 _FLUSH_MS = 5000
 
@@ -25,16 +26,11 @@ Row = tuple[int, Mapping[str, Any]]  # an epoch's number, from 0, and its logs
 class RunLogs:
     """A failure to write them does not end the run."""
 
-    def __init__(self, folder: Path, is_resumed: bool) -> None:
-        self._folder, self._table = folder, folder / "history.csv"
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._table = folder, folder / HISTORY_FILE
         self._columns: list[str] = []
         self._writers: dict[str, tf.summary.SummaryWriter] = {}
         self._has_failed = False
-        with self._writing():
-            folder.mkdir(parents=True, exist_ok=True)
-            if self._table.exists() and not is_resumed:  # another run's
-                names = (folder / f"history-{number}.csv" for number in itertools.count(1))
-                self._table.rename(next(path for path in names if not path.exists()))
 
     def add_step(self, number: int, loss: float) -> None:
         with self._writing():
@@ -57,7 +53,7 @@ class RunLogs:
 
     def write_table(self, rows: Sequence[Row]) -> None:
         self._columns = sorted({name for _, logs in rows for name in logs})
-        self._write("w", [["epoch", *self._columns], *itertools.starmap(self._line, rows)])
+        self._write("w", [["epoch", *self._columns], *itertools.starmap(self._line, rows)] if rows else [])
 
     def close(self) -> None:
         with self._writing():

@@ -104,7 +104,7 @@ class TrainingLoop:
         if checkpoints and course.stream.is_other_data:
             checkpoints.note_other_data()
         if log_dir:
-            self._logs = RunLogs(log_dir, is_resumed=stored is not None)
+            self._logs = RunLogs(log_dir)
             self._logs.write_table(self._fit.progress.history)
         # The user's own callback could change the plan, and so the rows that this host's devices read.
         if not course.stream.is_recut and all(map(keras_callbacks.is_stock, course.options.callbacks)):

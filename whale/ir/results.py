@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from whale.ir import records
 from whale.ir.plan import Event, Plan
 
+HISTORY_FILE = "history.csv"  # in a run's folder of logs
 VALIDATING = "Validating"  # starts the line of progress for each batch of validation
 
 

@@ -95,11 +95,14 @@ def first_spec(batch: Any, source: Source, batching: Batching) -> Any:
     """The shapes of the data's first batch, which is None if it has none."""
     if batch is None:
         raise InputError("The dataset is empty. With drop_remainder, it needs at least one full batch.")
-    spec = spec_of(batch)
+    check_batch_size(spec := spec_of(batch), source, batching)
+    return spec
+
+
+def check_batch_size(spec: Any, source: Source, batching: Batching) -> None:
     size = int(tensors_of(spec)[0].shape[0])
     if source.is_batched_by_user and batching.size not in (None, size):
         raise InputError(f"The data has batches of {size}, not {batching.size}. Leave --batch-size out.")
-    return spec
 
 
 def tensors_of(batch: Any) -> list[Any]:

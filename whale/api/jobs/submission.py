@@ -21,11 +21,16 @@ from whale.remote import limits
 from whale.service.requests import PlanRequest
 from whale.store import jobs
 
+_ALWAYS_COMPARED = {
+    *("model", "data", "cluster", "strategy", "plan", "steps", "epochs", "seed", "precision", "local_batch_norm"),
+    *("checkpoint_every", "weights_only", "name"),
+}
+
 
 def submit(request: JobRequest, archive: BinaryIO, key: str | None, site: Site, machine: Machine) -> tuple[str, bool]:
     """Return the job's id, and whether this call made it."""
     given = request.model_dump(mode="json")
-    fingerprint = records.digest([given, _digest(archive)])
+    fingerprint = records.digest([_asked(request), _digest(archive)])
     if earlier := _earlier(key, fingerprint):
         return earlier, False
     plan = inputs.plan_of(request.plan, request.strategy)
@@ -69,6 +74,12 @@ def submit(request: JobRequest, archive: BinaryIO, key: str | None, site: Site, 
         if not is_new:
             shutil.rmtree(folder.path, ignore_errors=True)
     return (job_id, True) if is_new else (str(_earlier(key, fingerprint)), False)
+
+
+def _asked(request: JobRequest) -> dict[str, object]:
+    """An optional field counts only if it is used, so that a stored key still matches after an upgrade adds one."""
+    used = request.model_dump(mode="json", exclude_defaults=True)
+    return request.model_dump(mode="json", include=_ALWAYS_COMPARED) | used
 
 
 def _digest(archive: BinaryIO) -> str:

@@ -24,7 +24,7 @@ from whale.remote.ray.worker import Failure
 from whale.service import plans
 from whale.service.progress import report
 from whale.service.training import folder_lock
-from whale.service.training.destinations import check_log_dir
+from whale.service.training.destinations import check_log_dir, set_history_aside
 from whale.service.training.preparation import trainable
 from whale.service.training.request import RunRequest
 from whale.service.training.runs import Watcher, check_saving
@@ -47,6 +47,8 @@ def run_on_ray(address: str, request: RunRequest, watcher: Watcher) -> Run:
         places["work"] = Path.cwd()
     if request.checkpoint_dir and os.path.isdir(request.checkpoint_dir):
         folder_lock.check_free(Path(request.checkpoint_dir))  # or this run would wait for the other's nodes
+    if log_dir and not (request.checkpoint_dir and any(Path(request.checkpoint_dir).glob("step-*"))):
+        set_history_aside(log_dir)
     with _connected(address) as ray, setting_on_signals(watcher.stop) if request.checkpoint_dir else nullcontext():
         from whale.remote.ray.attempts import Attempt  # which imports Ray
 

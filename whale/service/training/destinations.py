@@ -12,6 +12,7 @@ from pathlib import Path
 from whale.errors import InputError, SavedElsewhereError, UnsavedConfigError, WhaleError
 from whale.inputs.adapters import SUFFIX as ADAPTERS
 from whale.inputs.units import format_size
+from whale.ir.results import HISTORY_FILE
 from whale.service.training.request import Destination
 from whale.store.database import home
 
@@ -54,6 +55,14 @@ def check_log_dir(log_dir: Destination) -> Path:
             f"Cannot write logs in {log_dir}: {error.strerror}. Name a folder that you can write to."
         ) from None
     return path
+
+
+def set_history_aside(log_dir: Path) -> None:
+    """A run that starts from nothing keeps the table of an earlier one, under a new name."""
+    table = log_dir / HISTORY_FILE
+    if table.is_file() and table.stat().st_size:
+        names = (table.with_stem(f"{table.stem}-{number}") for number in itertools.count(1))
+        table.rename(next(path for path in names if not path.exists()))
 
 
 def check_room(path: Path, size_bytes: int) -> None:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from whale.profiler.keras_data import Source
 
 _MAY_DIFFER = {"model", "data", "precision", "cluster", "runtime", "strategy", "plan"}
-_PATHS = {"weights", "checkpoint_dir", "output"}
+_MAY_DIFFER |= {"weights", "checkpoint_dir", "output"}
 
 
 def evaluate(request: InferenceRequest) -> Evaluation:
@@ -65,35 +65,36 @@ def _opened(given: InferenceRequest) -> Iterator[tuple[ParallelModel, Source]]:
     network, request = hosts.start(request, given.is_local)
     source = trainable(request)
     from whale.executor.parallel_model import ParallelModel
-    from whale.profiler.batches import first_spec
+    from whale.profiler.batches import check_batch_size, first_spec
     from whale.profiler.keras_data import open_data
     from whale.profiler.models import set_seed
     from whale.profiler.user_code import blaming
 
     with network.failing_together():
-        settings = {f"setting {n}": value for n, value in vars(request).items() if n not in _MAY_DIFFER | _PATHS}
-        hosts.agree(
-            network, settings | {f"use of {name}": getattr(request, name) is None for name in _PATHS - {"output"}}
-        )
+        settings = {f"setting {n}": value for n, value in vars(request).items() if n not in _MAY_DIFFER}
+        uses = {"use of saved weights": request.weights is None, "use of a checkpoint": request.checkpoint_dir is None}
+        hosts.agree(network, settings | uses)
         if request.seed is None and network.size > 1:
             seeds.share(network)
         set_seed(request.seed)
         load_weights = _loader(request)
         built = None if isinstance(source, Config) else built_model(source, None, trains=False)
-        report("Reading the first batch")
+        report("Opening the data")
         batching = batching_of(request, shuffles=False)
         data = open_data(request.data, batching)
         if data.is_endless and request.steps is None:
             raise InputError("The data repeats for ever. Pass --steps.")
-        with blaming("Reading the dataset failed", "Check that you can iterate over it"):
-            spec = first_spec(data.peek(), data, batching)
-        built = built_model(source, spec, trains=False) if built is None else built
+        if built is None:  # a config takes its inputs from the data
+            with blaming("Reading the dataset failed", "Check that you can iterate over it"):
+                spec = first_spec(data.peek(), data, batching)
+            built = built_model(source, spec, trains=False)
         chooser, has_planned = Chooser(network, request, source, built), False
 
-        def choose(spec: Any, is_training: bool) -> Plan:
+        def choose(spec: Any, *purpose: Any) -> Plan:
             """Planning builds a model that makes its weights at its first batch."""
             nonlocal has_planned
-            plan = chooser(spec, is_training)
+            check_batch_size(spec, data, batching)
+            plan = chooser(spec, *purpose)
             if not has_planned:
                 load_weights(built)
             has_planned = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,10 +42,10 @@ class Job:
     options: FitOptions
     chooser: Chooser
 
-    def planner(self) -> Callable[[Any, bool], Plan]:
+    def planner(self) -> Callable[..., Plan]:
         """It gives the job's plan, and plans again only if a callback changes what is trained."""
         unused = [self.plan]
-        return lambda spec, is_training: unused.pop() if unused else self.chooser(spec, is_training)
+        return lambda *question: unused.pop() if unused else self.chooser(*question)
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def prepared(given: RunRequest, stop: threading.Event | None = None) -> Iterator
             data = Prepared(request.data, before_reading, batching_of(request, request.shuffle))
             built, batches = build(source, data, chosen)
             held.callback(batches.close)
-            chooser = Chooser(network, request, source, built)
+            chooser = Chooser(network, replace(request, validation_data=None, callbacks=None), source, built)
             plan = chooser(batches.spec)
         yield Job(network, built, batches, stream, plan, seed, checkpoints, options[0], chooser)
 

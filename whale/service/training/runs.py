@@ -20,7 +20,7 @@ from whale.service.progress import report
 from whale.service.requests import ModelRequest, PlanRequest
 from whale.service.training import hosts, seeds
 from whale.service.training.chooser import Chooser
-from whale.service.training.destinations import check_destination, check_log_dir, check_room, deliver
+from whale.service.training.destinations import check_destination, check_log_dir, check_room, deliver, set_history_aside
 from whale.service.training.job import Job, prepared
 from whale.service.training.preparation import build, trainable
 from whale.service.training.request import Destination, RunRequest
@@ -82,6 +82,8 @@ def _train(
         if destination:
             saved = job.model.trainable_weights if destination.suffix == ADAPTERS else state
             check_room(destination, saving.size_bytes(saved))
+        if log_dir and not (job.checkpoints and job.checkpoints.latest):
+            set_history_aside(log_dir)
         loop.start(log_dir)
     with setting_on_signals(watcher.stop) if job.checkpoints else nullcontext():
         with job.network.failing_together():
