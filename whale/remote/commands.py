@@ -22,7 +22,7 @@ from whale.inputs.precision import PRODUCT_FORMATS, read_precision
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.ir.cluster import Cluster
-from whale.ir.plan import Plan
+from whale.ir.plan import Aim, Plan
 from whale.planner.report.comparison import Comparison
 from whale.remote import packing
 from whale.remote.client import Client, Document
@@ -46,16 +46,16 @@ def estimate_plan(request: PlanRequest) -> Plan:
 
 
 def compare_plans(given: Sequence[PlanSpec]) -> Comparison:
-    return plans.compare_plans([_fetched(plan) for plan in given])
+    return plans.compare_plans([fetched(plan) for plan in given])
 
 
 def _planned(route: str, request: PlanRequest) -> Plan:
     """The model may be profiled here, so the request is resolved here too. The service resolves it again."""
     client = Client()
-    resolved = replace(request, plan=request.plan and _fetched(request.plan)).resolved()
+    resolved = replace(request, plan=request.plan and fetched(request.plan)).resolved()
     body = request.to_dict()
     if aim := body.pop("aim", None):  # the routes take its parts as separate fields
-        body |= {"deadline": aim.pop("deadline_s"), **aim}
+        body |= {name.removesuffix("_s"): value for name, value in aim.items() if value != getattr(Aim, name)}
     if request.plan is not None:
         body["plan"] = _plan_field(request.plan)
     if request.runtime is not None and (runtime := resolved.devices.runtime):
@@ -99,7 +99,7 @@ def _is_only_there(plan: PlanSpec) -> bool:
     return isinstance(plan, str) and STORED_ID.fullmatch(plan) is not None and queries.plan_json(plan) is None
 
 
-def _fetched(plan: PlanSpec) -> PlanSpec:
+def fetched(plan: PlanSpec) -> PlanSpec:
     """Download a plan whose id is not known here."""
     return Plan.from_dict(Client().get(f"/v1/plans/{plan}"), "The service's plan") if _is_only_there(plan) else plan
 
