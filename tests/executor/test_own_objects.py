@@ -257,14 +257,14 @@ class Decaying(keras.Sequential):
 
 
 @pytest.mark.slow
-def test_metrics_that_change_a_weight_run_in_fit_and_are_refused_in_run():
+def test_metrics_that_change_a_weight_run_in_fit_and_are_refused_in_verify():
     def script(wrap):
         model = wrap(small(Decaying, metrics=["mae"]))
         return model.fit(X, Y, epochs=2, **FIT).history, model.get_weights()
 
     same_as_stock(script)
     with pytest.raises(whale.InputError, match=r"compute_metrics of Decaying assigns to .*bias"):
-        whale.run(lambda: small(Decaying), batches(X, Y, batch=6), "local:1")
+        whale.verify(lambda: small(Decaying), batches(X, Y, batch=6), "local:1")
 
 
 @pytest.mark.slow
@@ -310,13 +310,9 @@ def small(kind=keras.Sequential, optimizer="sgd", **options):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        *("train_step", "test_step", "predict_step", "_make_function"),
-        *("make_train_function", "make_test_function", "make_predict_function"),
-    ],
+    "name", ["_make_function", "make_train_function", "make_test_function", "make_predict_function"]
 )
-def test_a_models_own_step_is_refused_by_name(name):
+def test_a_models_own_function_of_steps_is_refused_by_name(name):
     with pytest.raises(whale.InputError, match=f"Mine has its own {name},"):
         parallel = whale.parallelize(small(overriding(keras.Sequential, name)), "local:1")
         parallel.predict(X) if "predict" in name else parallel.evaluate(X, Y)
@@ -328,7 +324,6 @@ def test_what_else_whale_would_not_run_is_refused_by_name():
         distributed = small()
     refused = {
         "its own fit": small(overriding(keras.Sequential, "fit")),
-        "its own finalize_variable_values": small(optimizer=overriding(sgd, "finalize_variable_values")()),
         "its own scale_loss": small(optimizer=overriding(sgd, "scale_loss")()),
         "its own _common_apply": small(optimizer=overriding(scaling, "_common_apply")(sgd())),
         "run_eagerly": small(run_eagerly=True),

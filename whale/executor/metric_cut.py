@@ -18,7 +18,7 @@ from whale.ir.graph import WHOLE, Op, Shape, Tensor
 from whale.ir.instructions import HOST, Home, Split, place
 from whale.ir.layout import PARTIAL, REPLICATED
 from whale.ir.program import Program
-from whale.profiler.nodes import Capture
+from whale.profiler.metrics import MetricTrace
 
 
 class Offer(NamedTuple):
@@ -32,10 +32,10 @@ class Offer(NamedTuple):
 class Cut:
     """The cut under one program. Only the `allowed` ops may run on the devices."""
 
-    def __init__(self, capture: Capture, program: Program, allowed: Collection[int]) -> None:
-        self._constants, self.graph, self.program = capture.constants, capture.graph, program
-        graph, count = capture.graph, len(program.graph.inputs)
-        self.of_model = dict(zip(graph.inputs[count:][::-1], program.graph.outputs[::-1], strict=False))
+    def __init__(self, trace: MetricTrace, program: Program, allowed: Collection[int]) -> None:
+        self._constants, self.graph, self.program = trace.capture.constants, trace.capture.graph, program
+        graph, later = self.graph, self.graph.inputs[len(program.graph.inputs) :]
+        self.of_model = dict(zip(later[trace.from_update :][::-1], program.graph.outputs[::-1], strict=False))
         self.homes = {
             own: home
             for own, tensor in self.of_model.items()
@@ -46,7 +46,7 @@ class Cut:
         self.offers: dict[int, Offer] = {}  # by the op's output
         self.stand_ins: dict[int, int] = {}  # for a softmax over split classes, a tensor that has the same order
         self._unnormalised: set[int] = set()  # those, and what the devices compute from them
-        self._late = graph.downstream([*self.of_model, *(variable.tensor for variable in graph.variables)])
+        self._late = graph.downstream([*later, *(variable.tensor for variable in graph.variables)])
         for index, op in enumerate(graph.ops):
             if index in allowed and not op.trait and op.outputs[0] in self._late:
                 self._add(index, op)
@@ -178,16 +178,15 @@ class Cut:
         return sorted(leaving), sorted(ops)
 
 
-def find_cuts(capture: Capture, programs: Sequence[Program]) -> dict[Program, Cut]:
+def find_cuts(trace: MetricTrace, programs: Sequence[Program]) -> dict[Program, Cut]:
     """One cut for all sizes of micro-batch. If it would send more than the predictions themselves, those are sent."""
-    allowed = set(range(len(capture.graph.ops)))
+    ops = trace.capture.graph.ops
+    allowed = set(range(len(ops)))
     while True:
-        cuts = {program: Cut(capture, program, allowed) for program in dict.fromkeys(programs)}
+        cuts = {program: Cut(trace, program, allowed) for program in dict.fromkeys(programs)}
         first, last = cuts[programs[0]], cuts[programs[-1]]
         differing = {
-            index
-            for index, op in enumerate(capture.graph.ops)
-            if len({_treatment(cut, index, op) for cut in (first, last)}) > 1
+            index for index, op in enumerate(ops) if len({_treatment(cut, index, op) for cut in (first, last)}) > 1
         }
         if differing:
             allowed -= differing

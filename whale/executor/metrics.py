@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
@@ -12,21 +12,31 @@ from whale.errors import WhaleError
 from whale.executor.class_merges import MERGES
 from whale.executor.context import Context
 from whale.executor.devices import HOST_DEVICE
-from whale.executor.forward import Forward
+from whale.executor.emitter import Emitter, MicroBatch
 from whale.executor.kernels import KERNELS, Shard
 from whale.executor.meshes import Value
 from whale.executor.metric_cut import Cut, find_cuts
 from whale.executor.moves import send
 from whale.executor.results import LOSS, Results
-from whale.executor.routine import Key
+from whale.executor.routine import Key, RoutineBuilder
 from whale.ir.graph import Tensor
 from whale.ir.instructions import Home, on_host
 from whale.ir.layout import REPLICATED, extent
 from whale.ir.program import Program
-from whale.profiler import keras_internals
+from whale.profiler import keras_internals, tf_hooks
 from whale.profiler.metrics import MetricTrace
-from whale.profiler.nodes import Capture
+from whale.profiler.nodes import Capture, tensorflow_shape
 from whale.profiler.tape import Tape
+
+
+class Forward(Protocol):
+    """A stage's forward pass, while it is being built."""
+
+    program: Program
+    index: int
+    builder: RoutineBuilder
+    emitter: Emitter
+    micro_batch: MicroBatch
 
 
 class Metrics:
@@ -34,7 +44,7 @@ class Metrics:
 
     def __init__(self, context: Context, trace: MetricTrace, programs: Sequence[Program]) -> None:
         self._context, self._trace = context, trace
-        self._cuts = find_cuts(trace.capture, programs)
+        self._cuts = find_cuts(trace, programs)
         self._cut = self._cuts[programs[0]]
         self._update: Callable[..., Any] | None = None
 
@@ -49,7 +59,8 @@ class Metrics:
                     value = devices.value(tensor, cut.homes[tensor])
                     outputs.update((("metric", tensor, rank), found) for rank, found in value.items())
             forward.builder.graph.enter_segment(None)
-        needed = {*self._context.trace.predicted, *(variable.assigned for variable in forward.program.graph.variables)}
+        trace, assigned = self._context.trace, (variable.assigned for variable in forward.program.graph.variables)
+        needed = {*trace.predicted, *assigned, *(trace.own.read if trace.own else ())}
         spare = {tensor for own, tensor in cut.of_model.items() if own not in cut.leaving} - needed
         for key in [key for key in outputs if key[0] == "result" and key[1] in spare]:
             del outputs[key]
@@ -66,36 +77,61 @@ class Metrics:
                 found["metric", tensor] = results.gathered(("metric", tensor), like, homes, is_sum)
         return found
 
-    def update(self, batch: Sequence[tf.Tensor], values: Mapping[Key, tf.Tensor]) -> Any:
-        """Finish the metrics with the results of a step, and return any logs. Raise if an assertion has failed."""
-        arguments = (batch, values.get(LOSS), [values["metric", tensor] for tensor in self._cut.leaving])
-        with tf.device(HOST_DEVICE):
-            if self._update is None:
-                self._update = tf.function(self._on_host, autograph=False).get_concrete_function(*arguments)
-            logs, failures = self._update(*arguments)
-        for message, count in zip(self._trace.assertions, failures, strict=True):
-            if count.numpy():
+    def update(self, batch: Sequence[tf.Tensor], values: Mapping[Key, tf.Tensor]) -> tuple[Any, tf.Tensor | None]:
+        """Finish the metrics with a step's results. Return any logs, and the loss. Raise if an assertion has failed."""
+        reported = [values["reported", number] for number in range(self._trace.from_update)]
+        arrived = [values["metric", tensor] for tensor in self._cut.leaving]
+        losses = [values[LOSS]] if LOSS in values else []
+        if self._update is None:
+            self._update = self._function(len(batch) + len(reported), losses)
+        found = self._update([*batch, *reported, *arrived, *losses])
+        count, logs = len(self._cut.graph.outputs) - len(self._trace.assertions), self._trace.logs
+        for message, failures in zip(self._trace.assertions, found[count:], strict=False):
+            if failures.numpy():
                 with self._context.meshes.network.failing_together():
                     raise WhaleError(f"{message}. Correct the data or the model, or remove the assertion.")
-        return logs
+        if isinstance(logs, dict) and all(isinstance(position, int) for position in logs.values()):
+            logs = {name: found[position] for name, position in logs.items()}  # the usual case, and far quicker
+        elif logs is not None:
+            logs = keras.tree.map_structure(lambda position: None if position is None else found[position], logs)
+        return logs, found[-1] if self._trace.own_losses else values.get(LOSS)
 
-    def _on_host(self, batch: Sequence[tf.Tensor], loss: tf.Tensor | None, arrived: Sequence[tf.Tensor]) -> Any:
-        capture, graph = self._trace.capture, self._cut.graph
+    def _function(
+        self, given: int, losses: Sequence[tf.Tensor]
+    ) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]:
+        """It takes the first `given` inputs of the metrics' graph, what leaves the devices, and any loss."""
+        tensors = (*self._cut.graph.inputs[:given], *self._cut.leaving)
+        specs = [tf.TensorSpec(tensorflow_shape(like.shape), like.dtype) for like in map(self._cut.like, tensors)]
+
+        def on_host(*values: tf.Tensor) -> list[tf.Tensor]:
+            with tf.device(HOST_DEVICE):
+                if self._trace.logs is not None and self._trace.own_losses is None:
+                    keras_internals.track_loss(self._trace.model, values[-1], values[0].shape[0])
+                pairs = zip(tensors, values, strict=False)
+                return self._on_host({t: self._merged(t, v) if t in self._cut.offers else v for t, v in pairs})
+
         with tf.device(HOST_DEVICE):
-            if self._trace.logs is not None:
-                keras_internals.track_loss(self._trace.model, loss, batch[0].shape[0])
-            values = dict(zip(graph.inputs, batch, strict=False))
-            for tensor, value in zip(self._cut.leaving, arrived, strict=True):
-                values[tensor] = self._merged(tensor, value) if tensor in self._cut.offers else value
-            variables = list(zip(graph.variables, self._trace.variables, strict=True))
-            values.update((record.tensor, tf.convert_to_tensor(variable.value)) for record, variable in variables)
-            _evaluate(capture, self._cut.host_ops, values)
-            for record, variable in variables:
-                if record.assigned is not None:
-                    variable.assign(_value(capture, values, record.assigned))
-            found = [tf.identity(_value(capture, values, tensor)) for tensor in graph.outputs]
-        count, logs = len(found) - len(self._trace.assertions), self._trace.logs
-        return logs and keras.tree.pack_sequence_as(logs, found[:count]), found[count:]
+            function = tf.function(on_host, autograph=False)
+            return tf_hooks.flat_call(function.get_concrete_function(*specs, *map(tf.TensorSpec.from_tensor, losses)))
+
+    def _on_host(self, arrived: Mapping[int, tf.Tensor]) -> list[tf.Tensor]:
+        """The graph's outputs, and then the loss of a step that the user wrote."""
+        capture, graph = self._trace.capture, self._cut.graph
+        variables = list(zip(graph.variables, self._trace.variables, strict=True))
+        before = {**arrived, **{record.tensor: tf.convert_to_tensor(variable.value) for record, variable in variables}}
+        values = dict(before)
+        _evaluate(capture, self._cut.host_ops, values)
+        for record, variable in variables:
+            if record.assigned is not None:
+                variable.assign(_value(capture, values, record.assigned))
+        found = [tf.identity(_value(capture, values, tensor)) for tensor in graph.outputs]
+        if losses := [graph.outputs[position] for position in self._trace.own_losses or ()]:
+            # The logs are means over the epoch so far. After `reset_metrics` they would be this batch's alone.
+            reset = {id(variable) for metric in self._trace.model.metrics for variable in metric.variables}
+            before |= {at.tensor: tf.zeros_like(before[at.tensor]) for at, found in variables if id(found) in reset}
+            _evaluate(capture, sorted(graph.upstream(losses).intersection(self._cut.host_ops)), before)
+            found.append(tf.add_n([tf.reduce_mean(tf.cast(_value(capture, before, t), tf.float32)) for t in losses]))
+        return found
 
     def _merged(self, tensor: int, offers: tf.Tensor) -> tf.Tensor:
         graph, offer = self._cut.graph, self._cut.offers[tensor]

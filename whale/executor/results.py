@@ -40,6 +40,7 @@ class Results:
         self._program, self._graph = programs[0], programs[0].graph
         means = (self._graph.ops[index].outputs[0] for index in self._program.structure.local_statistics)
         self._local = self._graph.downstream(means)
+        self._on_host: dict[int, tf.Tensor] = {}
 
     def take(self, micro_batch: int, key: Key) -> tf.Tensor:
         return self._builder.take_like((micro_batch, *key), self._offered[micro_batch][key])
@@ -74,6 +75,11 @@ class Results:
 
     def on_host(self, tensor: int) -> tf.Tensor:
         """One of the graph's results, for the whole batch."""
+        if tensor not in self._on_host:
+            self._on_host[tensor] = self._brought(tensor)
+        return self._on_host[tensor]
+
+    def _brought(self, tensor: int) -> tf.Tensor:
         homes = [program.home(tensor, HOST) for program in self.programs]
         if homes[0].stage == HOST:
             return self._whole(tensor, averaged=False)[0][0]

@@ -91,7 +91,7 @@ class Shards:
     def __init__(self, meshes: Meshes) -> None:
         self._meshes, self._network = meshes, meshes.network
         self._held: dict[int, dict[Home, dict[int, tf.Variable]]] = {}
-        self._variables: list[keras.Variable] = []  # kept, so that no other takes the id of one
+        self.variables: list[keras.Variable] = []  # all that have shards; kept, so no other takes the id of one
         self._sharded: dict[int, _Sharded] = {}
         self._by_key: dict[int, _Sharded] = {}
         self._used: dict[int, _Sharded] = {}  # whose views have been used since the last step
@@ -112,7 +112,7 @@ class Shards:
     def of(self, variable: keras.Variable, home: Home) -> dict[int, tf.Variable]:
         """The variable's shards, made on first use. Only one whole variable exists at a time, on the host."""
         if id(variable) not in self._held:
-            self._variables.append(variable)
+            self.variables.append(variable)
         held = self._held.setdefault(id(variable), {})
         if home not in held:
             with tf.init_scope(), tf.device(HOST_DEVICE):

@@ -24,7 +24,7 @@ from whale.executor.results import Results, whole_home
 from whale.executor.routine import Routine
 from whale.executor.segments import Compiler
 from whale.executor.transfers import build_transfer
-from whale.executor.update import Updater
+from whale.executor.update import Updater, own_update
 from whale.ir.plan import Event
 from whale.ir.program import Program
 from whale.ir.schedule import Action, Transfer
@@ -34,12 +34,13 @@ Timeline = list[tuple[int, Event]]  # each event with its stage, in seconds of t
 
 
 class Step:
-    """Without an optimizer it runs the forward passes only."""
+    """Without an optimizer, or a gradient in a step that the user wrote, it runs the forward passes only."""
 
     def __init__(self, context: Context, optimizer: keras.Optimizer | None, program: Program) -> None:
         self.program, self.trace, self.network = program, context.trace, context.meshes.network
         agreement.check_same_graph(self.trace.capture, self.network)
-        schedule = program.schedule() if optimizer else program.schedule().forward_only()
+        trains = bool(self.trace.own.passes if self.trace.own else optimizer)
+        schedule = program.schedule() if trains else program.schedule().forward_only()
         order, sizes = schedule.in_one_order(), program.assignment.micro_batches(program.graph.batch_size)
         last = (
             program
@@ -48,7 +49,7 @@ class Step:
         )
         self.programs = [program] * (len(sizes) - 1) + [last]  # by micro-batch
         stages = [stage for stage in range(len(program.stages)) if context.meshes.takes_part(stage)]
-        accumulators = {stage: Accumulators(context, program, stage) for stage in stages if optimizer}
+        accumulators = {stage: Accumulators(context, program, stage) for stage in stages if trains}
         self.metrics = Metrics(context, self.trace.metrics, self.programs) if self.trace.metrics else None
         self.routines = _build_routines(context, self.programs, order, stages, accumulators, self.metrics)
         self.start = build_start(context, program, list(accumulators.values()) if len(sizes) > 1 else [])
@@ -76,11 +77,12 @@ class Step:
         builder = context.builder("end")
         with builder.graph.as_default():
             results = Results(context, builder, self.programs, offered)
-            if optimizer:
-                updater = _optimizers_update(context, results, optimizer)
-                updater.run()
-                builder.effects += updater.assign()
-                results.collect(updater.assigned, updater.reads)
+            if self.trace.own:
+                passes = [PassGradients(context, self.programs, results.take) for _ in self.trace.own.passes]
+                own, updater = own_update(context, self.program, passes, partial(_arriving, results))
+                updater.finish(builder, results, own.reported)
+            elif optimizer:
+                _optimizers_update(context, results, optimizer).finish(builder, results)
             else:
                 results.collect()
             builder.outputs.update(self.metrics.collect(results) if self.metrics else {})
@@ -125,13 +127,17 @@ class Step:
             del values[key]
 
 
+def _arriving(results: Results, tensor: int) -> Arriving:
+    return Arriving(whole_home(results.programs[0], tensor), partial(results.whole, tensor))
+
+
 def _optimizers_update(context: Context, results: Results, optimizer: keras.Optimizer) -> Updater:
     program, variables = results.programs[0], context.trace.variables
     gradients = PassGradients(context, results.programs, results.take)
     with tf.init_scope():
         trace = trace_update(optimizer, [Gradient(variables[at], rows) for at, rows in gradients.row_counts.items()])
     assigned = {
-        id(variable): Arriving(whole_home(program, record.assigned), partial(results.whole, record.assigned))
+        id(variable): _arriving(results, record.assigned)
         for variable, record in zip(variables, program.graph.variables, strict=True)
         if record.assigned is not None
     }
@@ -150,7 +156,10 @@ def _build_routines(
 
     @cache
     def passes(program: Program, stage: int) -> tuple[Routine, ...]:
-        """A stage's forward routine and, when training, its two backward routines."""
+        """A stage's forward routine and, when training, its two backward routines.
+
+        A fourth makes the weights' gradients, where the schedule puts those off.
+        """
         forward = Forward(context, program, stage)
         if metrics:
             metrics.add_to(forward)
@@ -168,6 +177,6 @@ def _build_routines(
             if kind == "reduce":
                 routines[task] = build_reduce(context, programs[0], stage, accumulators[stage])
             else:
-                which = 0 if kind == "forward" else 1 + (number == len(programs) - 1)
+                which = {"forward": 0, "weights": 3}.get(kind, 1 + (number == len(programs) - 1))
                 routines[task] = passes(programs[number], stage)[which]
     return routines

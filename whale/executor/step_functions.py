@@ -15,16 +15,16 @@ import tensorflow as tf
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.feeding import same_batch
 from whale.executor.network import Network
-from whale.executor.step import Step, Timeline
-from whale.executor.trainer import Outcome, Trainer
+from whale.executor.step import Timeline
+from whale.executor.trainer import AnyStep, Outcome, Trainer
 from whale.executor.training import make_trainer
 from whale.ir.plan import Plan
 from whale.profiler import keras_internals, overrides
-from whale.profiler.batches import labelled, resized, spec_of, tensors_of
+from whale.profiler.batches import resized, spec_of, tensors_of
 from whale.profiler.keras_internals import Trainability
 from whale.profiler.trace import Mode, trace_model
 
-Choose = Callable[[Any, bool], Plan]  # from a batch's shapes, and whether it is one to train on
+Choose = Callable[[Any, Mode], Plan]  # from a batch's shapes, and what is to be done with it
 
 
 class StepFunction(NamedTuple):
@@ -47,6 +47,7 @@ class StepFunctions:
         self._trainer: Trainer | None = None
         self._stock: dict[Mode, object] = {}  # Keras's own function for each mode, when Whale last ran that mode
         self._compiled_as: object = None
+        self._is_for_training = False
         self._planned_for: Trainability | None = None
         self._traced_with: dict[object, Trainability] = {}  # for each signature that Keras would have traced
         self._metric_updates: dict[Mode, Callable[..., dict[str, Any]]] = {}
@@ -61,7 +62,7 @@ class StepFunctions:
         wanted = keras_internals.has_metrics(self.model)
         return self._trainer is not None and self._trainer.is_compiled(batch, "train", wanted)
 
-    def prepare(self, batch: Any, dataset_spec: Any = None) -> Step:
+    def prepare(self, batch: Any, dataset_spec: Any = None) -> AnyStep:
         """Plan if needed, and compile the training step for this batch."""
         self._keep_up(batch, "train", dataset_spec)
         assert self._planned_for is not None
@@ -90,10 +91,11 @@ class StepFunctions:
         return loss, logs
 
     def predict(self, batches: list[Any]) -> Any:
-        inputs = (_shared((keras.utils.unpack_x_y_sample_weight(batch)[0],), "predict") for batch in batches)
-        found = [self._run(batch, "predict", True).predictions for batch in inputs]
+        if not keras_internals.has_own_step(self.model, "predict"):
+            batches = [(keras.utils.unpack_x_y_sample_weight(batch)[0],) for batch in batches]
+        found = [self._run(_shared(batch, "predict"), "predict", True).predictions for batch in batches]
         with tf.device(HOST_DEVICE):
-            return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *found) if found[1:] else found[0]
+            return keras.tree.map_structure(_joined, *found) if found[1:] else found[0]
 
     def _run(
         self, batch: Any, mode: Mode, with_predictions: bool, dataset_spec: Any = None, timeline: Timeline | None = None
@@ -122,7 +124,7 @@ class StepFunctions:
             assert self._planned_for is not None
             self._traced_with[signature] = self._planned_for
         elif self._trainer is None or (is_new and self._compiled_as != self._compilation()):
-            self._plan(labelled(self.model, spec_of(batch)) if mode == "predict" else spec_of(batch), mode)
+            self._plan(spec_of(batch), mode)
         if is_new:
             assert self._trainer is not None
             self._trainer.forget(mode)
@@ -132,26 +134,31 @@ class StepFunctions:
 
     def _plan(self, spec: Any, mode: Mode) -> None:
         with Network.current.failing_together():
-            plan = self._choose(spec, mode == "train")
+            plan = self._choose(spec, mode)
             trainability = Trainability(self.model)  # only now, since planning builds a model that is not built
             is_same = (
                 self.plan and self._planned_for and plan.id == self.plan.id and trainability.is_like(self._planned_for)
             )
-            if not is_same or self._compiled_as != self._compilation():
+            if not is_same or self._compiled_as != self._compilation() or self._is_for_training != (mode == "train"):
                 # The first trace decides how weights are stored. A batch that was planned for is traced next anyway.
-                is_next = mode == "train" and tensors_of(spec)[0].shape[0] == plan.batch_size
-                trace = None if is_next else trace_model(self.model, resized(spec, plan.batch_size))
+                is_next = tensors_of(spec)[0].shape[0] == plan.batch_size
+                trace = (
+                    None
+                    if is_next
+                    else trace_model(self.model, resized(spec, plan.batch_size), mode, mode == "predict")
+                )
                 self._trainer, self._planned_for, self._compiled_as, self.plan = None, None, None, None
                 gc.collect()  # so that each old shard is freed as soon as the new trainer has taken its values
                 trainer = make_trainer(self.model, plan)
                 if trace:
-                    trainer.place(trace)
-                self._trainer = trainer
+                    trainer.place(trace, mode)
+                self._trainer, self._is_for_training = trainer, mode == "train"
         self.plan, self._planned_for, self._compiled_as = plan, trainability, self._compilation()
 
     def _compilation(self) -> object:
         model = self.model
-        return model.optimizer, model.metrics[:1], [id(weight) for weight in model.weights], model.jit_compile
+        compiled = getattr(model, "optimizer", None), keras_internals.loss_tracker(model)
+        return *compiled, [id(weight) for weight in model.weights], model.jit_compile
 
     def _metrics(self, batch: Any, loss: tf.Tensor, predictions: Any, masks: Any) -> dict[str, Any]:
         """Metrics that the step could not trace see the whole batch's predictions, on the host."""
@@ -162,6 +169,10 @@ class StepFunctions:
             x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
             masked = keras.tree.map_structure(keras_internals.with_mask, predictions, masks)
             return self.model.compute_metrics(x, y, masked, sample_weight=weights)
+
+
+def _joined(*parts: tf.Tensor) -> tf.Tensor:
+    return tf.concat(parts, 0) if parts[0].shape.rank else tf.stack(parts)
 
 
 def _shared(batch: Any, mode: Mode) -> Any:

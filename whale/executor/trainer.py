@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,10 +18,12 @@ from whale.executor.devices import HOST_DEVICE
 from whale.executor.meshes import Meshes
 from whale.executor.network import Network
 from whale.executor.results import LOSS
+from whale.executor.rounds import RoundsStep
 from whale.executor.shards import Shards
 from whale.executor.step import Step, Timeline
 from whale.ir.graph import Graph
 from whale.ir.instructions import HOST
+from whale.ir.microbatches import CoupledError
 from whale.ir.program import Assignment, Program
 from whale.ir.storage import Storage
 from whale.ir.structure import Structure
@@ -29,6 +33,7 @@ from whale.profiler.tf_views import Fixed
 from whale.profiler.trace import Mode, Trace, trace_model, trace_with_metrics
 
 Bind = Callable[[Graph], tuple[Structure, Assignment]]
+AnyStep = Step | RoundsStep
 _KEPT_STEPS = 16  # shapes of batch whose routines stay compiled
 
 
@@ -44,10 +49,11 @@ class Trainer:
     def __init__(self, model: keras.Model, bind: Bind, devices: Mapping[int, str], xla: bool) -> None:
         self.model, self._bind, self.devices, self._xla = model, bind, devices, xla
         self.network = Network.current
-        self._steps: OrderedDict[tuple[object, ...], Step] = OrderedDict()
+        self._steps: OrderedDict[tuple[object, ...], AnyStep] = OrderedDict()
         self._stored: dict[int, Mapping[int, Storage]] = {}
         self._shards: Shards | None = None
-        self._own_optimizer = model.optimizer
+        self._own_optimizer = getattr(model, "optimizer", None)
+        self._has_own_training = keras_internals.has_own_step(model, "train")
         free_devices(model)
 
     @cached_property
@@ -58,7 +64,8 @@ class Trainer:
     @cached_property
     def _fixed_scale(self) -> tf.Tensor:
         with tf.device(HOST_DEVICE):
-            return tf.constant(self._own_optimizer.loss_scale_factor or 1.0, tf.float32)
+            factor = None if self._has_own_training else getattr(self._own_optimizer, "loss_scale_factor", None)
+            return tf.constant(factor or 1.0, tf.float32)
 
     @property
     def shards(self) -> Shards:
@@ -75,24 +82,31 @@ class Trainer:
             for name in ("_optimizer", "_fixed_scale"):
                 vars(self).pop(name, None)
 
-    def step_for(self, batch: Any, mode: Mode = "train", with_predictions: bool = False) -> Step:
+    def step_for(self, batch: Any, mode: Mode = "train", with_predictions: bool = False) -> AnyStep:
         key = _signature(batch, mode, with_predictions)
         if key not in self._steps:
             if with_predictions and mode != "predict":  # only the metrics need them
                 trace = trace_with_metrics(self.model, spec_of(batch), mode)
             else:
                 trace = trace_model(self.model, spec_of(batch), mode, with_predictions)
-            trace, program = self.place(trace)
+            trace, program = self.place(trace, mode)
             context = Context(trace, Meshes(program.meshes, self.devices, self.network), self.shards, self._xla)
-            self._steps[key] = Step(context, self._optimizer if mode == "train" else None, program)
+            if program.graph.has_rounds:
+                self._steps[key] = RoundsStep(context, program)
+            else:
+                self._steps[key] = Step(
+                    context, self._optimizer if mode == "train" and not trace.own else None, program
+                )
             if len(self._steps) > _KEPT_STEPS:
                 self._steps.popitem(last=False)
         self._steps.move_to_end(key)
         return self._steps[key]
 
-    def place(self, trace: Trace) -> tuple[Trace, Program]:
-        """Apply the plan to a trace. The first trace, which must be one of training, decides how weights are stored."""
+    def place(self, trace: Trace, mode: Mode = "train") -> tuple[Trace, Program]:
+        """Apply the plan to a trace. The first, which must be of the mode planned for, says how weights are stored."""
         structure, assignment = self._bind(trace.capture.graph)
+        if mode != "train" and assignment.micro_batch_rows and not _takes_micro_batches(structure):
+            assignment = replace(assignment, micro_batch_rows=None)  # without a backward pass it needs little memory
         rows = assignment.micro_batches(structure.graph.batch_size)[0]
         natural = Program(structure, assignment, rows)
         self._shards = self._shards or Shards(Meshes(natural.meshes, self.devices, self.network))
@@ -110,31 +124,35 @@ class Trainer:
         return trace.with_graph(structure.graph), Program(structure, assignment, rows, stored)
 
     def train(self, batch: Any, timeline: Timeline | None = None) -> float:
-        return float(self.run(batch, timeline=timeline).loss)  # type: ignore[arg-type]
+        """Return the loss, which is 0 for a step that the user wrote without one."""
+        loss = self.run(batch, timeline=timeline).loss
+        return 0.0 if loss is None else float(loss)
 
     def run(
         self, batch: Any, mode: Mode = "train", with_predictions: bool = False, timeline: Timeline | None = None
     ) -> Outcome:
         with self.network.failing_together():
-            step = self.step_for(batch, mode, with_predictions)
+            step, tensors = self.step_for(batch, mode, with_predictions), tensors_of(batch)
             self.shards.before_step(self._rate if mode == "train" else None)
             try:
-                values = step(tensors_of(batch), self._loss_scale(mode), timeline)
+                values = step(tensors, self._loss_scale(mode), timeline)
             finally:
                 self.shards.after_step()
-        logs = step.metrics.update(tensors_of(batch), values) if step.metrics else None
+        logs, loss = step.metrics.update(tensors, values) if step.metrics else (None, values.get(LOSS))
         if logs is not None or not with_predictions:
-            return Outcome(values.get(LOSS), None, logs)
+            return Outcome(loss, None, logs)
         found = keras.tree.map_structure(lambda at: values.get(("output", at)), step.trace.predictions)
-        return Outcome(values.get(LOSS), keras.tree.map_structure(keras_internals.with_mask, *found))
+        return Outcome(loss, keras.tree.map_structure(keras_internals.with_mask, *found))
 
     def _rate(self) -> np.ndarray:
         with tf.device(HOST_DEVICE):
-            found = keras_internals.inner_optimizers(self._own_optimizer)
+            found = itertools.chain(*map(keras_internals.inner_optimizers, optimizer.optimizers_of(self.model)))
             return np.array([(float(inner.learning_rate), float(inner.iterations)) for inner in found])
 
     def _loss_scale(self, mode: Mode) -> tf.Tensor:
-        if mode == "train" and isinstance(self._own_optimizer, keras.optimizers.LossScaleOptimizer):
+        """A step that the user wrote scales its loss itself."""
+        is_scaled = isinstance(self._own_optimizer, keras.optimizers.LossScaleOptimizer)
+        if mode == "train" and is_scaled and not self._has_own_training:
             return self.value_of(self._own_optimizer.dynamic_scale)
         return self._fixed_scale
 
@@ -144,20 +162,20 @@ class Trainer:
 
     @property
     def state(self) -> list[keras.Variable]:
-        """Everything that a step can change: weights, seeds, and the optimizer's variables."""
-        return [*self.model.variables, *self._optimizer.variables]
+        """Everything that a step can change: weights, seeds, and the optimizers' variables."""
+        return optimizer.state_of(self.model)
 
     def held_bytes(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         """The bytes of weights, and of optimizer state, on each TensorFlow device."""
-        slots = [variable for variable in self._optimizer.variables if len(variable.shape)]
-        return self.shards.bytes_by_device(self.model.weights), self.shards.bytes_by_device(slots)
+        return self.shards.bytes_by_device(self.model.weights), self.shards.bytes_by_device(_slots(self.model))
 
     def write_back(self, keep: bool = True) -> keras.Model:
         """With `keep`, move the weights and the optimizer's state to this host's memory, so that the shards can go.
 
         All hosts call this, and wait until none needs the others' shards.
         """
-        sharded = (v for v in self.state if keep and any(home.stage != HOST for home in self.shards.homes(v)))
+        held = self.shards.variables if keep else []
+        sharded = (v for v in held if any(home.stage != HOST for home in self.shards.homes(v)))
         for view in keras_internals.views(sharded):
             view.follow(Fixed.of(view.on_host()))
         self.network.meet("gathering of the weights")
@@ -166,7 +184,18 @@ class Trainer:
 
 def free_devices(model: keras.Model) -> None:
     """Move the weights of a model that was built already, and its optimizer's state, to the host's memory."""
-    keras_internals.views([*model.weights, *(slot for slot in model.optimizer.variables if len(slot.shape))])
+    keras_internals.views([*model.weights, *_slots(model)])
+
+
+def _slots(model: keras.Model) -> list[keras.Variable]:
+    return [slot for found in optimizer.optimizers_of(model) for slot in found.variables if len(slot.shape)]
+
+
+def _takes_micro_batches(structure: Structure) -> bool:
+    try:
+        return bool(structure.micro_batched)
+    except CoupledError:
+        return False
 
 
 def _signature(batch: Any, mode: Mode, with_predictions: bool) -> tuple[object, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -12,15 +12,18 @@ from whale.executor import agreement
 from whale.executor.collectives import each
 from whale.executor.context import Context
 from whale.executor.emitter import Emitter
-from whale.executor.gradients import Arriving
+from whale.executor.gradients import Arriving, PassGradients
 from whale.executor.meshes import Value
 from whale.executor.moves import send
+from whale.executor.results import Results
+from whale.executor.routine import RoutineBuilder
 from whale.ir.graph import Graph
-from whale.ir.instructions import HOST, Compute, Home, Move
+from whale.ir.instructions import HOST, Compute, Home, Move, on_host
 from whale.ir.program import Program
 from whale.ir.update import UpdateProgram
 from whale.profiler import tf_internals
 from whale.profiler.optimizer import UpdateTrace
+from whale.profiler.step_parts import OwnStep
 
 _WEIGHTS_AT_ONCE = 2
 _LEAST_WAITING_BYTES = 1 << 18
@@ -57,7 +60,7 @@ class Updater:
         self._emitter = Emitter(trace.capture, context.meshes, self._fetch)
         self._emitted = 0  # instructions
         self._sent: dict[tuple[int, Home], Value] = {}
-        self.reads: dict[int, Value] = {}  # by the variable's id
+        self._reads: dict[int, Value] = {}  # by the variable's id
 
     def _fetch(self, tensor: int, home: Home) -> Value:
         if tensor in self._arriving:
@@ -66,7 +69,7 @@ class Updater:
         if made := self._forward_values.get(id(variable)):
             return send(self._context.meshes, self._turns.wait(tensor, made.value()), like, made.home, home)
         stored = self._holders[tensor][0].weight if tensor in self._holders else home
-        read = self.reads[id(variable)] = self._context.read(variable, stored)
+        read = self._reads[id(variable)] = self._context.read(variable, stored)
         return send(self._context.meshes, self._turns.wait(tensor, read), like, stored, home)
 
     def run(self, last_op: int | None = None) -> None:
@@ -86,13 +89,16 @@ class Updater:
             self._sent[tensor, home] = send(self._context.meshes, value, like, made, home)
         return self._sent[tensor, home]
 
-    @property
-    def assigned(self) -> set[int]:
-        """The ids of the variables that get new values."""
-        return {id(self._variable_of[record.tensor]) for record in self._graph.variables if record.assigned is not None}
+    def finish(self, builder: RoutineBuilder, results: Results, reported: Sequence[int] = ()) -> None:
+        """End a step: emit the rest, store all new values, and give the `reported` tensors to the host."""
+        self.run()
+        for number, tensor in enumerate(reported):
+            builder.outputs["reported", number] = self.value(tensor, on_host(results.programs[0].axes))[0]
+        builder.effects += self._assign()
+        assigned = (record.tensor for record in self._graph.variables if record.assigned is not None)
+        results.collect({id(self._variable_of[tensor]) for tensor in assigned}, self._reads)
 
-    def assign(self) -> list[tf.Operation]:
-        """Store the new values, once all has been emitted."""
+    def _assign(self) -> list[tf.Operation]:
         effects = []
         for record in self._graph.variables:
             if record.assigned is None:
@@ -102,7 +108,7 @@ class Updater:
             if (record.assigned, homes[0]) in self._sent:  # a later round has used it there
                 home = homes[0]
             value = self._sent.get((record.assigned, home)) or self._emitter.value(record.assigned, home)
-            like, read = self._graph.tensors[record.tensor], self.reads.get(id(variable), {})
+            like, read = self._graph.tensors[record.tensor], self._reads.get(id(variable), {})
             assignments = self._context.assign(variable, like, value, home, homes, read)
             # A collective waits for all those before it, so no other weight's turn may wait for it.
             stays = all(other[:2] == home[:2] for other in homes)
@@ -145,3 +151,18 @@ class _Turns:
             for start, end in itertools.product(self._starts[later], self._ends[earlier]):
                 if end.device.endswith(start.device):
                     tf_internals.run_after(start.op, end)
+
+
+def own_update(
+    context: Context, program: Program, passes: Sequence[PassGradients], read: Callable[[int], Arriving]
+) -> tuple[OwnStep, Updater]:
+    """The update of a step that the user wrote, given each pass's gradients and the model's tensors."""
+    assert context.trace.own is not None
+    step = context.trace.own.fitted([found.row_counts for found in passes])
+    pairs = zip(passes, step.passes, strict=True)
+    inputs = [
+        *(found for gradients, own in pairs for found in gradients.arriving(own.row_counts)),
+        *map(read, step.read),
+    ]
+    in_turns = not program.graph.has_rounds and not step.read
+    return step, Updater(context, program, step.update, inputs, in_turns=in_turns)

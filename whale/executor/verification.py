@@ -14,8 +14,11 @@ from whale.executor.devices import HOST_DEVICE
 from whale.executor.training import make_trainer
 from whale.ir.plan import Plan
 from whale.ir.results import Verification
-from whale.profiler import keras_internals
+from whale.profiler import keras_internals, optimizer
+from whale.profiler.batches import spec_of
+from whale.profiler.metrics import loss_names
 from whale.profiler.models import plain_twin
+from whale.profiler.trace import trace_model
 from whale.profiler.user_code import blaming
 
 RTOL, ATOL = 1e-4, 1e-5
@@ -65,8 +68,14 @@ def _without_tf32() -> Iterator[None]:
 
 def _train_planned(model: keras.Model, plan: Plan, batches: Sequence[Any]) -> Outcome:
     trainer = make_trainer(model, plan)
-    with _restored(trainer.state):
-        ours = _outcome(model, [trainer.train(batch) for batch in batches])
+    trace = trainer.step_for(batches[0]).trace
+    with _restored([*trainer.state, *trace.variables, *(trace.metrics.variables if trace.metrics else ())]):
+        losses = []
+        for batch in batches:
+            model.reset_metrics()
+            losses.append(trainer.train(batch))
+        is_logged = not trace.own or (trace.metrics and trace.metrics.own_losses)
+        ours = _outcome(model, losses if is_logged else [])
     trainer.write_back()
     return ours
 
@@ -78,28 +87,33 @@ def _reference(model: keras.Model, batch: Any) -> keras.Model:
         if twin is None or not {id(weight) for weight in twin.weights}.isdisjoint(map(id, model.weights)):
             return model
         built_first = {id(variable) for variable in twin.variables}
-        if not all(layer.built for layer in (twin, *keras_internals.layers_of(twin))):
+        if keras_internals.has_own_step(twin, "train"):
+            trace_model(twin, spec_of(batch))  # builds it, and finds its optimizers
+        elif not all(layer.built for layer in (twin, *keras_internals.layers_of(twin))):
             x = keras.utils.unpack_x_y_sample_weight(batch)[0]
             tf.function(lambda x: keras_internals.forward(twin, x, True)).get_concrete_function(x)
         # What waits for the first batch is drawn after the dataset was made, so from other random numbers.
         for theirs, ours in zip(twin.variables, model.variables, strict=False):
             if id(theirs) not in built_first and theirs.shape == ours.shape:
                 theirs.assign(ours.numpy())
-        if not twin.optimizer.built:
+        if not keras_internals.has_own_step(twin, "train") and not twin.optimizer.built:
             twin.optimizer.build(twin.trainable_weights)
     return twin
 
 
 def _train_stock(model: keras.Model, batches: Sequence[Any], nudge: np.random.Generator | None = None) -> Outcome:
     """With `nudge`, train weights that are off by one rounding error, and take that error off the result."""
-    with _restored([*model.variables, *model.optimizer.variables]), _without_xla(model), blaming(*_STOCK_FAILED):
+    with _restored(optimizer.state_of(model)), _without_xla(model), blaming(*_STOCK_FAILED):
         errors = [(weight, _rounding_error(model, weight, nudge)) for weight in model.trainable_weights if nudge]
         for weight, error in errors:
             weight.assign(weight.numpy() + error)
+        model.make_train_function()
         losses = []
         for batch in batches:
-            x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-            losses.append(keras.Model.train_on_batch(model, x, y, weights, return_dict=True)["loss"])
+            model.reset_metrics()
+            logs = model.train_function(iter([batch]))
+            if names := loss_names(logs):
+                losses.append(sum(float(np.mean(logs[name])) for name in names))
         for weight, error in errors:
             weight.assign(weight.numpy() - error)
         return _outcome(model, losses)

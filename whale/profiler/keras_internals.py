@@ -6,18 +6,20 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking
+from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.utils import tracking
 
-from whale.profiler import tf_views
+from whale.profiler import tf_hooks, tf_views
+from whale.profiler.keras_slots import live_slots
 from whale.profiler.tf_views import View
 
 _HOST = "/device:CPU:0"
@@ -131,18 +133,36 @@ def loss(model: keras.Model, x: Any, y: Any, predicted: Any, weights: Any, train
     return model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
 
 
+def loss_tracker(model: keras.Model) -> keras.Metric | None:
+    """Each `compile` makes a new one."""
+    return getattr(model, "_loss_tracker", None)
+
+
 def track_loss(model: keras.Model, value: tf.Tensor, samples: tf.Tensor) -> None:
     model._loss_tracker.update_state(value, sample_weight=samples)
 
 
 def has_metrics(model: keras.Model) -> bool:
-    return model._compile_metrics is not None or is_overridden(model, "compute_metrics", keras.Model)
+    return getattr(model, "_compile_metrics", None) is not None or is_overridden(model, "compute_metrics", keras.Model)
 
 
 def is_overridden(instance: object, name: str, *bases: type) -> bool:
     """Whether a subclass, or an assignment to the instance, has replaced the method of each of the bases."""
     method = getattr(getattr(instance, name), "__func__", None)
     return all(method is not getattr(base, name) for base in bases)
+
+
+STEP_PREFIXES = {"train": "train", "evaluate": "test", "predict": "predict"}
+
+
+def has_own_step(model: keras.Model, mode: str) -> bool:
+    return is_overridden(model, f"{STEP_PREFIXES[mode]}_step", keras.Model)
+
+
+def trains_as_usual(model: keras.Model) -> bool:
+    """Whether it is compiled for Keras's own steps, so that a batch to predict on shows what one to train on is."""
+    is_compiled = model.compiled and model.optimizer is not None
+    return bool(is_compiled and not any(has_own_step(model, mode) for mode in STEP_PREFIXES))
 
 
 def is_stock_function(function: object) -> bool:
@@ -218,7 +238,7 @@ class _Stateless(TFOptimizer):
             BaseOptimizer._apply_weight_decay(self, variables)
 
     def _backend_update_step(self, gradients: list[Any], variables: list[keras.Variable], learning_rate: Any) -> None:
-        with _named_as_in_tensorflow(variables):
+        with _named_as_in_tensorflow(variables), live_slots(self):
             BaseOptimizer._backend_update_step(self, gradients, variables, learning_rate)
 
     def _backend_increment_gradient_accumulators(self, gradients: list[Any], sums: list[keras.Variable]) -> None:
@@ -238,6 +258,44 @@ class _Stateless(TFOptimizer):
 
     def assign_sub(self, variable: keras.Variable, value: Any) -> None:
         variable.assign(variable.value - tf.cast(tf.convert_to_tensor(value), variable.dtype))
+
+
+@contextmanager
+def stateless_optimizers(apply_scaled: Callable[..., None]) -> Iterator[None]:
+    """Make every optimizer traceable as it is. `apply_scaled` stands in for a `LossScaleOptimizer`'s conditions."""
+    with ExitStack() as stack:
+        for name, method in vars(_Stateless).items():
+            if callable(method):
+                stack.enter_context(tf_hooks.replacing(TFOptimizer, name, method))
+        stack.enter_context(tf_hooks.replacing(keras.optimizers.LossScaleOptimizer, "_tf_apply", apply_scaled))
+        yield
+
+
+@contextmanager
+def intercepting_updates(handle: Callable[..., None]) -> Iterator[None]:
+    """`handle` gets each optimizer's `apply`, and then its arguments."""
+    with ExitStack() as stack:
+        for kind in (BaseOptimizer, keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer):
+            stack.enter_context(tf_hooks.intercepting(kind, "apply", handle))
+        yield
+
+
+@contextmanager
+def outside_trace() -> Iterator[None]:
+    """Leave the graph and the stateless scope for a while. Variables that were made in the scope become real."""
+    scope = global_state.get_global_attribute("stateless_scope")
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        with tf.init_scope():
+            initialize_all_variables()
+            yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
+
+
+def is_watched_by_tapes(variable: keras.Variable) -> bool:
+    """A tape goes by TensorFlow's variable, which stays trainable when Keras freezes it."""
+    return bool(variable.trainable or getattr(variable._value, "trainable", False))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ The model's assertions go there too. Like metrics they only look at a step, and 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,7 @@ class UntraceableMetricsError(WhaleError):
 
 @dataclass(frozen=True)
 class MetricTrace:
-    """The graph's inputs are those of the model's graph, and then that graph's last outputs.
+    """The graph's inputs are those of the model's graph, any from the update, and then the model's last outputs.
 
     Its outputs are the logs, and then a count of failures for each assertion.
     """
@@ -38,6 +38,14 @@ class MetricTrace:
     variables: list[keras.Variable]  # for each of the graph's
     logs: Any  # what `compute_metrics` returns, with a position in the graph's outputs for each value; or None
     assertions: list[str]  # what to say when each fails
+    from_update: int = 0  # inputs
+    own_losses: tuple[int, ...] | None = None  # of a step that the user wrote: the outputs that add up to its loss
+
+
+def loss_names(logs: Iterable[str]) -> list[str]:
+    """The logs that add up to a step's loss: "loss", or "total_loss", or else all that have "loss" in their name."""
+    names = [name for name in logs if "loss" in str(name).lower()]
+    return next(([name] for name in ("loss", "total_loss") if name in names), names)
 
 
 class MetricRun:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import keras
 import tensorflow as tf
@@ -22,6 +23,7 @@ from whale.profiler.scope import TracingScope
 from whale.profiler.user_code import blaming
 
 RowCounts = tuple[int | None, ...]  # of a sparse gradient: how many rows each lookup contributes, if that is fixed
+_own_steps: WeakKeyDictionary[keras.Model, tuple[list[keras.Optimizer], list[keras.Variable]]] = WeakKeyDictionary()
 
 
 class Gradient(NamedTuple):
@@ -46,8 +48,38 @@ class UpdateTrace:
         return {key: costs[tensor] for key, tensor in updated.items()}
 
 
-def refuse_own_scaling(optimizer: keras.Optimizer) -> None:
-    base, names = keras.Optimizer, ["scale_loss"]
+def note_step(model: keras.Model, applied: Sequence[keras.Optimizer], changed: Iterable[keras.Variable]) -> None:
+    """Remember what a model's own `train_step` applies and assigns, since the model need not list either."""
+    _own_steps[model] = list(applied), list(changed)
+
+
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
+    """The optimizers that training applies. A model's own `train_step` must have been traced."""
+    if keras_internals.has_own_step(model, "train"):
+        return list(_own_steps[model][0]) if model in _own_steps else []
+    return [] if getattr(model, "optimizer", None) is None else [model.optimizer]
+
+
+def state_of(model: keras.Model) -> list[keras.Variable]:
+    """Everything that training can change: weights, seeds, and the optimizers' variables, which are built for this."""
+    optimizers = optimizers_of(model)
+    for found in optimizers:
+        _build(found, model.trainable_weights)
+    changed = _own_steps[model][1] if model in _own_steps else []
+    listed = (*model.variables, *(variable for found in optimizers for variable in found.variables), *changed)
+    return list({id(variable): variable for variable in listed}.values())
+
+
+def _build(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
+    if not optimizer.built:
+        with keras_internals.without_allocating():
+            optimizer.build(list(variables))
+        optimizer.built = True
+
+
+def refuse_own_scaling(optimizer: keras.Optimizer, uses_scale: bool = True) -> None:
+    """With `uses_scale`, Whale scales the loss itself, where a step of the user's would call `scale_loss`."""
+    base, names = keras.Optimizer, ["scale_loss"] if uses_scale else []
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         base, names = keras.optimizers.LossScaleOptimizer, [*names, *keras_internals.SCALING_METHODS]
     for name in names:
@@ -70,10 +102,7 @@ def prepare(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> 
 
 def build(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> keras.Optimizer:
     """Build the user's own optimizer, as a first step would, and return a copy to trace that shares its variables."""
-    if not optimizer.built:
-        with keras_internals.without_allocating():
-            optimizer.build(list(variables))
-        optimizer.built = True
+    _build(optimizer, variables)
     clone = prepare(optimizer, variables)
     vars(clone)["trained_variables"] = list(variables)
     return clone

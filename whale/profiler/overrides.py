@@ -14,25 +14,23 @@ from whale.profiler.keras_internals import is_overridden
 from whale.profiler.scope import TracingScope
 from whale.profiler.trace import trace_model
 
-_PREFIXES = {"train": "train", "evaluate": "test", "predict": "predict"}
-
 
 def function_name(mode: str) -> str:
     """The attribute in which Keras keeps the function for a mode's steps."""
-    return f"{_PREFIXES[mode]}_function"
+    return f"{keras_internals.STEP_PREFIXES[mode]}_function"
 
 
 def refuse_own_step(model: keras.Model, mode: str) -> None:
-    """Refuse a model with its own `train_step` or the like, since Whale's step runs in its place."""
+    """Refuse a model that makes its own function of its steps, since Whale's runs in its place."""
     function = function_name(mode)
-    methods = (f"{_PREFIXES[mode]}_step", f"make_{function}", "_make_function")
+    methods = (f"make_{function}", "_make_function")
     own = [name for name in methods if is_overridden(model, name, keras.Model)]
     if vars(model).get(function) is not None and not keras_internals.is_stock_function(vars(model)[function]):
         own.append(function)
     if own:
         raise InputError(
             f"{model.__class__.__name__} has its own {own[0]}, which Whale would not run. "
-            "Move its logic into call, compute_loss, compute_metrics or a callback."
+            f"Move its logic into {keras_internals.STEP_PREFIXES[mode]}_step or a callback."
         )
 
 
@@ -50,7 +48,7 @@ def refuse_other_execution(model: keras.Model) -> None:
 
 
 def refuse_untrainable(model: keras.Model, name: str) -> None:
-    if not model.compiled or (model.optimizer is None and not is_overridden(model, "train_step", keras.Model)):
+    if not model.compiled or (model.optimizer is None and not keras_internals.has_own_step(model, "train")):
         raise InputError(
             f"The model from {name} is not compiled. Call model.compile(optimizer, loss) before you return or save it."
         )
@@ -69,7 +67,7 @@ def refuse_own_loop(model: keras.Model) -> None:
 
 def refuse_training_in_metrics(model: keras.Model, spec: Any) -> None:
     """`verify` computes no metrics, which is harmless unless those change a weight."""
-    if not is_overridden(model, "compute_metrics", keras.Model):
+    if keras_internals.has_own_step(model, "train") or not is_overridden(model, "compute_metrics", keras.Model):
         return
     trace_model(model, spec)  # builds it, and says so if it cannot take this data
     graph = tf_internals.tracing_graph("metrics")

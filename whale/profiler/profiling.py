@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +37,8 @@ class Profiler:
 
     def probe(self) -> Graph | None:
         """Trace at a prime batch size; None if the model works only at its own."""
+        if len({tensor.shape[0] for tensor in tensors_of(self._spec)}) > 1:  # as when datasets are zipped
+            return None
         try:
             return self._graph(self._primes[0])
         except InputError:
@@ -63,7 +66,8 @@ class Profiler:
         return self._graph(self._batch_size)
 
     def _graph(self, batch_size: int) -> Graph:
-        trace = trace_model(self._model, resized(self._spec, batch_size), self._mode, self._mode == "predict")
+        spec = self._spec if tensors_of(self._spec)[0].shape[0] == batch_size else resized(self._spec, batch_size)
+        trace = trace_model(self._model, spec, self._mode, self._mode == "predict")
         return _with_updates(self._model, trace) if self._mode == "train" else trace.capture.graph
 
 
@@ -72,18 +76,31 @@ def _outline(graph: Graph) -> object:
 
 
 def _with_updates(model: keras.Model, trace: Trace) -> Graph:
-    """Add what the optimizer spends on each trained variable. Variables of one shape share a trace."""
+    """Add what the update spends on each trained variable."""
     graph = trace.capture.graph
-    sparse = Structure(graph).sparse_lookups
-    kinds: dict[object, int] = {}  # the first variable of each kind
-    first_alike: dict[int, int] = {}
-    for index, (record, variable) in enumerate(zip(graph.variables, trace.variables, strict=True)):
-        if record.tensor in graph.differentiated:
-            inner = keras_internals.optimizer_for(model.optimizer, variable)
-            kind = (graph.tensors[record.tensor], index in sparse, type(variable.constraint), inner)
-            first_alike[index] = kinds.setdefault(kind, index)
-    gradients = [optimizer.Gradient(trace.variables[first], (2,) * (first in sparse)) for first in kinds.values()]
-    costs = optimizer.costs_of(model.optimizer, gradients)
-    updates = {index: costs.get(id(trace.variables[first]), Update(0, 0, 0)) for index, first in first_alike.items()}
+    trained = {
+        i: trace.variables[i] for i, record in enumerate(graph.variables) if record.tensor in graph.differentiated
+    }
+    if trace.own:
+        costs = trace.own.update.costs(list(trained.values()), trace.own.optimizers)
+    else:
+        costs = _optimizers_costs(model.optimizer, graph, trained)
+    updates = {index: costs.get(id(variable), Update(0, 0, 0)) for index, variable in trained.items()}
     variables = (replace(record, update=updates.get(index)) for index, record in enumerate(graph.variables))
     return replace(graph, variables=tuple(variables))
+
+
+def _optimizers_costs(
+    applied: keras.Optimizer, graph: Graph, trained: Mapping[int, keras.Variable]
+) -> dict[int, Update]:
+    """By each variable's id. Variables of one shape share a trace."""
+    sparse = Structure(graph).sparse_lookups
+    kinds: dict[object, optimizer.Gradient] = {}  # that of the first variable of each kind
+    first_alike: dict[int, int] = {}
+    for index, variable in trained.items():
+        inner = keras_internals.optimizer_for(applied, variable)
+        kind = (graph.tensors[graph.variables[index].tensor], index in sparse, type(variable.constraint), inner)
+        first = kinds.setdefault(kind, optimizer.Gradient(variable, (2,) if index in sparse else ()))
+        first_alike[id(variable)] = id(first.variable)
+    costs = optimizer.costs_of(applied, list(kinds.values()))
+    return {key: costs[first] for key, first in first_alike.items() if first in costs}

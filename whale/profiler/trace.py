@@ -15,11 +15,13 @@ from whale.profiler import arrange, keras_internals, tf_internals
 from whale.profiler.annotate import finish
 from whale.profiler.batches import tensors_of
 from whale.profiler.flatten import Flattener
+from whale.profiler.keras_layers import restating_layers
 from whale.profiler.metrics import MetricRun, MetricTrace, UntraceableMetricsError
 from whale.profiler.nodes import Capture
 from whale.profiler.origins import Origins
 from whale.profiler.recurrent import marking_loops
 from whale.profiler.scope import Role, TracingScope, refuse_lookups_in
+from whale.profiler.step_parts import OwnStep, trace_own_step
 from whale.profiler.user_code import blaming
 
 Mode = Literal["train", "evaluate", "predict"]
@@ -32,6 +34,7 @@ class Trace:
     loss_elements: int  # Keras trains on the sum of an unreduced loss, and reports its mean
     predictions: Any  # the model's outputs and their masks, with a position in the graph's outputs for each tensor
     metrics: MetricTrace | None = None  # with assertions; what they need follows the predictions in the outputs
+    own: OwnStep | None = None  # the rest of a step that the user wrote
 
     @property
     def predicted(self) -> tuple[int, ...]:
@@ -57,6 +60,7 @@ class _Run:
             TracingScope(self.graph, model.trainable_weights if mode == "train" else ()) as self.scope,
             self.origins.observing(model),
             marking_loops(model) as self.loops,
+            restating_layers(model),
             failure,
         ):
             tensors = keras.tree.map_structure(lambda s: s and tf.compat.v1.placeholder(s.dtype, s.shape), batch)
@@ -89,6 +93,9 @@ def trace_with_metrics(model: keras.Model, batch: Any, mode: Mode) -> Trace:
 
 
 def _trace(model: keras.Model, batch: Any, mode: Mode, with_predictions: bool, with_metrics: bool) -> Trace:
+    if keras_internals.has_own_step(model, mode):
+        parts = trace_own_step(model, batch, mode)
+        return Trace(parts.capture, parts.variables, 1, parts.predictions, parts.metrics, parts.step)
     with keras_internals.without_allocating():
         if not all(layer.built for layer in (model, *keras_internals.layers_of(model))):
             _Run(model, batch, mode)  # creates the variables and layers that wait for a first call

@@ -20,6 +20,7 @@ from whale.service.training import hosts, out_of_memory
 
 if TYPE_CHECKING:
     from whale.executor.network import Network
+    from whale.profiler.trace import Mode
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,20 @@ class Chooser:
     source: Buildable
     model: Any  # the Keras model that was built from `source`
 
-    def __call__(self, spec: Any, is_training: bool = True) -> Plan:
+    def __call__(self, spec: Any, mode: Mode = "train") -> Plan:
+        """A plan to evaluate or predict has no room for gradients, unless it is one that the user gave."""
         from whale.executor import failures
+        from whale.profiler import keras_internals, overrides
+        from whale.profiler.batches import labelled
+        from whale.profiler.models import describe
 
+        is_training = mode == "train"
+        if is_training:
+            overrides.refuse_untrainable(self.model, describe(self.source))
+        elif isinstance(self.request.choice, Plan) and keras_internals.trains_as_usual(self.model):
+            spec, mode = labelled(self.model, spec[:1]) if mode == "predict" else spec, "train"
         shaped_by_spec = replace(self.request, batch_size=None, seq_len=None)
-        profiled = capture(shaped_by_spec, self.source, spec, self.model)
+        profiled = capture(shaped_by_spec, self.source, spec, self.model, mode)
         if self.network.size == 1:
             plan = self._choose_for_any(profiled, is_training)
         else:
@@ -48,8 +58,10 @@ class Chooser:
         return plan
 
     def _agree_on_model(self, profiled: Profiled) -> None:
+        from whale.profiler.optimizer import optimizers_of
+
         versions = {f"version of {name}": metadata.version(name) for name in ("whale-planner", "tensorflow", "keras")}
-        optimizer = self.model.optimizer.get_config() | {"name": type(self.model.optimizer).__name__}
+        optimizer = [_settings(found) for found in optimizers_of(self.model)]
         hosts.agree(self.network, versions | {"model": records.to_json(profiled.profile.graph), "optimizer": optimizer})
 
     def _choose_for_any(self, profiled: Profiled, is_training: bool) -> Plan:
@@ -71,3 +83,12 @@ class Chooser:
         plan = plans.stored(plans.price(self.request, profiled))
         require_fit(plan, searched=False)
         return plan
+
+
+def _settings(optimizer: Any) -> list[dict[str, Any]]:
+    """Without Keras's automatic names, which depend on what a host has built before."""
+    from whale.profiler.keras_internals import inner_optimizers
+
+    own = {key: value for key, value in optimizer.get_config().items() if not isinstance(value, dict)}
+    inner = [found.get_config() | {"name": type(found).__name__} for found in inner_optimizers(optimizer)]
+    return [own | {"name": type(optimizer).__name__}, *inner]
