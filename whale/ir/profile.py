@@ -27,6 +27,8 @@ class Profile:
     format: int = FORMAT
     jit_compile: bool | None = None  # whether the model asks for XLA; None leaves that to the devices
     lora: int | None = None  # the rank of the adapters that it trains in place of its weights
+    # For a preset or a config: its `Architecture` as JSON, from which a recipe writes the model's flags.
+    architecture: dict[str, Any] | None = field(default=None, repr=False, hash=False)
 
     @property
     def parameters(self) -> int:
