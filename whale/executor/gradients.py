@@ -13,7 +13,7 @@ from whale.executor.meshes import Value, add_up
 from whale.executor.moves import send
 from whale.executor.routine import Key
 from whale.ir.gradients import Rows, has_dense_gradient, sparse_rows
-from whale.ir.graph import Tensor
+from whale.ir.graph import UNKNOWN, Tensor
 from whale.ir.instructions import Home
 from whale.ir.layout import REPLICATED
 from whale.ir.program import Program
@@ -45,8 +45,9 @@ class PassGradients:
         return sparse_rows(self._programs, lookup)
 
     def _count(self, lookup: int) -> int | None:
-        rows = self._rows(lookup)
-        return rows.length * rows.ways
+        """None if the number of ids depends on values. The lookup then stays whole, so every device has all rows."""
+        graph, rows = self._program.graph, self._rows(lookup)
+        return None if UNKNOWN in graph.tensors[graph.ops[lookup].inputs[1]].shape else rows.length * rows.ways
 
     def arriving(self, variables: Iterable[int]) -> list[Arriving]:
         """For each variable, its dense gradient or else the values and ids of each lookup."""
@@ -92,6 +93,10 @@ class PassGradients:
             with tf.device(device):
                 found = [tf.cast(self._take(number, ("rows", lookup, rank)), table.dtype) for number in range(count)]
                 found = found if sliced else [tf.add_n(found)]
+                if self._count(lookup) is None:
+                    values[rank] = tf.reshape(found[0], [-1, *table.shape[1:]])
+                    ids[rank] = tf.cast(tf.reshape(self._take(0, ("ids", lookup, rank)), [-1]), tf.int32)
+                    continue
                 tail = found[0].shape[len(found[0].shape) - len(table.shape) + 1 :]
                 listed = tf.concat([tf.reshape(tensor, [-1, *tail]) for tensor in found], 0)
                 numbers = [tf.reshape(self._take(number, ("ids", lookup, rank)), [-1]) for number in range(len(found))]
