@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from whale.errors import InputError
+from whale.inputs.outline import split_outline
 from whale.ir.graph import ALL_DEVICES
 from whale.ir.records import plain_key
 from whale.ir.strategy import KEYS, LayerPin, Strategy, as_text
@@ -21,8 +22,9 @@ def read_strategy(given: str | Mapping[str, object] | None) -> Strategy:
         given = ",".join(f"{key}={_as_text(key, value)}" for key, value in given.items() if not _is_open(key, value))
     if not isinstance(given, str | None):
         raise InputError(f"A strategy is text such as 'dp=4,tp=2', not a {type(given).__name__}.")
+    given, outline = split_outline(given or "")
     values: dict[str, Any] = {}
-    for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*([=:+])\s*", r"\1", given or ""))):
+    for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*([=:+])\s*", r"\1", given))):
         key, equals, value = item.partition("=")
         key = key.lower().replace("-", "_")
         if not equals or not value:
@@ -31,7 +33,7 @@ def read_strategy(given: str | Mapping[str, object] | None) -> Strategy:
             raise InputError(f"The strategy gives {key} twice. Keep one of the two.")
         values[key] = _layer_pins(key, value) if key in _LAYER_PINS else _value(key, value.lower())
     layer_pins = tuple(pin for key in _LAYER_PINS for pin in values.pop(key, ()))
-    strategy = Strategy(**values, layer_pins=layer_pins)
+    strategy = Strategy(**values, layer_pins=layer_pins, outline=outline)
     if layer_pins and (strategy.has_degrees or strategy.layers):
         raise InputError(f"{layer_pins[0].kind}= shapes the meshes itself. Leave dp, tp, pp, cp, ep and layers out.")
     if strategy.recompute_blocks and strategy.recompute == "none":

@@ -131,6 +131,16 @@ class LayerPin(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Outline:
+    """What a plan's strategy says in words, where keys do not reach. It stands for the fastest plan that it fits."""
+
+    words: str
+    shapes: tuple[tuple[int, ...], ...] = ()  # of the meshes, in order
+    is_hybrid: bool = False
+    rows: int | None = None  # of a micro-batch, over all replicas
+
+
+@dataclass(frozen=True)
 class Strategy:
     """A key at None is open: `plan` searches it, and `estimate`, `run` and `verify` leave it off."""
 
@@ -154,6 +164,7 @@ class Strategy:
     tp_overlap: bool | None = None
     layers: tuple[int, ...] | None = None
     layer_pins: tuple[LayerPin, ...] = ()
+    outline: Outline | None = None
 
     @property
     def has_degrees(self) -> bool:
@@ -173,7 +184,8 @@ class Strategy:
         for kind, pattern, devices in self.layer_pins:
             pin = pattern if devices == ALL_DEVICES else f"{pattern}:{devices}"
             words[kind] = f"{words[kind]}+{pin}" if kind in words else pin
-        return ",".join(f"{name}={word}" for name, word in words.items())
+        keys = [f"{name}={word}" for name, word in words.items()]
+        return ",".join([self.outline.words, *keys] if self.outline else keys)
 
     @property
     def schedule_or_default(self) -> ScheduleName:

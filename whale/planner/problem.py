@@ -22,6 +22,7 @@ from whale.planner.search.annotated import Annotated, read_annotations, with_lay
 from whale.planner.search.branch_and_bound import Search
 from whale.planner.search.goal import Goal
 from whale.planner.search.mesh_levels import Tree
+from whale.planner.search.outlined import with_open_keys_off
 from whale.planner.search.space import Arrangement
 from whale.planner.tables.folding import Folding
 
@@ -101,6 +102,9 @@ class Problem:
 
     def named(self, strategy: Strategy) -> Simulation:
         """Price a strategy whose missing keys are off."""
+        if strategy.outline:
+            tree = self.tree(with_open_keys_off(strategy, self.batch_size))
+            return self.search(tree).run(inf) or pinned.named(tree)
         if self.annotated is None or strategy.has_degrees:
             tp, (cp, ep, etp, _) = strategy.tp or 1, strategy.division
             # Without dp, there are just the replicas that the experts need.

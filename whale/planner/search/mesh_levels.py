@@ -29,6 +29,7 @@ from whale.planner.search.annotated import Annotated
 from whale.planner.search.branch import Branch, Level
 from whale.planner.search.families import Family
 from whale.planner.search.floor import ComputeFloor
+from whale.planner.search.outlined import outlined
 from whale.planner.search.space import Arrangement
 from whale.planner.search.stage_levels import StageLevels
 from whale.planner.tables.folding import Labels
@@ -66,8 +67,11 @@ class Tree:
     def arrangements(self, every_size: bool = False) -> list[Arrangement]:
         cache = self.cache
         if self.annotated:
-            return [self.annotated.arrangement(cache.cluster, tuple(chain(*cache.kinds)), self.pins)]
+            only = [self.annotated.arrangement(cache.cluster, tuple(chain(*cache.kinds)), self.pins)]
+            return outlined(only, self.pins.outline, cache.cluster) if self.pins.outline else only
         found = space.Space(cache.structure, cache.cluster, cache.kinds, self.pins)
+        if outline := self.pins.outline:
+            return outlined(found.everything(True), outline, cache.cluster)
         return list(found.uniform()) if self._uniform else found.everything(every_size)
 
     def roots(self, arrangement: Arrangement) -> list[Branch]:
@@ -102,6 +106,8 @@ class Tree:
             is_open &= pins.division == UNDIVIDED
             if is_open and tp > 1 and arrangement.stages == 1 and (cache.is_small or self._is_full(arrangement)):
                 allowed.append(self._any_split(tp))
+            if pins.outline and pins.outline.shapes:
+                allowed = [self._any_split(tp) if pins.outline.is_hybrid else self._every_weight(tp)]
         found = [Family(cache, arrangement, labels, placing(pins.savers(), "ops")) for labels in allowed]
         if pins.sequence_parallel is None and 1 < tp <= self._sequence_parts and found and not found[0].is_hybrid:
             found.append(Family(cache, arrangement, allowed[0], replace(found[0].savers, sequence_parallel=True)))
@@ -124,8 +130,9 @@ class Tree:
     def _row_counts(self, arrangement: Arrangement) -> list[int]:
         """Samples in a micro-batch, over all replicas, from the most to the fewest."""
         cache, dp = self.cache, arrangement.dp
-        if self.pins.micro_batch_size:
-            rows = min(self.pins.micro_batch_size * dp, cache.batch_size)
+        outline = self.pins.outline
+        if pinned := (self.pins.micro_batch_size or 0) * dp or (outline and outline.rows):
+            rows = min(pinned, cache.batch_size)
             if rows < cache.batch_size and cache.micro_batch_obstacle:
                 raise cache.micro_batch_obstacle
             return [rows]
@@ -213,7 +220,9 @@ class Tree:
         return 1, *(count for count in _INTERLEAVES if stages * count <= len(self.cache.structure.segments))
 
     def _shardings(self, chosen: _Chosen, _: float) -> Iterator[Branch]:
-        for labels in chosen.family.fastest(chosen.rows, worthwhile=not (self.annotated or self.cache.is_small)):
+        for labels in chosen.family.fastest(
+            chosen.rows, worthwhile=not (self.annotated or self.pins.outline or self.cache.is_small)
+        ):
             yield from self._candidates(chosen, labels, 0.0)
         if chosen.family.is_enumerable and chosen.arrangement.tp > 1 and not self._uniform:
             yield Branch(0.0, partial(self._other_shardings, chosen), Level.SIZE, is_extra=True)
