@@ -77,6 +77,13 @@ def assumptions(program: Program, cluster: Cluster) -> list[str]:
     return found
 
 
+def memory_margin(cluster: Cluster) -> float:
+    """The part of each device's capacity to leave free, so that nine peaks in ten stay within it."""
+    if any(group.device.kind == "cpu" for group in cluster.groups):
+        return 0.0
+    return 0.05
+
+
 def error_of(program: Program, cluster: Cluster) -> tuple[float, float]:
     """The factors, less one, by which the step time and the peak memory may be off either way."""
     cpus = [group for group in _groups(program.assignment, cluster) if group.device.kind == "cpu"]

@@ -52,7 +52,7 @@ STACKS = {
         "torchtitan",
         "library",
         stack="torchtitan",
-        fused_loss=True,
+        selective="ops",
         collective_bits=16,
         launch_s=2e-5,
         run_ahead=0.9,

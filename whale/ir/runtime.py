@@ -7,6 +7,9 @@ from typing import Literal
 
 # Which ops run as one kernel: none, what a compiler such as XLA merges, or a library's handwritten layers.
 Fusion = Literal["none", "compiler", "library"]
+# What a library's `recompute=selective` runs again: attention's scores; every op but attention and every other product
+# of weights; the norms and activation functions; or the norms and the routed experts.
+Selective = Literal["attention", "ops", "activations", "experts"]
 Stack = Literal["tensorflow", "xla", "megatron", "fsdp", "megatron-core", "torchtitan"]
 
 
@@ -44,6 +47,7 @@ class Runtime:
     name: str
     fusion: Fusion = "none"
     fused_loss: bool = False  # cross-entropy works on the logits as they are, with no float32 copies
+    selective: Selective = "attention"
     # Under mixed precision. A float32 weight is cast for each use, and a 16-bit one has a float32 master copy.
     weight_bits: Literal[16, 32] = 32
     collective_bits: Literal[16, 32] = 32  # of weights and gradients on the wire
