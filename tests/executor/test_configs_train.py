@@ -7,7 +7,7 @@ import whale
 from tests import models
 from tests.tiny_configs import TINY
 
-HYBRID = "dp=2,tp=2,layers=1:1,micro_batch_size=2"
+HYBRID = "dp=2,tp=2,pp=2,micro_batch_size=2"
 TYPES = [name for name in TINY if "/" not in name]
 
 
@@ -23,7 +23,9 @@ def test_a_config_trains_under_a_hybrid_plan_as_in_stock_keras(name):
     result = whale.verify(TINY[name], data_for(name), "local:8", strategy=HYBRID, seed=1)
     assert result.passed, result.failed
     assert not result.plan.whole_ops
-    assert result.plan.stages[1].layers[0].name.startswith("transformer_layer_1")
+    queries = [layer for stage in result.plan.stages for layer in stage.layers if layer.name.endswith("/query")]
+    assert len(queries) == 2
+    assert all(any(choice.startswith("kernel:") for choice in layer.split) for layer in queries)
 
 
 @pytest.mark.slow
@@ -36,8 +38,7 @@ def test_adapters_train_under_a_hybrid_plan_as_in_stock_keras(name):
 @pytest.mark.slow
 def test_multi_token_prediction_adds_its_loss():
     config = TINY["qwen3"] | {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.5}
-    strategy = "dp=2,tp=2,pp=2,micro_batch_size=2"
-    result = whale.verify(config, data_for("qwen3"), "local:8", strategy=strategy, seed=1)
+    result = whale.verify(config, data_for("qwen3"), "local:8", strategy=HYBRID, seed=1)
     assert result.passed, result.failed
     # An untrained model guesses evenly, and six of the eight positions have a token two ahead.
     assert result.losses[0] == pytest.approx(np.log(51) * (1 + 0.5 * 6 / 8), rel=0.02)

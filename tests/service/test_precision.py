@@ -43,3 +43,24 @@ def test_a_profile_for_no_devices_has_the_configs_dtype():
 def test_an_unknown_precision_lists_the_known():
     with pytest.raises(whale.InputError, match=r"'int8' is unknown.*bf16.*nvfp4"):
         whale.profile(LLAMA, precision="int8")
+
+
+@pytest.mark.parametrize("precision", ["fp8", "mxfp8", "nvfp4"])
+def test_formats_of_products_are_not_run(precision):
+    for start in (whale.run, whale.verify):
+        with pytest.raises(whale.InputError, match=f"{precision} is for planning only"):
+            start(LLAMA, list, "local:2", precision=precision)
+    with pytest.raises(whale.InputError, match=f"{precision} is for planning only"):
+        whale.parallelize(LLAMA, "local:2", precision=precision)
+
+
+def test_a_modern_stack_defaults_to_bfloat16_and_flash_attention_and_a_plan_keeps_its_format():
+    def estimate(**options):
+        return whale.estimate(LLAMA, "2xH100", strategy="dp=2", batch_size=4, seq_len=8, **options)
+
+    usual = estimate(runtime={"base": "torchtitan"})
+    assert (usual.precision, usual.attention) == ("mixed_bfloat16", "flash")
+    narrow = estimate(runtime="megatron-core", precision="fp8", attention="standard")
+    assert (narrow.precision, narrow.attention) == ("fp8", "standard")
+    again = whale.estimate(LLAMA, plan=narrow)
+    assert (again.precision, again.attention, again.model.profile) == ("fp8", "standard", usual.model.profile)

@@ -96,12 +96,14 @@ def _cluster(given: Given, local: Cluster) -> Cluster:
     if isinstance(given, dict):
         return records.from_json(Cluster, given, "The cluster") if "groups" in given else load_cluster(given)
     over_limit("cluster", len(given), _CLUSTER_TEXT_CHARACTERS, "characters")
-    text = given.strip()
+    text = given.lstrip("\ufeff").strip()  # as load_cluster does, or a path could hide behind the mark and a newline
     if text.lower() == "local":
         return local
     if text.lower().startswith("local:"):
         return local_cpu_cluster(text.partition(":")[2])
-    if "\n" in text or text.startswith(("{", "nodes:")):
+    if "\n" in text:  # never taken for a path
+        return load_cluster(given)
+    if text.startswith(("{", "nodes:")):
         content = (parse_json if re.match(r'\{\s*"', text) else parse_yaml)(given, "The cluster")
         if isinstance(content, dict):
             return load_cluster(content)

@@ -21,12 +21,12 @@ class AdaptedDense(keras.layers.EinsumDense):
     lora_b: keras.Variable  # (rank, *outputs)
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
+        plain = super().call(inputs)  # first, so that a plan's name for the layer still means its kernel
         operands, result = self.equation.split("->")
         x, kernel = operands.split(",")
         summed = len(self.lora_a.shape) - 1
         narrow = keras.ops.einsum(f"{x},{kernel[:summed]}z->{x[:-summed]}z", inputs, self.lora_a)
-        adapted = keras.ops.einsum(f"{x[:-summed]}z,z{kernel[summed:]}->{result}", narrow, self.lora_b)
-        return super().call(inputs) + adapted
+        return plain + keras.ops.einsum(f"{x[:-summed]}z,z{kernel[summed:]}->{result}", narrow, self.lora_b)
 
     def save_own_variables(self, store: Any) -> None:
         store["0"] = self.kernel.numpy() + np.tensordot(self.lora_a.numpy(), self.lora_b.numpy(), 1)

@@ -9,13 +9,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from whale.costmodel.attention import find_attention
 from whale.errors import InputError
 from whale.inputs.configs import as_data, read_architecture
 from whale.inputs.local_cluster import local_cluster
 from whale.inputs.models import Buildable, Config, StoredProfile
 from whale.inputs.precision import PRODUCT_FORMATS, read_precision
 from whale.ir import records
+from whale.ir.attention import find_attention
 from whale.ir.profile import Profile
 from whale.service.machine.op_timing import measure_ops
 from whale.service.progress import report
@@ -87,6 +87,8 @@ def _as_stored(request: ModelRequest, source: Buildable | Profile | StoredProfil
         length = request.seq_len or (batches and batches.seq_len)
         if length and length != source.seq_len and (request.seq_len or source.seq_len):
             raise InputError(f"The profile is for a length of {source.seq_len}, not {length}. Profile the model again.")
+        if request.lora not in (None, source.lora):
+            raise InputError(f"The profile was not made with --lora {request.lora}. Profile the model again with it.")
         return Profiled(source, request.batch_size, reused=True)
     if isinstance(source, Config):
         source = replace(source, needs_values=False)
@@ -99,11 +101,7 @@ def _open_data(request: ModelRequest) -> Batches:
     report("Reading the first batch")
     from whale.profiler.batches import Batches
 
-    batches = Batches(request.data)
-    if request.batch_size not in (None, batches.batch_size):
-        raise InputError(
-            f"The data has batches of {batches.batch_size}, not {request.batch_size}. Leave --batch-size out."
-        )
+    batches = Batches(request.data, request.batch_size)
     if request.seq_len not in (None, batches.seq_len):
         raise InputError(f"The data's inputs do not have a length of {request.seq_len}. Leave --seq-len out.")
     return batches
@@ -151,7 +149,7 @@ def _trace_whole(
     graph = profiler.probe()
     jit_compile = None if isinstance(source, Config) else profiler.jit_compile
     if graph and not key:
-        key = _key(name, records.to_json(graph), jit_compile)
+        key = _key(name, records.to_json(graph), _architecture(source), jit_compile)
         if stored := queries.load_profile(key):
             return Profiled(stored, batch_size, reused=True)
     if not isinstance(source, Config):  # a config's graph is known to scale with the batch
@@ -161,15 +159,22 @@ def _trace_whole(
         profile = Profile(key, name, graph, seq_len=length_of(spec), jit_compile=jit_compile)
     else:
         graph = profiler.fixed()
-        key = _key(name, records.to_json(graph), jit_compile, "fixed")
+        key = _key(name, records.to_json(graph), _architecture(source), jit_compile, "fixed")
         profile = Profile(key, name, graph, fixed_batch=True, seq_len=length_of(spec), jit_compile=jit_compile)
     return Profiled(_saved(profile, source), batch_size, reused=False)
 
 
 def _saved(profile: Profile, source: Buildable) -> Profile:
     """A config's profile remembers its config, so that it can be traced again with other options."""
+    if isinstance(source, Config):
+        profile = replace(profile, lora=source.lora, architecture=_architecture(source))
     queries.save_profile(profile, as_data(source.source) if isinstance(source, Config) else None)
     return profile
+
+
+def _architecture(source: Buildable) -> dict[str, Any] | None:
+    """Two configs can trace to one graph, and still differ in a constant."""
+    return records.to_json(read_architecture(source.source), compact=True) if isinstance(source, Config) else None
 
 
 def _key(*content: object) -> str:

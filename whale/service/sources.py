@@ -44,7 +44,7 @@ def _cluster(request: ModelRequest) -> Cluster | None:
 
 
 def _is_modern(cluster: Cluster | None) -> bool:
-    return bool(cluster and cluster.runtime and cluster.runtime.name in _MODERN_STACKS)
+    return bool(cluster and cluster.runtime and cluster.runtime.stack in _MODERN_STACKS)
 
 
 def _default_precision(source: Config, cluster: Cluster | None) -> str:
