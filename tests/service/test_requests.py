@@ -25,14 +25,15 @@ def parameters_of(function):
     return set(inspect.signature(function).parameters)
 
 
-SEARCH = names_of(PlanRequest) - {"measure", "plan", "aim"} | {"minimize", "steps", "budget", "deadline", "frontier"}
+AMOUNT = {"steps", "tokens", "mtbf", "checkpoint_time", "restart_time"}
+SEARCH = names_of(PlanRequest) - {"measure", "plan", "aim"} | {"minimize", "budget", "deadline", "frontier"} | AMOUNT
 
 
 @pytest.mark.parametrize(
     ("name", "body", "expected"),
     [
         ("plan", planning_schemas.PlanRequest, SEARCH),
-        ("estimate", EstimateRequest, names_of(PlanRequest) - {"measure", "aim", "time_limit"}),
+        ("estimate", EstimateRequest, names_of(PlanRequest) - {"measure", "aim", "time_limit"} | AMOUNT),
     ],
 )
 def test_python_the_command_line_and_rest_have_every_option_of_the_record(name, body, expected):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
@@ -15,12 +16,14 @@ from whale.api.errors import ApiError, blaming, over_limit
 from whale.api.schemas import planning as planning_schemas
 from whale.api.schemas.listings import ProfileSummary
 from whale.api.schemas.planning import EstimateRequest
+from whale.errors import InputError
+from whale.inputs.aims import AMOUNT_OPTIONS, read_amount
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim, Plan
 from whale.ir.profile import Profile
-from whale.planner.report import tradeoffs
+from whale.planner.report import figures, tradeoffs
 from whale.remote import limits
 from whale.service import plans
 from whale.service.profiles import profile_of
@@ -84,6 +87,11 @@ def admit(body: planning_schemas.ModelRequest, local: Cluster) -> Task:
     fields |= {"plan": plan, "strategy": strategy, "cluster": cluster, "runtime": runtime}
     if body.batch_size is None and plan is None and not inputs.is_profile(fields["model"]):  # which may have its own
         raise ApiError(422, "A plan needs the global batch size. Give batch_size.", "batch_size")
+    try:
+        read_amount(*(fields[name] for name in AMOUNT_OPTIONS))
+    except InputError as error:
+        flags = re.findall(r"--([a-z-]+)", str(error))
+        raise ApiError(422, str(error), flags[0].replace("-", "_")) from None
     if isinstance(body, planning_schemas.PlanRequest):
         return Task("plan", _search_request(body, fields))
     return Task("estimate", _estimate_request(plan, fields))
@@ -92,7 +100,7 @@ def admit(body: planning_schemas.ModelRequest, local: Cluster) -> Task:
 def _search_request(body: planning_schemas.PlanRequest, fields: Fields) -> PlanRequest:
     over_limit("time_limit", body.time_limit or 0, limits.SEARCH_S, "seconds")
     fields["time_limit"] = body.time_limit or limits.SEARCH_S
-    with blaming("deadline" if body.steps else "steps"):
+    with blaming("deadline" if body.steps or body.tokens else "steps"):
         request = PlanRequest.for_search(**fields).resolved()
     with blaming("budget"):
         tradeoffs.check(request.aim or Aim(), request.devices)
@@ -102,7 +110,7 @@ def _search_request(body: planning_schemas.PlanRequest, fields: Fields) -> PlanR
 def _estimate_request(plan: Plan | None, fields: Fields) -> PlanRequest:
     over_limit("plan", plan.batch_size if plan else 0, limits.BATCH_SIZE, "samples")
     with blaming("plan"):
-        request = PlanRequest(**fields).resolved()
+        request = PlanRequest.for_estimate(**fields).resolved()
     if request.choice is None:
         message = "There is nothing to estimate. Give strategy or plan, or search with /v1/plans."
         raise ApiError(422, message, "strategy")
@@ -119,6 +127,8 @@ def perform(task: Task) -> str:
     over_limit("model", len(profiled.profile.graph.ops), limits.OPS, "ops")
     if task.kind == "profile":
         return ProfileSummary.model_validate(listings.profile(profiled.profile.id)).model_dump_json()
+    with blaming("tokens"):
+        figures.in_steps(request.aim or Aim(), profiled.profile, 1)
     with blaming("plan" if request.plan else "strategy"):
         plan = plans.stored(plans.search(request, profiled) if task.kind == "plan" else plans.price(request, profiled))
     # As `GET /v1/plans/{id}` has it: an equal plan may have been stored first, with its own search's duration.

@@ -33,9 +33,19 @@ Attention = Annotated[
 ]
 Runtime = Annotated[
     str | None,
-    typer.Option(help="tensorflow, xla, megatron, fsdp, or a file. By default, what `whale run` would use."),
+    typer.Option(
+        help="tensorflow, xla, megatron-core, torchtitan, the older megatron and fsdp, or a file. By default, what "
+        "`whale run` would use."
+    ),
 ]
 Pins = Annotated[str | None, typer.Option("--strategy", help="Pins, such as tp=8. The other keys are searched.")]
+Steps = Annotated[int | None, typer.Option(help="The amount of training, for its total time and cost.")]
+Tokens = Annotated[str | None, typer.Option(help="In place of --steps, for a language model, as in 300B or 1T.")]
+Mtbf = Annotated[
+    str | None, typer.Option(help="The mean time between one device's failures, as in 50000h, to count their cost.")
+]
+CheckpointTime = Annotated[str | None, typer.Option(help="With --mtbf: how long a checkpoint holds training up.")]
+RestartTime = Annotated[str | None, typer.Option(help="With --mtbf: how long it takes to go on after a failure.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Also write the JSON document to this file.")]
 
 
@@ -78,9 +88,13 @@ def plan(
     local_batch_norm: LocalBatchNorm = False,
     time_limit: Annotated[float | None, typer.Option(help="Stop searching after so many seconds.")] = None,
     minimize: Annotated[str, typer.Option(help="time, or cost: the step time by the price of the nodes.")] = "time",
-    steps: Annotated[int | None, typer.Option(help="The amount of training, for its total time and cost.")] = None,
-    budget: Annotated[float | None, typer.Option(help="The most that --steps may cost.")] = None,
-    deadline: Annotated[str | None, typer.Option(help="The longest that --steps may take, as in 36h.")] = None,
+    steps: Steps = None,
+    tokens: Tokens = None,
+    mtbf: Mtbf = None,
+    checkpoint_time: CheckpointTime = None,
+    restart_time: RestartTime = None,
+    budget: Annotated[float | None, typer.Option(help="The most that the training may cost.")] = None,
+    deadline: Annotated[str | None, typer.Option(help="The longest the training may take, as in 36h.")] = None,
     frontier: Annotated[
         bool, typer.Option("--frontier", help="Also plan for smaller parts of the cluster, and show time against cost.")
     ] = False,
@@ -111,6 +125,11 @@ def estimate(
     attention: Attention = None,
     runtime: Runtime = None,
     local_batch_norm: LocalBatchNorm = False,
+    steps: Steps = None,
+    tokens: Tokens = None,
+    mtbf: Mtbf = None,
+    checkpoint_time: CheckpointTime = None,
+    restart_time: RestartTime = None,
     output: Output = None,
     as_json: Json = False,
 ) -> None:
@@ -119,7 +138,7 @@ def estimate(
     with working(as_json):
         from whale.service.requests import PlanRequest
 
-        found = planner().estimate_plan(PlanRequest(**fields))
+        found = planner().estimate_plan(PlanRequest.for_estimate(**fields))
         write_document(output, found.to_dict)
     _show_plan(found, as_json)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
+from math import prod
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -70,9 +71,11 @@ def profile(found: Profile, reused: bool, measured: str | None = None) -> Render
 
 def headline_of(found: Plan) -> Text:
     length = f", length {found.seq_len}" if found.seq_len else ""
+    model = found.model
+    active = f", {model.active_parameters:,} active" if model.active_parameters not in (None, model.parameters) else ""
     return Text.assemble(
         (f"Plan {found.id}: {found.strategy}\n", "bold"),
-        f"{found.model.name} ({found.model.parameters:,} parameters), batch {found.batch_size}{length}, "
+        f"{model.name} ({model.parameters:,} parameters{active}), batch {found.batch_size}{length}, "
         f"on {found.devices_used} of {found.cluster.name}'s {found.cluster.size} devices\n",
     )
 
@@ -100,18 +103,59 @@ def _strategy(found: Plan | Alternative) -> str:
     return re.sub(", ?", ", ", found.strategy)
 
 
+def _rates(found: Plan) -> list[Text]:
+    estimate = found.estimate
+    if not (estimate.tokens_per_s and estimate.tokens_per_s_range):
+        return []
+    said = f"{_with_range('{:,.0f}'.format, estimate.tokens_per_s, estimate.tokens_per_s_range)} tokens a second"
+    said += f", or {estimate.tokens_per_s / found.devices_used:,.0f} for each device"
+    if estimate.mfu and estimate.mfu_range:
+        said += f", at an MFU of {_with_range('{:.1%}'.format, estimate.mfu, estimate.mfu_range)}"
+    return [Text(f"That is {said}.\n")]
+
+
+def _with_range(form: Callable[[float], str], likely: float, ends: tuple[float, float]) -> str:
+    return f"{form(likely)} ({' to '.join(map(form, ends))})"
+
+
+def _large(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.2f}"
+
+
 def _totals(found: Plan) -> list[RenderableType]:
-    """Time and cost for the amount of training, of the plan and along its frontier."""
+    """The whole training under this plan."""
+    totals = found.totals
+    if totals is None:
+        return []
+    rows = [
+        ["Time", *map(format_duration, (totals.time_s, *totals.time_range_s))],
+        ["GPU-hours", *map(_large, (totals.gpu_hours, *totals.gpu_hours_range))],
+    ]
+    if totals.cost is not None and totals.cost_range:
+        rows.append(["Cost", *map(_large, (totals.cost, *totals.cost_range))])
+    title = f"{totals.steps:,} steps" + (f", {totals.tokens:,} tokens" if totals.tokens else "")
+    shown: list[RenderableType] = [Text(title, "bold"), table("", "|Predicted>|Low>|High>", rows)]
+    if saved := totals.checkpoints:
+        added = f"{format_duration(saved.added_s)} ({saved.added_s / (totals.time_s - saved.added_s or 1):.1%})"
+        advice = f"Write a checkpoint every {saved.interval_steps:,} steps ({format_duration(saved.interval_s)})."
+        shown.append(Text(f"{advice} Those and {saved.failures:,.1f} expected failures add {added}, as counted.\n"))
+    return shown
+
+
+def _frontier(found: Plan) -> list[RenderableType]:
+    """Time and cost of the plan, and along its frontier."""
+    from whale.planner.report.figures import totals
+
     aim = found.search.aim
-    if aim is None or not (aim.steps or aim.frontier or aim.minimize == "cost"):
+    if aim is None or not (aim.frontier or (aim.minimize == "cost" and not aim.steps)):
         return []
     steps, rows = aim.steps or 1000, []
     points: list[Plan | Alternative] = [found, *found.frontier]
     for point in (point for point in points if point is found or point.estimate != found.estimate):
-        total_s, price = steps * point.estimate.step_time_s, point.price_per_hour
-        cost = f"{total_s / 3600 * (point.devices_used if price is None else price):,.2f}"
-        name = "* this plan" if point is found else ""
-        rows.append((total_s, [name, _strategy(point), str(point.devices_used), format_duration(total_s), cost]))
+        total = totals(point, aim, steps)
+        cost = f"{total.gpu_hours if total.cost is None else total.cost:,.2f}"
+        row = [_strategy(point), str(point.devices_used), format_duration(total.time_s), cost]
+        rows.append((total.time_s, ["* this plan" if point is found else "", *row]))
     unit = "Device-hours" if found.price_per_hour is None else "Cost"
     return [table(f"{steps:,} steps", f"|Strategy|Devices>|Time>|{unit}>", (row for _, row in sorted(rows)))]
 
@@ -133,8 +177,10 @@ def plan(found: Plan) -> RenderableType:
         headline_of(found),
         table("Predicted", CANDIDATE_HEADERS, candidates),
         *_ranges(found),
+        *_rates(found),
         *([Text(f"Bottleneck. {found.bottleneck}\n")] if found.bottleneck else []),
         *_totals(found),
+        *_frontier(found),
         table("Stages", "Stage|Devices|Mesh|Layers", (_stage(n, stage) for n, stage in enumerate(found.stages))),
         *([table("Split weights", "Layers|Mesh axes split", splits)] if splits else []),
         table(
@@ -171,7 +217,8 @@ def _stage(number: int, stage: Stage) -> list[str]:
     devices = ", ".join(f"{row[0]}-{row[-1]}" if len(row) > 1 else str(row[0]) for row in rows)
     runs = ([(weight, len(list(run))) for weight, run in groupby(weights)] for weights in stage.shares if weights)
     shares = (" : ".join(f"{count} x {weight}" if count > 1 else str(weight) for weight, count in run) for run in runs)
-    mesh = ", ".join([" x ".join(map(str, stage.mesh)), *(f"shares {said}" for said in shares)])
+    sizes = [f"{size} {role}" for size, role in zip(stage.mesh, stage.axes, strict=False) if size > 1]
+    mesh = ", ".join([" x ".join(sizes or map(str, stage.mesh)), *(f"shares {said}" for said in shares)])
     return [str(number), devices, mesh, " to ".join(ends)]
 
 
@@ -179,8 +226,10 @@ def _splits(found: Plan) -> list[list[str]]:
     """Layers that differ only in their numbers share a row."""
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
     for stage in found.stages:
+        # Under cp, ep or shard_group, a layer still chooses only for the replicas and for tp.
+        sizes = (prod(stage.mesh[:-1]), stage.mesh[-1]) if stage.axes else stage.mesh
         for layer in stage.layers:
-            axes = [(split, size) for split, size in zip(layer.split or (), stage.mesh, strict=False) if size > 1]
+            axes = [(split, size) for split, size in zip(layer.split or (), sizes, strict=False) if size > 1]
             if any(":" in split for split, _ in axes):
                 said = ", ".join(f"{split.replace(':', ' dim ')} x{size}" for split, size in axes if split != "none")
                 names[re.sub(r"\d+", "*", layer.name), said].append(layer.name)
@@ -202,4 +251,5 @@ def _timeline(found: Plan) -> Table:
                 cells[cell][kind[0].upper()] += min(end_s * scale, cell + 1) - max(start_s * scale, cell)
         letters = (max(cell, key=cell.__getitem__) if sum(cell.values()) >= 0.5 else "." for cell in cells)
         rows.append([f"{number}, ..." if len(found.stages) > meshes else str(number), "".join(letters)])
-    return table("Simulated step: Forward, Backward, Reduce, Update, . idle", "Stage|", rows)
+    weights = " Weights' gradients," if found.schedule == "zero_bubble" else ""
+    return table(f"Simulated step: Forward, Backward,{weights} Reduce, Update, . idle", "Stage|", rows)

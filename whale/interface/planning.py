@@ -47,13 +47,18 @@ def plan(
     time_limit: float | None = None,
     minimize: str | None = None,
     steps: int | None = None,
+    tokens: str | float | None = None,
+    mtbf: str | float | None = None,
+    checkpoint_time: str | float | None = None,
+    restart_time: str | float | None = None,
     budget: float | None = None,
     deadline: str | float | None = None,
     frontier: bool = False,
 ) -> Plan:
     """Find the fastest plan that fits, or with `minimize="cost"` the cheapest. The keys of `strategy` are pins.
 
-    `budget` and `deadline` limit what `steps` steps may take. Raises `NoFitError` when no plan fits or meets them.
+    With `steps` or `tokens` it has `totals`, which count failures if one device's `mtbf` and a `checkpoint_time` are
+    given. `budget` and `deadline` limit those totals. Raises `NoFitError` when no plan fits or meets them.
     """
     return find_plan(PlanRequest.for_search(**locals()))
 
@@ -72,9 +77,14 @@ def estimate(
     strategy: StrategySpec | None = None,
     plan: PlanSpec | None = None,
     local_batch_norm: bool = False,
+    steps: int | None = None,
+    tokens: str | float | None = None,
+    mtbf: str | float | None = None,
+    checkpoint_time: str | float | None = None,
+    restart_time: str | float | None = None,
 ) -> Plan:
     """Price a strategy, whose missing keys are off, or a plan. One that does not fit has `estimate.fits` false."""
-    return estimate_plan(PlanRequest(**locals()))
+    return estimate_plan(PlanRequest.for_estimate(**locals()))
 
 
 def compare(*plans: PlanSpec) -> Comparison:

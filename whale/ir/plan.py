@@ -58,6 +58,36 @@ class Estimate:
     # Where the real figures are expected to lie.
     step_time_range_s: tuple[float, float] | None = None
     peak_memory_range_bytes: tuple[int, int] | None = None
+    # For a language model. MFU is the part of the GPUs' 16-bit peak that the model's own products use.
+    tokens_per_s: float | None = None
+    tokens_per_s_range: tuple[float, float] | None = None
+    mfu: float | None = None
+    mfu_range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The best interval between checkpoints, given how often devices fail."""
+
+    interval_steps: int
+    interval_s: float
+    failures: float  # how many to expect
+    added_s: float  # by writing checkpoints, restarting, and doing lost steps again
+
+
+@dataclass(frozen=True)
+class Totals:
+    """A prediction for a whole training. It includes the time that checkpoints and failures add."""
+
+    steps: int
+    tokens: int | None
+    time_s: float
+    time_range_s: tuple[float, float]
+    gpu_hours: float
+    gpu_hours_range: tuple[float, float]
+    cost: float | None  # None if the cluster has no prices
+    cost_range: tuple[float, float] | None
+    checkpoints: Checkpoints | None = None
 
 
 class Event(NamedTuple):
@@ -95,6 +125,8 @@ class Model:
     profile: str
     active_parameters: int | None = None  # those that one token uses
     flops_per_sample: int | None = None  # of the forward pass. Models of one fingerprint may differ in it
+    # For a preset or a config: its `Architecture` as JSON, from which a recipe writes the model's flags.
+    architecture: dict[str, Any] | None = field(default=None, repr=False, hash=False)
 
 
 @dataclass(frozen=True)
@@ -110,13 +142,25 @@ class Alternative:
 
 @dataclass(frozen=True)
 class Aim:
-    """What a search minimises, and the limits within which `steps` steps of training must stay."""
+    """What a search minimises, and the limits within which `steps` steps of training must stay.
+
+    An estimate's aim has only the amount of training and the failures.
+    """
 
     minimize: Literal["time", "cost"] = "time"
     steps: int | None = None
     budget: float | None = None  # in the currency of the cluster's prices
     deadline_s: float | None = None
     frontier: bool = False  # whether smaller parts of the cluster are planned too
+    tokens: int | None = None  # if the amount was given so. `steps` then follows from it
+    mtbf_s: float | None = None  # the mean time between the failures of one device
+    checkpoint_time_s: float | None = None
+    restart_time_s: float | None = None
+
+    @property
+    def amount(self) -> Aim:
+        """Only the amount of training, and the failures."""
+        return replace(self, minimize="time", budget=None, deadline_s=None, frontier=False)
 
 
 @dataclass(frozen=True)
@@ -162,6 +206,7 @@ class Plan:
     runners_up: tuple[Alternative, ...] = field(default=(), repr=False)
     frontier: tuple[Alternative, ...] = field(default=(), repr=False)  # from the fastest to the cheapest
     price_per_hour: float | None = None  # of the nodes that it uses
+    totals: Totals | None = None  # if the aim has an amount of training
     bottleneck: str = ""
     whole_ops: tuple[str, ...] = ()  # ops without a rule, which every device of their stage runs in full
     notes: tuple[str, ...] = ()
@@ -175,8 +220,8 @@ class Plan:
         return max(memories, key=lambda held: held.excess_bytes, default=self.estimate.memory)
 
     def identified(self) -> Plan:
-        """The plan with its id: a digest of all that it shows, except how long its search took."""
-        content = replace(self, id="", search=replace(self.search, seconds=0.0))
+        """The plan with its id: a digest of all that it shows, except its search's duration and its derived totals."""
+        content = replace(self, id="", totals=None, search=replace(self.search, seconds=0.0))
         return replace(self, id=records.digest_record(content))
 
     def to_dict(self) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from whale.errors import InputError
-from whale.ir.plan import Plan
+from whale.ir.plan import Aim, Plan, Search
 from whale.ir.strategy import Strategy
 from whale.planner.planning import Planner
 from whale.planner.problem import Problem
-from whale.planner.report import comparison
+from whale.planner.report import comparison, figures
 from whale.service.machine.calibration import for_pricing
 from whale.service.profiles import Profiled, profile_of
 from whale.service.progress import report
@@ -58,15 +58,22 @@ def _with_flops(plan: Plan) -> Plan:
 
 def search(request: PlanRequest, profiled: Profiled) -> Plan:
     """The best plan for a resolved request."""
-    return Planner(_problem(request, profiled)).find(_strategy(request), request.time_limit, request.aim)
+    problem = _problem(request, profiled)
+    aim = figures.in_steps(request.aim or Aim(), problem.profile, problem.batch_size)
+    return figures.with_totals(Planner(problem).find(_strategy(request), request.time_limit, aim))
 
 
 def price(request: PlanRequest, profiled: Profiled) -> Plan:
     """The predictions for the plan or the strategy of a resolved request."""
     global _last_priced
     _last_priced = _problem(request, profiled).reusing(_last_priced)
-    planner = Planner(_last_priced)
-    return planner.price_again(request.plan) if isinstance(request.plan, Plan) else planner.price(_strategy(request))
+    planner, given = Planner(_last_priced), request.plan if isinstance(request.plan, Plan) else None
+    amount = request.aim or (given and given.search.aim and given.search.aim.amount) or Aim()
+    amount = figures.in_steps(amount, _last_priced.profile, _last_priced.batch_size)
+    plan = planner.price_again(given) if given else planner.price(_strategy(request))
+    if amount != (plan.search.aim or Aim()).amount:  # what a search found within its limits then no longer holds
+        plan = replace(plan, search=Search(plan.search.seconds, None, 0, amount)).identified()
+    return figures.with_totals(plan)
 
 
 def stored(plan: Plan) -> Plan:

@@ -15,7 +15,7 @@ from typing import Any, Self, get_args
 
 from whale.costmodel.runtimes import RuntimeSpec, load_runtime, runtime_of_plan
 from whale.errors import InputError
-from whale.inputs.aims import read_aim
+from whale.inputs.aims import AMOUNT_OPTIONS, read_aim, read_amount
 from whale.inputs.clusters import load_cluster
 from whale.inputs.files import read_json
 from whale.inputs.models import Config, classify
@@ -93,14 +93,20 @@ class PlanRequest(ModelRequest):
         *,
         cluster: ClusterSpec | Cluster,
         minimize: str | None,
-        steps: int | None,
         budget: float | None,
         deadline: str | float | None,
         frontier: bool,
         **others: Any,
     ) -> Self:
-        """The interfaces give a search's aim as five separate options."""
-        return cls(aim=read_aim(minimize, steps, budget, deadline, frontier), cluster=load_cluster(cluster), **others)
+        """The interfaces give a search's aim as separate options."""
+        amount = read_amount(*(others.pop(name, None) for name in AMOUNT_OPTIONS))
+        return cls(aim=read_aim(amount, minimize, budget, deadline, frontier), cluster=load_cluster(cluster), **others)
+
+    @classmethod
+    def for_estimate(cls, **options: Any) -> Self:
+        """An estimate's aim is only the amount of training, if one is given."""
+        amount = read_amount(*(options.pop(name, None) for name in AMOUNT_OPTIONS))
+        return cls(aim=None if amount == Aim() else amount, **options)
 
     @property
     def is_local(self) -> bool:

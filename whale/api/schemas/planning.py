@@ -8,6 +8,8 @@ from pydantic import Field
 
 from whale.api.schemas.common import CLUSTER_HELP, PLAN_HELP, Body, Count, Precision, Text, TextOrContent
 
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
 
 class ModelRequest(Body):
     model: TextOrContent = Field(
@@ -29,23 +31,29 @@ class ProfileRequest(ModelRequest):
 class _PricedRequest(ModelRequest):
     attention: Literal["standard", "flash"] | None = Field(None, description="flash prices it as one fused kernel.")
     runtime: TextOrContent | None = Field(
-        None, description="tensorflow, xla, megatron, fsdp, or a runtime file's content.", examples=["xla"]
+        None,
+        description="tensorflow, xla, megatron-core, torchtitan, megatron, fsdp, or a runtime file's content.",
+        examples=["xla"],
     )
     cluster: TextOrContent | None = Field(None, description=CLUSTER_HELP, examples=["8xA100-40GB"])
     local_batch_norm: bool = False
+    steps: Count | None = Field(None, description="The amount of training, for its total time and cost.")
+    tokens: Text | _Positive | None = Field(None, description="In place of steps, for a language model, as in 1T.")
+    mtbf: Text | _Positive | None = Field(
+        None, description="The mean time between one device's failures: seconds, or a time such as 50000h."
+    )
+    checkpoint_time: Text | _Positive | None = Field(None, description="How long a checkpoint holds training up.")
+    restart_time: Text | _Positive | None = Field(None, description="How long it takes to go on after a failure.")
 
 
 class PlanRequest(_PricedRequest):
     strategy: TextOrContent | None = Field(None, description="Pins. The other keys are searched.", examples=["pp=1"])
     time_limit: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds.", examples=[60])
     minimize: Literal["time", "cost"] = "time"
-    steps: Count | None = Field(None, description="The amount of training, which a budget or a deadline needs.")
     budget: float | None = Field(
         None, gt=0, allow_inf_nan=False, description="In the currency of the cluster's prices."
     )
-    deadline: Text | Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
-        None, description="Seconds, or a time such as 36h."
-    )
+    deadline: Text | _Positive | None = Field(None, description="Seconds, or a time such as 36h.")
     frontier: bool = Field(False, description="Also plan for smaller parts of the cluster.")
 
 

@@ -22,6 +22,7 @@ from whale.ir.strategy import as_text
 from whale.ir.units import BATCH, splits_weight
 from whale.planner.problem import Problem
 from whale.planner.report.explain import bottleneck
+from whale.planner.report.figures import with_rates
 from whale.planner.search.goal import price_per_hour
 
 
@@ -82,7 +83,7 @@ def is_uniform_hybrid(simulation: Simulation) -> bool:
 def alternative(name: str, simulation: Simulation, cluster: Cluster) -> Alternative:
     devices = simulation.devices
     price = price_per_hour(cluster, devices)
-    return Alternative(name, describe(simulation.program), len(devices), simulation.estimate, price)
+    return Alternative(name, describe(simulation.program), len(devices), with_rates(simulation, cluster), price)
 
 
 def make_plan(problem: Problem, simulation: Simulation, search: documents.Search, notes: Sequence[str] = ()) -> Plan:
@@ -105,6 +106,7 @@ def make_plan(problem: Problem, simulation: Simulation, search: documents.Search
             profile.id,
             profile.active_parameters,
             profile.flops_per_sample,
+            profile.architecture,
         ),
         strategy=describe(program),
         batch_size=graph.batch_size,
@@ -115,7 +117,7 @@ def make_plan(problem: Problem, simulation: Simulation, search: documents.Search
         **vars(assignment.savers),
         local_batch_norm=problem.local_batch_norm,
         exact=exact,
-        estimate=simulation.estimate,
+        estimate=with_rates(simulation, problem.cluster),
         search=search,
         cluster=replace(problem.cluster, op_times=()),
         runtime=runtime_of(problem.cluster).name,
