@@ -6,6 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import whale
 from tests.api.server import PATIENCE_S, Server
 from tests.dashboard.pages import CONFIG, PRICED_CLUSTER, Dashboard
 
@@ -33,6 +34,12 @@ def server(chromium, tmp_path_factory):
         yield started
 
 
+@pytest.fixture
+def home(server, monkeypatch):
+    """Let this process use the service's database. It has TensorFlow running, so it traces sooner than a worker."""
+    monkeypatch.setenv("WHALE_HOME", str(server.home))
+
+
 @pytest.fixture(scope="session")
 def plans(server):
     """Three plans of one model. The last has so little memory that it does not fit, and is the fastest."""
@@ -42,6 +49,9 @@ def plans(server):
         "pipeline": (PRICED_CLUSTER, "dp=2,tp=2,layers=1:1,micro_batch_size=2"),
         "unfit": (small, "dp=4"),
     }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WHALE_HOME", str(server.home))
+        whale.profile(CONFIG)
     return {
         name: server.create("/v1/estimates", model=CONFIG, batch_size=16, cluster=cluster, strategy=strategy)
         for name, (cluster, strategy) in asked.items()
@@ -51,7 +61,8 @@ def plans(server):
 @pytest.fixture
 def dashboard(browser, server):
     """A new browser profile. The test fails if a page logs an error or asks another host for anything."""
-    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+    clipboard = ["clipboard-read", "clipboard-write"]
+    with browser.new_context(viewport={"width": 1280, "height": 900}, permissions=clipboard) as context:
         opened = Dashboard(context.new_page(), server)
         yield opened
     assert opened.problems == []

@@ -5,9 +5,12 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.pages import MARKUP, drawn
+from tests.dashboard.pages import MARKUP, amount, drawn
+from tests.store.rows import queue
+from whale.store import deletion, jobs
 
 MODELS = (Path(__file__).parents[1] / "models.py").read_text()
 
@@ -97,3 +100,85 @@ def test_a_failed_job_shows_its_cause_and_is_retried_and_deleted(dashboard, serv
     dashboard.button("Delete job").click()
     expect(dashboard.title).to_have_text("Jobs")
     assert server.client.get(f"/v1/jobs/{job_id}").status_code == 404
+
+
+@pytest.fixture
+def staged(home):
+    """A running job that belongs to another service, so that the test can say what it reports."""
+    job_id = "5" * 16
+    queue(job_id, site="elsewhere", request={"model": "a.py:model", "data": "a.py:data"})
+    jobs.claim(job_id, [0])
+    yield job_id
+    jobs.finish(job_id, "cancelled", 1)
+    deletion.delete_job(job_id)
+
+
+def test_the_list_stays_scrolled_while_a_job_runs(dashboard, staged):
+    dashboard.page.set_viewport_size({"width": 390, "height": 800})
+    page = dashboard.open("/jobs")
+    scroller = page.locator(".scroll")
+    scroller.evaluate("element => (element.scrollLeft = 200)")
+    jobs.record(staged, {"steps_done": 77_777}, [])
+    expect(scroller).to_contain_text("77,777")
+    assert scroller.evaluate("element => element.scrollLeft") == 200
+
+
+def test_attempts_epochs_and_the_open_line_follow_the_job(dashboard, staged):
+    def epoch(number, **metrics):
+        return {"epoch": number, "step": 5 * number, "metrics": metrics}
+
+    jobs.record(staged, {"steps_done": 7}, [], [epoch(1, loss=2.0, val_loss=2.5)])
+    jobs.write_log(staged, {1: "Epoch 2\n"}, open_line="1/5")
+    page = dashboard.open(f"/jobs/{staged}")
+    expect(page.locator(".log")).to_have_text("Epoch 2\n1/5")
+    jobs.requeue(staged, "Waiting", "The machine restarted.")
+    jobs.claim(staged, [0], from_step=5)
+    jobs.record(staged, {"steps_done": 10}, [], [epoch(2, loss=1.0, val_loss=None)])
+    jobs.write_log(staged, {2: "5/5\n"})
+    expect(page.locator(".log")).to_have_text("Epoch 2\n5/5\n")
+    expect(page.get_by_role("table", name="Epochs")).to_contain_text("Not finite")
+    assert [(row["Outcome"], row["Cause"], row["Steps"]) for row in dashboard.rows("Attempts")] == [
+        ("Interrupted", "The machine restarted.", "1 to 7"),
+        ("Running", "", "From 6"),
+    ]
+    assert drawn(dashboard.chart("Metrics by epoch")) == [[[1, 2], [2, 1]], [[1, 2.5], [2, None]]]
+    assert dashboard.download("Download log").path().read_text() == "Epoch 2\n5/5\n"
+
+
+# The first attempt kills itself after its third step. Each draws Keras's progress bar as it would in a terminal.
+CRASHING = """
+import os, pathlib, signal
+
+def callbacks():
+    bar = keras.utils.Progbar(4, interval=0)
+    bar._dynamic_display = True
+
+    def after_step(step, logs):
+        bar.update(step + 1)
+        if step == 2 and not pathlib.Path({mark!r}).exists():
+            pathlib.Path({mark!r}).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return [keras.callbacks.LambdaCallback(on_train_batch_end=after_step)]
+
+def four_batches():
+    return mlp_data().take(4)
+"""
+
+
+@pytest.mark.slow
+def test_a_job_that_crashes_shows_each_attempt_its_validation_and_a_clean_log(dashboard, server, tmp_path):
+    files = {"models.py": MODELS + CRASHING.format(mark=str(tmp_path / "crashed"))}
+    names = {"model": "mlp", "data": "four_batches", "validation_data": "four_batches", "callbacks": "callbacks"}
+    request = {field: f"models.py:{name}" for field, name in names.items()}
+    job = server.finished(server.submit(files, cluster="local:1", epochs=2, checkpoint_every=1, **request).json()["id"])
+    page = dashboard.open(f"/jobs/{job['id']}")
+    expect(status(page)).to_have_text("Succeeded")
+    crashed, resumed = dashboard.rows("Attempts")
+    assert (crashed["Outcome"], resumed["Outcome"]) == ("Interrupted", "Succeeded") and "signal 9" in crashed["Cause"]
+    assert [amount(row["val_loss"]) for row in dashboard.rows("Epochs")] == pytest.approx(
+        [epoch["metrics"]["val_loss"] for epoch in job["epochs"][::-1]], rel=1e-3
+    )
+    expect(page.locator(".log")).to_contain_text("4/4 ━━━━")
+    log = page.locator(".log").inner_text()
+    assert not re.search(r"[\x00-\x09\x0b-\x1f]|\[\d+m", log) and log.count("Resuming") == 1

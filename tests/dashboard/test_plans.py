@@ -6,8 +6,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+import whale
 from tests.api.server import Server
 from tests.dashboard.pages import CONFIG, MARKUP, PRICED_CLUSTER, drawn
+from whale.store import queries
 
 PARTS = ("compute_s", "communication_s", "bubble_s")
 
@@ -22,7 +24,7 @@ def test_requests_two_plans_and_compares_them(dashboard, server):
     page = dashboard.open("/plans")
     page.get_by_role("link", name="New plan").click()
     upload(page, json.dumps(CONFIG))
-    page.get_by_label("Cluster").fill(PRICED_CLUSTER)
+    dashboard.field("Cluster").fill(PRICED_CLUSTER)
     page.get_by_label("Global batch size").fill("32")
     dashboard.button("Find a plan").click()
     expect(dashboard.title).to_contain_text("on lab")
@@ -30,7 +32,8 @@ def test_requests_two_plans_and_compares_them(dashboard, server):
     assert found["batch_size"] == 32
 
     # The second request keeps the first one's model, cluster and batch.
-    page.get_by_role("link", name="Try another strategy").click()
+    page.get_by_role("link", name="Change and compare").click()
+    dashboard.field("Price my strategy").check()
     page.get_by_label("Strategy", exact=True).fill("pp=2")
     dashboard.button("Price the strategy").click()
     expect(dashboard.title).to_have_text("Compare plans")
@@ -38,13 +41,16 @@ def test_requests_two_plans_and_compares_them(dashboard, server):
     mine = server.get(f"/v1/plans/{second}")
     assert (first, mine["cluster"], len(mine["stages"])) == (found["id"], found["cluster"], 2)
 
-    expect(page.get_by_text("The baseline is predicted to be the fastest.")).to_be_visible()
+    expect(page.get_by_text("Plan A is predicted to be the fastest")).to_be_visible()
     expect(dashboard.cells("Step time")).to_have_text([re.compile(r"msBest$"), re.compile(r"ms.*\d[%\u00d7]$")])
     differing, same = (group.get_by_role("rowheader").all_inner_texts() for group in page.locator("tbody").all())
     assert "Strategy" in differing and "Global batch size" in same
     times = [[plan["estimate"][part] for plan in (found, mine)] for part in PARTS]
-    assert drawn(dashboard.chart("Predicted step time")) == times
-    *parts, capacities = drawn(dashboard.chart("Predicted memory by stage").nth(1))
+    assert [sum(bar) for bar in zip(*drawn(dashboard.chart("Predicted step time")), strict=True)] == pytest.approx(
+        [plan["estimate"]["step_time_s"] for plan in (found, mine)]
+    )
+    assert drawn(dashboard.chart("Predicted step time"))[0] == times[0]
+    *parts, capacities = drawn(dashboard.chart("Predicted memory").nth(1))
     peaks_gib = [stage["estimate"]["memory"]["peak_bytes"] / 2**30 for stage in mine["stages"]]
     assert list(map(sum, zip(*parts, strict=True))) == pytest.approx(peaks_gib)
     assert capacities == [[0, 13_750 / 1024], [1, 13_750 / 1024]]  # what TensorFlow gets of a T4
@@ -60,11 +66,11 @@ def test_the_empty_state_runs_an_example(dashboard, tmp_path):
 
 def test_a_refused_request_points_at_its_field(dashboard):
     page = dashboard.open("/new")
-    page.get_by_label("Cluster").fill("8xA1000")
+    dashboard.field("Cluster").fill("8xA1000")
     dashboard.button("Find a plan").click()
     expect(page.get_by_role("alert")).to_contain_text("A1000")
-    expect(page.get_by_label("Cluster")).to_be_focused()
-    expect(page.get_by_label("Cluster")).to_have_attribute("aria-invalid", "true")
+    expect(dashboard.field("Cluster")).to_be_focused()
+    expect(dashboard.field("Cluster")).to_have_attribute("aria-invalid", "true")
     dashboard.expect_logged("422")
 
     upload(page, "layers: 12")
@@ -90,6 +96,7 @@ def test_picks_outlast_a_search_and_a_reload(dashboard, plans):
 def test_the_baseline_is_pinned_in_the_address(dashboard, plans):
     page = dashboard.compare(*plans.values())
     dashboard.button("Pin as baseline: plan B").click()
+    expect(dashboard.cells("Devices used")).to_have_text(["8", "4", "4"])
     dashboard.button("Remove plan C").click()
     assert page.url.endswith(f"#/compare?plans={plans['pipeline']['id']},{plans['data']['id']}")
     page.reload()
@@ -102,7 +109,7 @@ def test_a_plan_that_does_not_fit_is_never_best(dashboard, plans):
     expect(dashboard.cells("Fits in memory")).to_have_text(["Yes", "No"])
     expect(dashboard.cells("Step time").first).to_contain_text("Best")
     expect(page.locator("td:last-child", has_text="Best")).to_have_count(0)
-    page.get_by_role("article", name="Plan B").get_by_role("link").click()
+    page.get_by_role("article", name="Plan B").get_by_role("link").first.click()
     expect(page.get_by_role("alert")).to_contain_text("This plan does not fit")
 
 
@@ -174,7 +181,8 @@ def test_a_plan_and_then_its_profile_are_deleted(dashboard, server, plans):
 
 def test_a_models_ops_are_sorted_and_paged(dashboard, server, plans):
     page = dashboard.open(f"/plans/{plans['data']['id']}")
-    page.get_by_role("link", name="Heaviest ops").click()
+    page.get_by_role("link", name="Heaviest layers").click()
+    page.get_by_role("radio", name="Ops", exact=True).check()
     page.get_by_role("radio", name="Traffic").check()
     expect(page).to_have_url(re.compile("sort=bytes"))
     dashboard.button("Next").click()
@@ -183,17 +191,17 @@ def test_a_models_ops_are_sorted_and_paged(dashboard, server, plans):
     expect(dashboard.button("Next")).to_be_focused()
 
 
-def test_markup_in_names_stays_text(dashboard, server, plans):
+def test_markup_in_names_stays_text(dashboard, server, plans, home):
     cluster = {"name": MARKUP, "nodes": [{"device": "T4", "devices": 2}]}
     plan = server.create("/v1/estimates", model=CONFIG, batch_size=16, cluster=cluster, strategy="dp=2")
     # A model's own names reach these fields too, and the strategy is the title of a tooltip.
     plan["model"]["name"] = plan["strategy"] = plan["stages"][0]["layers"][0]["name"] = MARKUP
-    plan["notes"] = plan["assumptions"] = [MARKUP]
+    plan |= {"notes": [MARKUP], "assumptions": [MARKUP], "id": "b" * 16}
+    queries.save_plan(whale.Plan.from_dict(plan))
     page = dashboard.page
-    page.route(f"**/v1/plans/{plan['id']}", lambda route: route.fulfill(json=plan))
 
     dashboard.open("/plans")
-    expect(page.get_by_role("cell", name=MARKUP, exact=True)).to_be_visible()
+    expect(page.get_by_role("link", name=MARKUP, exact=True)).to_be_visible()
     for address, title in [
         (f"/plans/{plan['id']}", f"{MARKUP} on {MARKUP}"),
         (f"/compare?plans={plan['id']},{plans['data']['id']}", "Compare plans"),
@@ -211,7 +219,7 @@ def test_1024_devices_fit_the_window_of_a_laptop_and_a_phone(dashboard, server):
     page = dashboard.open(f"/plans/{plan['id']}")
     expect(page.locator(".node i")).to_have_count(1024)
     expect(page.get_by_role("radiogroup", name="Stages")).to_contain_text(re.compile("Devices 512.1023"))
-    capacities = drawn(dashboard.chart("Predicted memory by stage"))[-1]
+    capacities = drawn(dashboard.chart("Predicted memory"))[-1]
     expected = [stage["estimate"]["memory"]["capacity_bytes"] / 2**30 for stage in plan["stages"]]
     assert capacities == [[0, expected[0]], [1, expected[1]]] and expected[0] > 2 * expected[1]
     for width in (1280, 400):

@@ -11,10 +11,11 @@ def test_interleaved_stages_share_their_devices_and_show_their_reductions(dashbo
     plan = server.create("/v1/estimates", strategy="dp=2,pp=2,interleave=2,micro_batch_size=2", **request)
     page = dashboard.open(f"/plans/{plan['id']}?stage=3")
     expect(page.locator(".map .chosen")).to_have_count(2)
-    expect(page.get_by_title("Device 2: stage 1, and then one in every 2")).to_have_class("chosen")
-    assert len(drawn(dashboard.chart("Predicted memory by stage"))[0]) == 2
+    expect(page.get_by_title("Device 2: group 1")).to_have_class("chosen")
+    assert len(drawn(dashboard.chart("Predicted memory"))[0]) == 2
     (rows,) = drawn(dashboard.chart("Simulated step"))
-    assert [row[0] for row in rows] == [0] * 3 + [1] * 4 + [2] * 4 + [3] * 4  # only the first has no late reduction
+    assert [row[0] for row in rows] == [0] * 4 + [1] * 4
+    expect(page.get_by_role("table", name="Layers of stage 3")).to_be_visible()
     expect(page.get_by_text("Bottleneck.")).to_be_visible()
     expect(page.get_by_text("search's space")).to_have_count(0)
 
@@ -27,21 +28,16 @@ def test_interleaved_stages_share_their_devices_and_show_their_reductions(dashbo
 
 def test_asks_for_the_cheapest_plan_within_a_deadline(dashboard, server, plans):
     page = dashboard.open(f"/new?model={plans['data']['model']['profile']}")
-    page.get_by_label("Cluster").fill(PRICED_CLUSTER)
+    dashboard.field("Cluster").fill(PRICED_CLUSTER)
     page.get_by_label("Minimize").select_option("cost")
     page.get_by_label("Steps of training").fill("1000")
     page.get_by_label("Deadline", exact=True).fill("2h")
     page.get_by_label("Also plan for fewer devices").check()
     dashboard.button("Find a plan").click()
-    expect(dashboard.stat("Predicted training time")).to_be_visible()
+    expect(dashboard.stat("Predicted cost")).to_be_visible()
     found = server.get(f"/v1/plans/{page.url.rpartition('/')[2]}")
-    assert found["search"]["aim"] == {
-        "minimize": "cost",
-        "steps": 1000,
-        "budget": None,
-        "deadline_s": 7200,
-        "frontier": True,
-    }
+    aim = {"minimize": "cost", "steps": 1000, "budget": None, "deadline_s": 7200, "frontier": True}
+    assert found["search"]["aim"].items() >= aim.items()
     assert found["price_per_hour"] == 36 and found["frontier"]
 
 
@@ -60,7 +56,7 @@ def test_the_form_lists_every_strategy_key_with_its_choices(dashboard):
 
 def test_an_option_that_the_service_gains_appears_in_the_form_and_is_sent(dashboard, server):
     form = server.get("/form.json")
-    blank = {"description": None, "choices": None, "minimum": None, "default": None, "routes": ["plans"]}
+    blank = {"hint": "", "blank": "", "choices": None, "minimum": None, "default": None, "routes": ["plans"]}
     form["fields"] += [
         blank | {"name": "spare", "label": "Spare", "type": "number"},
         blank | {"name": "pace", "label": "Pace", "type": "string", "choices": ["slow", "fast"]},

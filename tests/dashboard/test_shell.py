@@ -36,7 +36,7 @@ def test_the_keyboard_alone_compares_and_explores_plans(dashboard, plans):
     dashboard.tab_to(dashboard.button("Compare"), "Shift+Tab")
     page.keyboard.press("Enter")
     expect(dashboard.title).to_have_text("Compare plans")
-    dashboard.tab_to(page.get_by_role("article", name="Plan A").get_by_role("link"))
+    dashboard.tab_to(page.get_by_role("article", name="Plan A").get_by_role("link").first)
     page.keyboard.press("Enter")
     expect(dashboard.title).to_contain_text("on lab")
 

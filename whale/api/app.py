@@ -18,7 +18,7 @@ from fastapi_offline import FastAPIOffline
 
 from whale.api import errors
 from whale.api.middleware import Guard, Observe
-from whale.api.routes import deletion, jobs, labels, planning, reads, site
+from whale.api.routes import deletion, jobs, labels, planning, reads, site, workbench
 from whale.api.settings import Settings
 from whale.api.state import Service
 from whale.errors import InputError
@@ -50,7 +50,7 @@ def create_app(service: Service) -> FastAPI:
     errors.install(app)
     # `Guard` checks the token. This only describes it in the OpenAPI document.
     bearer = Depends(HTTPBearer(auto_error=False))
-    for router in (reads.router, planning.router, labels.router, deletion.router, jobs.router):
+    for router in (reads.router, planning.router, workbench.router, labels.router, deletion.router, jobs.router):
         app.include_router(router, dependencies=[bearer], responses=errors.documented(401, 422, 503))
     site.install(app)
     app.add_middleware(Guard, token=service.settings.token)

@@ -12,9 +12,11 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from whale.api.form import in_form_words
 from whale.api.schemas.common import Error, Problem
 from whale.api.schemas.planning import EstimateRequest, PlanRequest
 from whale.errors import InputError, NoFitError
+from whale.planner.report.tradeoffs import OutOfReachError
 from whale.store.database import StoreError
 
 T = TypeVar("T")
@@ -28,9 +30,10 @@ _CODES = {
     503: "unavailable",
     504: "timeout",
 }
-_FIELDS = PlanRequest.model_fields | EstimateRequest.model_fields
-_FLAG = re.compile(rf"--({'|'.join(name.replace('_', '-') for name in _FIELDS)})\b")
-_AT_FAULT = re.compile(r"--(batch-size|seq-len|precision)\b")  # the others are named only as ways out
+_FLAGS = "|".join(name.replace("_", "-") for name in PlanRequest.model_fields | EstimateRequest.model_fields)
+_FLAG = re.compile(rf"--({_FLAGS})\b")
+# A flag that starts a message is its subject. Later on, most are named only as ways out.
+_AT_FAULT = re.compile(rf"^--(?:{_FLAGS})\b|--(?:batch-size|seq-len|precision|attention|lora|tokens)\b")
 
 
 class ApiError(HTTPException):
@@ -42,10 +45,14 @@ class ApiError(HTTPException):
         headers: Mapping[str, str] | None = None,
         **details: Any,
     ) -> None:
+        """The message may name flags, which are fields here."""
         super().__init__(status, message, headers)
         code = _CODES.get(status) or HTTPStatus(status).name.lower()
         # A message may quote the request, whose text need not be valid Unicode.
-        message, field = _printable(message), field and _printable(field)
+        said, field = _printable(message), field and _printable(field)
+        message = _FLAG.sub(lambda flag: _as_field(flag[0]), said)
+        if (form_message := in_form_words(said)) != message:
+            details["form_message"] = form_message
         self.problem = Problem(**{"code": code, "message": message, "field": field, **details})
 
     def to_json(self) -> str:
@@ -53,6 +60,10 @@ class ApiError(HTTPException):
 
     def response(self) -> Response:
         return Response(self.to_json(), self.status_code, self.headers, "application/json")
+
+
+def _as_field(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
 
 
 def _printable(text: str) -> str:
@@ -74,21 +85,17 @@ def found(value: T | None, what: str, identity: str) -> T:
 
 @contextmanager
 def blaming(field: str | None) -> Iterator[None]:
-    """Turn the library's errors into ours. They name flags, which are fields here."""
-
-    def as_field(flag: re.Match[str]) -> str:
-        return flag[1].replace("-", "_")
-
+    """Turn the library's errors into ours. `field` is at fault, unless the error names another."""
     try:
         yield
     except StoreError:
         raise
     except NoFitError as error:
-        details = {"code": "no_fit", "shortfall_bytes": error.shortfall_bytes}
-        raise ApiError(422, _FLAG.sub(as_field, str(error)), "cluster", None, **details) from None
+        field = error.limit if isinstance(error, OutOfReachError) else "cluster"
+        raise ApiError(422, str(error), field, code="no_fit", shortfall_bytes=error.shortfall_bytes) from None
     except InputError as error:
         flag = _AT_FAULT.search(str(error))
-        raise ApiError(422, _FLAG.sub(as_field, str(error)), as_field(flag) if flag else field) from None
+        raise ApiError(422, str(error), _as_field(flag[0]) if flag else field) from None
 
 
 def invalid(errors: Sequence[Any], skip: int = 0) -> ApiError:

@@ -16,7 +16,7 @@ export function address(path, values = {}) {
 /** Record a page's state without drawing the page again, or adding a step to the Back button. */
 export function remember(values) {
   const { path, query } = currentAddress();
-  history.replaceState(null, "", address(path, { ...Object.fromEntries(query), ...values }));
+  history.replaceState(history.state, "", address(path, { ...Object.fromEntries(query), ...values }));
 }
 
 export function go(fragment) {

@@ -11,8 +11,8 @@ export const forgetToken = () => localStorage.removeItem(TOKEN);
 
 export class ApiError extends Error {
   /** The status is 0 where no answer came. */
-  constructor(status, { message, field = null }) {
-    super(message);
+  constructor(status, { message, form_message: ours, field = null }) {
+    super(ours ?? message);
     this.status = status;
     this.field = field;
   }
@@ -44,7 +44,9 @@ export const get = async (route, signal) => (await send(route, { signal })).json
 /** The fields, runtimes and strategy keys that the service takes. */
 export const getForm = async (signal) => (await request("form.json", { signal })).json();
 
-export const post = async (route, signal) => (await send(route, { method: "POST", signal })).json();
+export const post = async (route, signal, body) => (await send(route, { method: "POST", body, signal })).json();
+
+export const patch = async (route, body) => (await send(route, { method: "PATCH", body })).json();
 
 export const remove = (route) => send(route, { method: "DELETE" });
 

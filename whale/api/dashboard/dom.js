@@ -31,6 +31,35 @@ export function pause(milliseconds, signal) {
   });
 }
 
+/**
+ * Make an element's children those of `fresh`. Whatever holds a scrolling table stays in the page, since a new node
+ * would be scrolled back to its start.
+ */
+export function update(element, fresh) {
+  const holdsScroll = (node) => node.matches?.(".scroll, :has(.scroll)");
+  const [old, wanted] = [[...element.childNodes], [...fresh.childNodes]];
+  wanted.forEach((node, index) => {
+    const there = old[index];
+    if (!there) element.append(node);
+    else if (holdsScroll(there) && there.cloneNode().isEqualNode(node.cloneNode())) update(there, node);
+    else there.replaceWith(node);
+  });
+  for (const node of old.slice(wanted.length)) node.remove();
+}
+
+export async function copyText(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // Browsers offer that only on HTTPS and localhost, and a team's service is often on plain HTTP.
+  const put = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", put);
+  const isCopied = document.execCommand("copy");
+  document.removeEventListener("copy", put);
+  if (!isCopied) throw new Error("The browser refused to copy. Select the text, and copy it yourself.");
+}
+
 export function saveFile(blob, name) {
   const href = URL.createObjectURL(blob);
   h("a", { href, download: name }).click();

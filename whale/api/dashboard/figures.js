@@ -1,14 +1,4 @@
-// What the dashboard works out from a plan's document.
-
-import { figure, money } from "./format.js";
-
-const SAMPLES = 1e6;
-
-export const TIME_PARTS = [
-  { key: "compute_s", name: "Compute", colour: "compute" },
-  { key: "communication_s", name: "Communication", colour: "communication" },
-  { key: "bubble_s", name: "Bubble", colour: "bubble" },
-];
+// How a plan's document lays out its devices, stages and memory. Costs and verdicts come from the service.
 
 export const MEMORY_PARTS = [
   { key: "weight_bytes", name: "Weights", colour: "weights" },
@@ -32,36 +22,30 @@ export function nodesOf(cluster) {
 
 export const devicesOf = (node) => Array.from({ length: node.group.devices }, (_, index) => node.first + index);
 
-/** What a million samples take of something used by the hour: money, or devices. */
-export const perMillionSamples = (hourly, estimate) => (hourly * SAMPLES) / estimate.samples_per_s / 3600;
-
-/** One unit for all: money where every price is known, and device-hours otherwise. */
-export function costs(candidates) {
-  const priced = candidates.every((candidate) => candidate.price !== null);
-  return {
-    priced,
-    format: priced ? money : figure,
-    name: priced ? "Cost of 1M samples" : "Device-hours for 1M samples",
-    note: priced ? "Whole nodes, in the cluster's currency" : "A price_per_hour in the cluster turns this into money",
-    values: candidates.map((one) => perMillionSamples(priced ? one.price : one.devices_used, one.estimate)),
-  };
-}
-
-export const withPrice = (plan) => ({ ...plan, price: plan.price_per_hour ?? null });
-
 /** How many meshes a plan has. Interleaved stages go round them, and so share devices. */
 export const meshCount = (plan) => new Set(plan.stages.map((stage) => stage.devices[0])).size;
 
-/** The plan, then its runners-up, baselines and frontier. One that repeats an earlier one is left out. */
-export function candidatesOf(plan) {
-  const all = [{ ...plan, name: "this plan" }, ...plan.runners_up, ...plan.baselines, ...(plan.frontier ?? [])];
-  const same = (a, b) => a.strategy === b.strategy && a.estimate.step_time_s === b.estimate.step_time_s;
-  return all.filter((one, index) => all.findIndex((other) => same(one, other)) === index).map(withPrice);
+export const isInterleaved = (plan) => meshCount(plan) < plan.stages.length;
+
+/** A mesh goes by the name of its stage, unless it runs several. */
+export const meshNoun = (plan) => (isInterleaved(plan) ? "Group" : "Stage");
+
+/** The numbers of the stages that a mesh runs. */
+export function stagesOf(plan, mesh) {
+  const meshes = meshCount(plan);
+  return [...plan.stages.keys()].filter((stage) => stage % meshes === mesh);
+}
+
+/** How many of a stage's devices have a role: dp, cp, ep, tp or zero. Only a stage with `axes` says. */
+export function degree({ mesh, axes = [] }, role) {
+  return axes.reduce((devices, name, axis) => (name.split("+").includes(role) ? devices * mesh[axis] : devices), 1);
 }
 
 /** A layer's split as one phrase for each mesh axis of more than one device. Null: it follows its input. */
-export function sharding(layer, mesh) {
+export function sharding(layer, stage) {
   if (!layer.split) return null;
+  // However many axes it has, a layer chooses only for dp and for tp.
+  const mesh = stage.axes ? [degree(stage, "dp"), degree(stage, "tp")] : stage.mesh;
   const ways = new Map();
   layer.split.forEach((split, axis) => mesh[axis] > 1 && ways.set(split, (ways.get(split) ?? 1) * mesh[axis]));
   return [...ways].map(([split, devices]) => {
@@ -69,13 +53,4 @@ export function sharding(layer, mesh) {
     if (split === "none") return { kind: "copy", text: `replicated ×${devices}` };
     return { kind: "weight", text: `${split.replace(/:(?=\d+$)/, " dim ")} ×${devices}` };
   });
-}
-
-export function notesOf(plan) {
-  const notes = [...plan.notes];
-  if (plan.whole_ops.length) {
-    const more = plan.whole_ops.length > 5 ? ` and ${plan.whole_ops.length - 5} more` : "";
-    notes.push(`These ops have no rule and stay whole: ${plan.whole_ops.slice(0, 5).join(", ")}${more}.`);
-  }
-  return notes;
 }

@@ -1,6 +1,10 @@
 // Numbers in the command line's units: sizes are binary (GiB), rates and counts decimal.
 
-const digits = (value, most = 3) => value.toLocaleString("en-US", { maximumSignificantDigits: most });
+const written = (value, options) => value.toLocaleString("en-US", { roundingMode: "halfEven", ...options });
+
+const digits = (value, most = 3) => written(value, { maximumSignificantDigits: most });
+
+const decimals = (value, places) => written(value, { minimumFractionDigits: places, maximumFractionDigits: places });
 
 export const count = (value) => Math.round(value).toLocaleString("en-US");
 
@@ -8,7 +12,7 @@ export const plural = (value, noun, nouns = `${noun}s`) => `${count(value)} ${va
 
 export const figure = (value) => (Math.abs(value) >= 1000 ? count(value) : digits(value));
 
-export const money = (value) => (value >= 0.995 && value < 1000 ? value.toFixed(2) : figure(value));
+export const money = (value) => (value >= 0.995 ? decimals(value, 2) : figure(value));
 
 export function seconds(value, most = 3) {
   // A part of the step that is found by subtraction can be left with rounding error.
@@ -17,6 +21,24 @@ export function seconds(value, most = 3) {
   return value < 999 ? `${digits(value, most)} s` : `${count(value)} s`;
 }
 
+export function timeUnit(value) {
+  const units = [
+    { below: 0.9995, scale: 1e-3, name: "ms" },
+    { below: 999, scale: 1, name: "s" },
+    { below: 7200, scale: 60, name: "min" },
+    { below: 172_800, scale: 3600, name: "h" },
+    { below: Infinity, scale: 86_400, name: "days" },
+  ];
+  return units.find((unit) => value < unit.below);
+}
+
+/** A predicted time of any length, in one unit. */
+export function span(value) {
+  const { scale, name } = timeUnit(value);
+  return `${name === "days" ? decimals(value / scale, 1) : digits(value / scale)} ${name}`;
+}
+
+/** A time by the clock. */
 export function duration(value) {
   const whole = Math.max(0, Math.round(value));
   if (whole < 60) return `${whole} s`;
@@ -25,13 +47,14 @@ export function duration(value) {
 }
 
 export function sizeUnit(bytes) {
-  const power = [4, 3, 2, 1].find((candidate) => bytes >= 1024 ** candidate) ?? 0;
-  return { scale: 1024 ** power, name: ["B", "KiB", "MiB", "GiB", "TiB"][power] };
+  const power = [3, 2, 1].find((candidate) => bytes >= 1024 ** candidate) ?? 0;
+  return { scale: 1024 ** power, name: ["B", "KiB", "MiB", "GiB"][power] };
 }
 
 export function size(bytes) {
   const unit = sizeUnit(bytes);
-  return `${figure(bytes / unit.scale)} ${unit.name}`;
+  const scaled = bytes / unit.scale;
+  return `${scaled >= 1000 ? count(scaled) : digits(scaled, 4)} ${unit.name}`;
 }
 
 export function amount(value, unit = "") {
@@ -54,6 +77,21 @@ export function change(value, reference) {
 }
 
 export const hardware = (group) => `${plural(group.count, "node")} of ${group.devices} × ${group.device.name}`;
+
+/** The parts that are there, on one line. */
+export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+
+/** What a plan or its row in a list was priced with. */
+export function settings({ precision, runtime, attention, lora }) {
+  return dotted(precision, runtime, attention && `${attention} attention`, lora && `LoRA ${lora}`);
+}
+
+export function aimOf(aim) {
+  if (!aim) return "As given";
+  const { minimize, steps, deadline_s: deadline, budget, frontier } = aim;
+  const limits = [deadline && `within ${span(deadline)}`, budget && `budget ${money(budget)}`];
+  return dotted(`Least ${minimize}`, steps && plural(steps, "step"), ...limits, frontier && "with a frontier");
+}
 
 /** Spaces let a long strategy wrap. */
 export const strategy = (text) => text.replace(/,\s*/g, ", ");

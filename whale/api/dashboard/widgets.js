@@ -1,16 +1,35 @@
 // The parts that pages share.
 
-import { address, go } from "./address.js";
-import { download, remove } from "./api.js";
-import { fill, h, toast } from "./dom.js";
+import { address, go, reload } from "./address.js";
+import { download, patch, remove } from "./api.js";
+import { copyText, fill, h, toast, update } from "./dom.js";
 import { ago, percent } from "./format.js";
 
 export function heading(title, subtitle, ...actions) {
   return h("div.heading", h("div", h("h1", title), subtitle && h("p.muted", subtitle)), h("div.actions", actions));
 }
 
+/** Buttons among the content, made with `cardActions`, go in the header. */
 export function card(title, subtitle, ...content) {
-  return h("section.card", { "aria-label": title }, h("header", h("h2", title), subtitle && h("p", subtitle)), content);
+  const actions = content.filter((part) => part?.matches?.(".card-actions"));
+  const header = h("header", h("h2", title), subtitle && h("p", subtitle), actions);
+  const rest = content.filter((part) => !actions.includes(part));
+  return h("section.card", { "aria-label": title }, header, rest);
+}
+
+export const cardActions = (...buttons) => h("div.actions.card-actions", buttons);
+
+export function bullets(lines) {
+  const items = lines.map((line) => h("li", line));
+  return h("ul.prose", items);
+}
+
+/** A control with its label and its hint. */
+export function field(label, control, hint) {
+  const { name } = control;
+  control.id = `field-${name}`;
+  control.setAttribute("aria-describedby", `hint-${name}`);
+  return h("div.field", h("label", { for: control.id }, label), control, h("small", { id: `hint-${name}` }, hint));
 }
 
 export const stat = (name, value, detail) => h("div.stat", h("dt", name), h("dd", h("b", value), h("small", detail)));
@@ -18,6 +37,8 @@ export const stat = (name, value, detail) => h("div.stat", h("dt", name), h("dd"
 export const badge = (kind, text) => h(`span.badge.${kind}`, text);
 
 export const notice = (kind, ...content) => h(`div.notice.${kind}`, { role: kind === "bad" && "alert" }, content);
+
+export const notes = (lines) => lines.length > 0 && notice("warn", lines.length > 1 ? bullets(lines) : lines[0]);
 
 export const busy = (text) => h("div.busy", { role: "status" }, h("span.spinner"), text);
 
@@ -93,13 +114,30 @@ export function deleteButton(text, question, route, list) {
   });
 }
 
-export function copyLinkButton() {
-  return actionButton("button", "Copy link", async () => {
-    if (!navigator.clipboard)
-      throw new Error("Browsers copy only on HTTPS or localhost. Copy the address bar instead.");
-    await navigator.clipboard.writeText(location.href);
-    toast("Link copied. It holds no token.");
-  });
+/** `read` returns the text, and `done` says what was copied. */
+export function copyButton(selector, text, read, done) {
+  return actionButton(selector, text, () => copyText(read()).then(() => toast(done)));
+}
+
+export const copyLinkButton = () =>
+  copyButton("button", "Copy link", () => location.href, "Link copied. It holds no token.");
+
+/** Ask for a new label for the plan or the profile at `route`. */
+export function renameButton(route, label) {
+  const open = () => {
+    const input = h("input", { name: "label", value: label, maxlength: 100, autocomplete: "off" });
+    const outcome = h("div.outcome");
+    const onsubmit = (event) => {
+      event.preventDefault();
+      patch(route, { label: input.value }).then(reload, (error) => fill(outcome, notice("bad", error.message)));
+    };
+    const cancel = h("button", { type: "button", onclick: () => dialog.close() }, "Cancel");
+    const name = field("Name", input, "Lists show it, and searches find it. Leave it empty to remove it.");
+    const form = h("form.stack", { onsubmit }, name, outcome, h("div.actions", h("button.primary", "Save"), cancel));
+    const dialog = h("dialog", { "aria-label": "Rename", onclose: () => dialog.remove() }, form);
+    document.querySelector("main").appendChild(dialog).showModal();
+  };
+  return h("button", { onclick: open }, "Rename");
 }
 
 /** Replace what an element shows. If the focus was inside, it moves to the same link or button in the new content. */
@@ -109,7 +147,7 @@ export function refill(element, ...children) {
   const fresh = fill(element.cloneNode(), children);
   // Most polls change nothing, and new nodes would cost the reader a selection or a scroll position.
   if (fresh.isEqualNode(element)) return;
-  element.replaceChildren(...fresh.childNodes);
+  update(element, fresh);
   if (!active || !identity(active)) return;
   const controls = [...element.querySelectorAll("a, [data-key]")];
   controls.find((control) => identity(control) === identity(active))?.focus({ preventScroll: true });

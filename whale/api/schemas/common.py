@@ -22,6 +22,7 @@ def _storable(value: T) -> T:
 
 
 Text = Annotated[str, Field(max_length=10_000), AfterValidator(_storable)]
+LongText = Annotated[str, Field(max_length=2**20), AfterValidator(_storable)]
 TextOrContent = Annotated[str | dict[str, Any], AfterValidator(_storable)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1, strict=True)]
 Precision = Literal["float32", "mixed_float16", "mixed_bfloat16", "fp8", "mxfp8", "nvfp4", "fp32", "fp16", "bf16"]
@@ -40,6 +41,7 @@ class Problem(BaseModel):
     code: str
     message: str
     field: str | None = Field(description="The request's field that is at fault, if one is.")
+    form_message: str | None = Field(None, description="The message in the words of the dashboard, if those differ.")
     shortfall_bytes: int | None = Field(None, description="With the code `no_fit`: what the fullest device lacks.")
 
 

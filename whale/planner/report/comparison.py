@@ -1,28 +1,27 @@
-"""Say why one plan loses to another, from their documents alone."""
+"""Decide which of some plans wins, if any does. Every interface shows this one decision."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from string import ascii_uppercase
 from typing import Any
 
 from whale.errors import InputError
-from whale.inputs.aims import format_duration
-from whale.inputs.units import format_size
 from whale.ir import records
 from whale.ir.plan import Alternative, Plan
-from whale.ir.strategy import KEYS
-from whale.ir.units import splits_weight
-from whale.planner.report.explain import counted
+from whale.planner.report.reasons import lack_of_memory, why_slower
+from whale.planner.report.side_by_side import TIE, Per, Row, hours_for, limits_kept, parts_of, rows_of
 
-_NOTICEABLE = 0.05  # of the difference between two plans
+_SAME_FLOPS = 1.005  # what tracing one model in another way may change
 
 
 @dataclass(frozen=True)
 class Verdict:
     plan: Alternative  # named by the plan's id
-    slowdown: float  # the best plan's throughput over this one's
-    reasons: tuple[str, ...]  # why it loses to the best, the weightiest first
+    slowdown: float  # the first-ranked plan's throughput over this one's
+    reasons: tuple[str, ...]  # why it cannot run, or loses to the winner; the weightiest first
+    letter: str  # by which the comparison's words name it: A for the first plan that was given
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,11 @@ class Comparison:
 
     ranking: tuple[Verdict, ...]  # plans that fit come first, by their throughput
     notes: tuple[str, ...]
+    winner: str | None  # the fastest plan's id. None if no plan fits, or if the plans do different work
+    summary: str
+    per: Per  # what `parts_s` and the reasons are for: a sample, where the batch sizes differ
+    parts_s: tuple[dict[str, float], ...]  # this and `rows` have the plans in the order in which they were given
+    rows: tuple[Row, ...]
 
     def to_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = records.to_json(self)
@@ -40,132 +44,101 @@ class Comparison:
 def compare(plans: Sequence[Plan]) -> Comparison:
     if stalled := next((plan for plan in plans if not plan.estimate.samples_per_s > 0), None):
         raise InputError(f"The plan {stalled.id} has no positive samples_per_s. Price it again with `whale estimate`.")
-    best, *_ = ranked = sorted(plans, key=lambda plan: (not plan.estimate.fits, -plan.estimate.samples_per_s))
-    ranking = (
-        Verdict(
-            Alternative(plan.id, plan.strategy, plan.devices_used, plan.estimate, plan.price_per_hour),
-            best.estimate.samples_per_s / plan.estimate.samples_per_s,
-            tuple(_reasons(plan, best)),
-        )
-        for plan in ranked
-    )
-    return Comparison(tuple(ranking), tuple(_differing_inputs(plans)))
+    order = sorted(range(len(plans)), key=lambda at: (not plans[at].estimate.fits, -plans[at].estimate.samples_per_s))
+    first, other_work = plans[order[0]], _other_work(plans)
+    has_winner = first.estimate.fits and not other_work
+    per: Per = "step" if len({plan.batch_size for plan in plans}) == 1 else "sample"
+    parts = parts_of(plans, per)
+
+    def verdict(at: int) -> Verdict:
+        plan = plans[at]
+        slowdown = first.estimate.samples_per_s / plan.estimate.samples_per_s
+        reasons = [] if plan.estimate.fits else [f"It does not fit: {lack_of_memory(plan)}"]
+        if has_winner and slowdown > TIE:
+            more_s = {name: seconds - parts[order[0]][name] for name, seconds in parts[at].items()}
+            reasons += why_slower(plan, first, more_s, per)
+        shown = Alternative(plan.id, plan.strategy, plan.devices_used, plan.estimate, plan.price_per_hour)
+        return Verdict(shown, slowdown, tuple(reasons), _letter(at))
+
+    ranking = tuple(map(verdict, order))
+    if has_winner:
+        summary = " ".join([_fastest(ranking), *_cheapest(plans, order[0]), *_missed(plans)])
+    else:
+        cause = "they train different models" if other_work else "none is predicted to fit in memory"
+        summary = f"No plan wins: {cause}."
+    notes = [f"The models differ in {other_work}, so no figure is marked best."] if other_work else _notes(plans, per)
+    winner = first.id if has_winner else None
+    return Comparison(ranking, tuple(notes), winner, summary, per, tuple(parts), rows_of(plans, per, not other_work))
 
 
-def _differing_inputs(plans: Sequence[Plan]) -> Iterator[str]:
+def _letter(position: int) -> str:
+    return ascii_uppercase[position] if position < len(ascii_uppercase) else str(position + 1)
+
+
+def _other_work(plans: Sequence[Plan]) -> str | None:
+    """What makes a sample of one plan another amount of work than a sample of the next, if anything does."""
+    if len({plan.model.fingerprint for plan in plans}) > 1:
+        return "their weights"
+    if len({plan.seq_len for plan in plans}) > 1:
+        return "their sequence lengths"
+    flops = [plan.model.flops_per_sample for plan in plans if plan.model.flops_per_sample]
+    if flops and max(flops) > _SAME_FLOPS * min(flops):
+        return f"the work for a sample, by {max(flops) / min(flops):.3g} times, as with inputs of another size"
+    return None
+
+
+def _fastest(ranking: Sequence[Verdict]) -> str:
+    running = [verdict for verdict in ranking if verdict.plan.estimate.fits]
+    if len(running) == 1:
+        return f"Only plan {running[0].letter} is predicted to fit in memory."
+    level = sorted(verdict.letter for verdict in running if verdict.slowdown <= TIE)
+    if len(level) > 1:
+        ahead = "equally fast" if len(level) == len(running) else "the fastest, within 1% of each other"
+        return f"{_named(level)} are predicted to be {ahead}."
+    among = "" if len(running) == len(ranking) else " of those that fit"
+    against = next((verdict for verdict in running[1:] if verdict.letter == "A"), running[1])
+    pace = f"{against.slowdown:.3g} times the throughput of plan {against.letter}"
+    return f"Plan {running[0].letter} is predicted to be the fastest{among}, with {pace}."
+
+
+def _cheapest(plans: Sequence[Plan], fastest: int) -> Iterator[str]:
+    """Only where that is another plan."""
+    running = {at: plan for at, plan in enumerate(plans) if plan.estimate.fits}
+    if all(plan.price_per_hour is not None for plan in plans):
+        costs = {at: hours_for(plan, 1) * (plan.price_per_hour or 0) for at, plan in running.items()}
+        cheapest = min(costs, key=costs.__getitem__)
+        if costs[cheapest] * TIE < costs[fastest]:
+            saving = f"{1 - costs[cheapest] / costs[fastest]:.0%} less than plan {_letter(fastest)}"
+            yield f"Plan {_letter(cheapest)} is the cheapest, at {saving}."
+
+
+def _missed(plans: Sequence[Plan]) -> Iterator[str]:
+    for limit, kept in limits_kept(plans).items():
+        if missing := [_letter(at) for at, is_kept in enumerate(kept) if not is_kept]:
+            yield f"{_named(missing)} {'miss' if len(missing) > 1 else 'misses'} {limit}."
+
+
+def _named(letters: Sequence[str]) -> str:
+    return f"Plans {', '.join(letters[:-1])} and {letters[-1]}" if len(letters) > 1 else f"Plan {letters[0]}"
+
+
+def _notes(plans: Sequence[Plan], per: Per) -> list[str]:
+    notes = []
     inputs: dict[str, set[object]] = {
-        "models": {(plan.model.name, plan.model.fingerprint) for plan in plans},
-        "sequence lengths": {plan.seq_len for plan in plans},
-        "clusters": {(plan.cluster.name, plan.cluster.groups) for plan in plans},
+        "clusters": {plan.cluster.groups for plan in plans},
         "runtimes": {plan.runtime for plan in plans},
         "precisions": {plan.precision for plan in plans},
         "attention kernels": {plan.attention for plan in plans},
     }
     if differing := [name for name, values in inputs.items() if len(values) > 1]:
-        yield f"The plans' {' and '.join(differing)} differ, which may matter more than their strategies."
-    if len({plan.batch_size for plan in plans}) > 1:
-        yield "The batch sizes differ, so times are compared for the best plan's batch."
+        notes.append(f"The plans' {' and '.join(differing)} differ, which may matter more than their strategies.")
+    if per == "sample":
+        notes.append(
+            "The batch sizes differ, so times are compared for one sample. A smaller batch has a shorter step and "
+            "needs less memory, so neither of those is marked best."
+        )
     if len({plan.exact for plan in plans}) > 1:
-        yield "Some of the plans use local BatchNorm statistics, and so train other weights than the rest."
-
-
-def _reasons(plan: Plan, best: Plan) -> Iterator[str]:
-    if not plan.estimate.fits:
-        held = plan.fullest
-        parts = {"weights": held.weight_bytes, "gradients": held.gradient_bytes}
-        parts |= {"optimizer state": held.optimizer_bytes, "activations": held.activation_bytes}
-        name = max(parts, key=parts.__getitem__)
-        short = format_size(held.excess_bytes)
-        if held.excess_bytes > 0:
-            yield f"It does not fit: a device lacks {short}. The most goes to {name}, {format_size(parts[name])}."
-        else:
-            yield "It does not fit: it offloads more than a host's memory holds."
-    scale = best.batch_size / plan.batch_size
-    lost_s = plan.estimate.step_time_s * scale - best.estimate.step_time_s
-    if plan is best or not best.estimate.fits or lost_s <= 0:
-        return
-    causes = {"compute": _compute, "communication": _communication, "bubble": _bubble}
-    more_s = {
-        part: getattr(plan.estimate, f"{part}_s") * scale - getattr(best.estimate, f"{part}_s") for part in causes
-    }
-    for part in sorted(more_s, key=more_s.__getitem__, reverse=True):
-        seconds = more_s[part]
-        if seconds > _NOTICEABLE * lost_s:
-            because = "; ".join(causes[part](plan, best))
-            yield f"{part.capitalize()} takes {format_duration(seconds)} longer" + (f": {because}." if because else ".")
-        elif seconds < -_NOTICEABLE * lost_s:
-            yield f"It saves {format_duration(-seconds)} of {part}, which does not make up for that."
-
-
-def _meshes(plan: Plan) -> int:
-    return len({stage.devices for stage in plan.stages})
-
-
-def _micro_batches(plan: Plan) -> int:
-    return -(-plan.batch_size // plan.micro_batch_samples)
-
-
-def _split_ways(plan: Plan) -> list[int]:
-    """For each layer that splits a weight, into how many parts."""
-    return [
-        size
-        for stage in plan.stages
-        for layer in stage.layers
-        for split, size in zip(layer.split or (), stage.mesh, strict=False)
-        if splits_weight(split) and size > 1
-    ]
-
-
-def _imbalance(plan: Plan) -> float:
-    busy = [stage.estimate.compute_s for stage in plan.stages[: _meshes(plan)] if stage.estimate]
-    return max(busy) * len(busy) / sum(busy) if sum(busy) else 1.0
-
-
-def _compute(plan: Plan, best: Plan) -> Iterator[str]:
-    levels = KEYS["recompute"].choices
-    if plan.devices_used < best.devices_used:
-        yield f"it uses {plan.devices_used} of the other's {best.devices_used} devices"
-    if levels.index(plan.recompute) > levels.index(best.recompute):
-        yield f"it recomputes ({plan.recompute})"
-    if plan.offload != "none" and best.offload == "none":
-        yield "the host runs its optimizer"
-    if _imbalance(plan) > 1.05 * _imbalance(best):
-        yield f"its busiest stage computes {_imbalance(plan) - 1:.0%} more than the average one"
-    for stage in plan.stages:
-        if len({plan.cluster.group_of(device).device for device in stage.devices}) > 1 and not any(stage.shares):
-            yield "it splits the work evenly over devices of different speeds"
-            break
-    if max(_split_ways(plan), default=1) > max(_split_ways(best), default=1):
-        yield "every device of a split repeats the ops that are not split"
-    if _samples_per_pass(plan) * 2 <= _samples_per_pass(best):
-        yield "each device's kernels are smaller"
-
-
-def _samples_per_pass(plan: Plan) -> float:
-    return plan.micro_batch_samples / len(plan.stages[0].devices)
-
-
-def _communication(plan: Plan, best: Plan) -> Iterator[str]:
-    split, best_split = _split_ways(plan), _split_ways(best)
-    layers, ways = len(split), max(split, default=1)
-    if layers > len(best_split) or ways > max(best_split, default=1):
-        yield f"splitting {counted(layers, 'layer', 'layers')} {ways} ways exchanges activations in every pass"
-    ours, theirs = (found.estimate.memory.weight_bytes for found in (plan, best))
-    if ours > 1.1 * theirs and plan.devices_used > ways * _meshes(plan):
-        yield f"each device reduces the gradients of {format_size(ours)} of weights, not of {format_size(theirs)}"
-    if len(plan.stages) > len(best.stages):
-        yield f"activations travel between {len(plan.stages)} stages"
-    if plan.zero > best.zero:
-        yield f"ZeRO-{plan.zero} gathers weights {'in every pass' if plan.zero == 3 else 'after the update'}"
-    if plan.offload != "none" and plan.offload != best.offload:
-        yield "weights and gradients travel to the host and back"
-    if plan.devices_used > best.devices_used:
-        yield f"it spans {plan.devices_used} devices, not {best.devices_used}"
-
-
-def _bubble(plan: Plan, best: Plan) -> Iterator[str]:
-    count = _micro_batches(plan)
-    if _meshes(plan) > 1:
-        yield f"{_meshes(plan)} stages fill and drain with {counted(count, 'micro-batch', 'micro-batches')}"
-    if len(plan.stages) // _meshes(plan) < len(best.stages) // _meshes(best):
-        yield "the other interleaves more"
+        notes.append("Some of the plans use local BatchNorm statistics, and so train other weights than the rest.")
+    if len({plan.model.profile for plan in plans}) > 1 and any(plan.model.flops_per_sample is None for plan in plans):
+        notes.append("A plan does not say how much work a sample is. Check that the models' inputs are of one size.")
+    return notes

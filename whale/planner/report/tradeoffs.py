@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from math import inf
 
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError, NoFitError
@@ -15,6 +16,14 @@ from whale.planner.report.document import alternative, describe
 from whale.planner.report.explain import counted
 from whale.planner.search.goal import HOUR_S, Goal, has_prices, price_per_hour
 from whale.planner.search.space import Arrangement
+
+
+class OutOfReachError(NoFitError):
+    """Plans fit in memory, but none keeps to `limit`: the deadline or the budget."""
+
+    def __init__(self, message: str, limit: str = "deadline") -> None:
+        super().__init__(message)
+        self.limit = limit
 
 
 def check(aim: Aim, cluster: Cluster) -> None:
@@ -32,18 +41,21 @@ def notes(aim: Aim, cluster: Cluster) -> list[str]:
 
 def out_of_reach(problem: Problem, pins: Strategy, aim: Aim, leanest: Simulation, deadline: float) -> NoFitError:
     """Plans fit in memory, but none in the limits. Say what the fastest and the cheapest need."""
-    cluster, said = problem.cluster, []
+    cluster, said, least_s = problem.cluster, [], inf
     aims = {"fastest": Aim(), "cheapest": Aim("cost")} if has_prices(cluster) else {"fastest": Aim()}
     for word, other in aims.items():
         found = problem.search(problem.tree(pins), other).run(deadline) or leanest
         total_s, price = found.estimate.step_time_s * (aim.steps or 1), price_per_hour(cluster, found.devices)
+        least_s = min(least_s, total_s)
         cost = "" if price is None else f" and costs {price * total_s / HOUR_S:,.2f}"
         said.append(f"The {word}, {describe(found.program)}, takes {format_duration(total_s)}{cost}.")
     limits = [f"{format_duration(aim.deadline_s)}"] if aim.deadline_s else []
     limits += [f"a budget of {aim.budget:,.2f}"] if aim.budget is not None else []
-    return NoFitError(
+    is_late = aim.budget is None or least_s > (aim.deadline_s or inf)
+    return OutOfReachError(
         f"No plan on {cluster.name} trains {aim.steps:,} steps within {' and '.join(limits)}. {' '.join(said)} "
-        "Raise a limit, or train for fewer steps."
+        "Raise a limit, or train for fewer steps.",
+        "deadline" if is_late else "budget",
     )
 
 
@@ -60,7 +72,7 @@ def by_size(problem: Problem, pins: Strategy, deadline: float) -> list[Simulatio
 
 def frontier(found: list[Simulation], cluster: Cluster) -> tuple[Alternative, ...]:
     """Leave out the plans that another beats in both time and cost."""
-    goal, points, cheapest = Goal(cluster, Aim("cost")), [], float("inf")
+    goal, points, cheapest = Goal(cluster, Aim("cost")), [], inf
     for simulation in sorted(found, key=lambda other: other.estimate.step_time_s):
         devices = simulation.devices
         if (cost := simulation.estimate.step_time_s * goal.rate(devices)) < cheapest:

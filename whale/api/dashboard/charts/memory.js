@@ -1,6 +1,6 @@
-// The memory of each stage's fullest device, against that device's capacity.
+// The memory of each mesh's fullest device, against that device's capacity.
 
-import { MEMORY_PARTS, meshCount } from "../figures.js";
+import { MEMORY_PARTS, meshCount, meshNoun } from "../figures.js";
 import { figure, percent, plural, size, sizeUnit } from "../format.js";
 import { categoryAxis, chart, colour, grid, legend, tooltip, valueAxis } from "./chart.js";
 
@@ -10,7 +10,7 @@ export const memoryLegend = () => legend([...MEMORY_PARTS, { name: "Capacity", c
 
 /** The charts of the plans in `beside` get the same scale as this one. */
 export function memoryChart(plan, height, beside = [plan]) {
-  const memories = memoriesOf(plan);
+  const [memories, noun] = [memoriesOf(plan), meshNoun(plan)];
   const most = Math.max(...beside.flatMap(memoriesOf).map((one) => Math.max(one.peak_bytes, one.capacity_bytes)));
   const unit = sizeUnit(most);
   // Memories come in powers of two, so ticks that do too land on the capacity.
@@ -18,7 +18,7 @@ export function memoryChart(plan, height, beside = [plan]) {
   const describe = ({ dataIndex }) => {
     const memory = memories[dataIndex];
     return [
-      `Stage ${dataIndex}`,
+      `${noun} ${dataIndex}`,
       ...MEMORY_PARTS.map(({ name, key }) => [name, size(memory[key])]),
       ["Predicted peak", `${size(memory.peak_bytes)} (${percent(memory.peak_bytes / memory.capacity_bytes)})`],
       ["Capacity", size(memory.capacity_bytes)],
@@ -27,7 +27,7 @@ export function memoryChart(plan, height, beside = [plan]) {
   const options = () => ({
     grid: grid({ right: 4 }),
     tooltip: tooltip("axis", describe),
-    xAxis: categoryAxis(memories.map((_, stage) => (memories.length > 2 ? `${stage}` : `Stage ${stage}`))),
+    xAxis: categoryAxis(memories.map((_, stage) => (memories.length > 2 ? `${stage}` : `${noun} ${stage}`))),
     yAxis: valueAxis((value) => (value ? `${figure(value)} ${unit.name}` : "0"), {
       interval,
       max: Math.ceil(most / unit.scale / interval) * interval,
@@ -45,7 +45,8 @@ export function memoryChart(plan, height, beside = [plan]) {
     ],
   });
   const { peak_bytes: peak, capacity_bytes: capacity } = plan.estimate.memory;
-  const label = `Predicted memory of ${plural(memories.length, "stage")}: at most ${size(peak)} of ${size(capacity)}`;
+  const meshes = plural(memories.length, noun.toLowerCase());
+  const label = `Predicted memory of ${meshes}: at most ${size(peak)} of ${size(capacity)}`;
   return chart(label, height, options);
 }
 

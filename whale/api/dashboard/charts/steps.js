@@ -1,4 +1,4 @@
-// A job's figures by step. Both charts read an array that grows, and `redraw` shows what it then holds.
+// A job's figures by step and by epoch. The charts read an array that grows, and `redraw` shows what it then holds.
 
 import { count, figure, seconds } from "../format.js";
 import { chart, colour, grid, legend, tooltip, valueAxis } from "./chart.js";
@@ -67,4 +67,35 @@ export function speedChart(steps, predicted) {
     { name: "Predicted", colour: "communication", line: true },
   ];
   return [legend(parts), chart("The measured step time by step, beside the predicted", 240, options)];
+}
+
+export const EPOCH_LINES = [
+  { name: "Training", colour: "compute", prefix: "" },
+  { name: "Validation", colour: "communication", prefix: "val_" },
+];
+
+export const metricText = (value) => (value === undefined ? "–" : (value?.toPrecision(4) ?? "Not finite"));
+
+/** One metric by epoch, on the training and the validation data. `epochs` returns the job's. */
+export function metricChart(metric, epochs) {
+  const describe = ({ value: [number] }) => {
+    const { metrics } = epochs().find(({ epoch }) => epoch === number);
+    return [
+      `Epoch ${count(number)}`,
+      ...EPOCH_LINES.map(({ name, prefix }) => [name, metricText(metrics[prefix + metric])]),
+    ];
+  };
+  const series = ({ colour: tone, prefix }) => {
+    const measured = epochs().filter(({ metrics }) => prefix + metric in metrics);
+    const data = measured.map(({ epoch, metrics }) => [epoch, metrics[prefix + metric]]);
+    return { type: "line", color: colour(tone), showSymbol: data.length < 30, data };
+  };
+  const options = () => ({
+    grid: grid(),
+    tooltip: tooltip("axis", describe, "line"),
+    xAxis: { ...stepAxis(), name: "Epoch" },
+    yAxis: valueAxis((value) => `${Number(value.toPrecision(5))}`, { scale: true, splitNumber: 3 }),
+    series: EPOCH_LINES.map(series),
+  });
+  return chart(`${metric} by epoch`, 180, options);
 }

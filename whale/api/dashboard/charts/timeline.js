@@ -1,12 +1,14 @@
-// The simulated step: one row for each stage, zoomable down to single micro-batches.
+// The simulated step: one row for each group of devices, zoomable down to single micro-batches.
 
 import { h } from "../dom.js";
+import { meshCount, meshNoun } from "../figures.js";
 import { plural, seconds } from "../format.js";
 import { categoryAxis, chart, colour, echarts, legend, tooltip, valueAxis } from "./chart.js";
 
 const KINDS = [
   { kind: "forward", name: "Forward", colour: "forward" },
   { kind: "backward", name: "Backward", colour: "backward" },
+  { kind: "weights", name: "Weights' gradients", colour: "weights-pass" },
   { kind: "reduce", name: "Reduce", colour: "communication" },
   { kind: "update", name: "Update", colour: "update" },
 ];
@@ -24,25 +26,24 @@ echarts.graphic.registerShape(
 
 export function timelineChart(plan) {
   const step = plan.estimate.step_time_s;
-  const rows = plan.timeline.flatMap((events, stage) =>
-    KINDS.map((kind) => ({ stage, kind, events: events.filter((event) => event[0] === kind.kind) })),
-  ).filter((row) => row.events.length);
+  const [meshes, noun] = [meshCount(plan), meshNoun(plan)];
+  const rows = rowsOf(plan, meshes);
   const pointer = { x: 0 };
   const describe = ({ dataIndex }) => {
-    const { stage, kind, events } = rows[dataIndex];
+    const { kind, events } = rows[dataIndex];
     const time = element.instance.convertFromPixel({ xAxisIndex: 0 }, pointer.x);
-    const [, microBatch, start, end] = events.find((event) => event[3] >= time) ?? events.at(-1);
+    const [, microBatch, start, end, stage] = events.find((event) => event[3] >= time) ?? events.at(-1);
     const title = microBatch === null ? kind.name : `${kind.name} of micro-batch ${microBatch}`;
     return [title, ["Stage", `${stage}`], ["Starts at", seconds(start, 5)], ["Takes", seconds(end - start)]];
   };
   const options = () => {
     const colours = Object.fromEntries(KINDS.map((kind) => [kind.kind, colour(kind.colour)]));
     return {
-      grid: { left: 64, right: 24, top: 4, bottom: 58 },
+      grid: { left: 68, right: 24, top: 4, bottom: 58 },
       tooltip: tooltip("item", describe),
       xAxis: valueAxis((value) => (value ? seconds(value, 5) : "0"), { min: 0, max: step }, { showMaxLabel: false }),
       yAxis: categoryAxis(
-        plan.timeline.map((_, stage) => `Stage ${stage}`),
+        Array.from({ length: meshes }, (_, mesh) => `${noun} ${mesh}`),
         { inverse: true },
       ),
       dataZoom: [slider()],
@@ -50,21 +51,32 @@ export function timelineChart(plan) {
         type: "custom",
         clip: true,
         encode: { x: [1, 2], y: 0 },
-        data: rows.map((row) => [row.stage, 0, step]),
+        data: rows.map((row) => [row.mesh, 0, step]),
         renderItem: ({ dataIndex, coordSys }, api) => drawRow(rows[dataIndex], coordSys, api, colours),
       },
     };
   };
-  const stages = plan.timeline.length;
   const label = `Simulated step of ${seconds(step)}: ${plural(plan.timeline.flat().length, "event")}`;
-  const element = chart(label, 62 + Math.min(stages * 40, Math.max(320, stages * 14), 720), options);
+  const element = chart(label, 62 + Math.min(meshes * 40, Math.max(320, meshes * 18), 900), options);
   element.addEventListener("pointermove", (event) => (pointer.x = event.offsetX));
-  return [h("div.toolbar", legend(KINDS), zoomButtons(element)), element];
+  const shown = KINDS.filter((kind) => rows.some((row) => row.kind === kind));
+  return [h("div.toolbar", legend(shown), zoomButtons(element)), element];
 }
 
-function drawRow({ stage, kind, events }, area, api, colours) {
-  const [origin, middle] = api.coord([0, stage]);
-  const scale = api.coord([1, stage])[0] - origin;
+/** Each mesh's events of each kind, in order of time, with their stage as a last field. */
+function rowsOf(plan, meshes) {
+  const events = Array.from({ length: meshes }, () => []);
+  plan.timeline.forEach((own, stage) => own.forEach((event) => events[stage % meshes].push([...event, stage])));
+  const rows = events.flatMap((own, mesh) => {
+    own.sort((a, b) => a[2] - b[2]);
+    return KINDS.map((kind) => ({ mesh, kind, events: own.filter((event) => event[0] === kind.kind) }));
+  });
+  return rows.filter((row) => row.events.length);
+}
+
+function drawRow({ mesh, kind, events }, area, api, colours) {
+  const [origin, middle] = api.coord([0, mesh]);
+  const scale = api.coord([1, mesh])[0] - origin;
   const height = api.size([0, 1])[1] * 0.8;
   const spans = [];
   for (const [, microBatch, start, end] of events) {

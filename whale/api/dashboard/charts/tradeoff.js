@@ -1,55 +1,73 @@
-// Step time against cost, for a plan and its alternatives.
+// The time and the cost of the whole training, for a plan and its alternatives, against the deadline and the budget.
 
-import { count, figure, seconds, size, strategy } from "../format.js";
+import { count, figure, money, size, span, strategy, timeUnit } from "../format.js";
 import { chart, colour, grid, legend, tooltip, valueAxis } from "./chart.js";
+import { labelSeries } from "./labels.js";
 
-const KINDS = [
-  { name: "This plan", colour: "compute" },
-  { name: "Alternative", colour: "muted" },
-];
+const KINDS = {
+  plan: { name: "This plan", colour: "compute" },
+  other: { name: "Alternative", colour: "muted" },
+  missing: { name: "Misses a limit", colour: "bad" },
+};
+const NAMES_FROM_PIXELS = 560;
 
-/** Points carry their row's number in the table beside them: names would overlap. */
-export function tradeoffChart(candidates, cost) {
-  const times = candidates.map((candidate) => candidate.estimate.step_time_s);
-  // One device can be a hundred times slower than the plan, which would press the rest against the axis.
-  const logarithmic = Math.max(...times) > 10 * Math.min(...times);
+/** One option can be a hundred times slower than the plan, which would press the rest against the axis. */
+function axisFor(values, name, formatter) {
+  const isLogarithmic = Math.min(...values) > 0 && Math.max(...values) > 20 * Math.min(...values);
+  const scale = isLogarithmic ? { type: "log", name: `${name} (logarithmic)` } : { name, boundaryGap: [0, "8%"] };
+  return valueAxis(formatter, { splitNumber: 4, nameGap: 28, ...scale });
+}
+
+/** `options` is the overview's. A point's number is its row in the table of `choices`. */
+export function tradeoffChart({ plan, choices, frontier, deadline_s: deadline, budget, steps }, costName) {
+  const unit = timeUnit(Math.max(deadline ?? 0, ...choices.map((choice) => choice.total_s)));
+  const place = (option) => [option.total_s / unit.scale, option.cost];
+  const points = choices.map(place);
+  const kindOf = (option) => KINDS[option.misses.length ? "missing" : option.name === plan.name ? "plan" : "other"];
+  const limits = [
+    deadline && { name: `Deadline: ${span(deadline)}`, colour: "bad", at: { xAxis: deadline / unit.scale } },
+    budget && { name: `Budget: ${money(budget)}`, colour: "warn", at: { yAxis: budget } },
+  ].filter(Boolean);
+  // A mark's line does not stretch its axis, so a hidden point stands where the lines cross.
+  const corner = [deadline ? deadline / unit.scale : points[0][0], budget ?? points[0][1]];
+  const [times, costs] = [0, 1].map((axis) => [...points, corner].map((point) => point[axis]));
   const describe = ({ dataIndex }) => {
-    const { name, estimate, devices_used: devices, strategy: text } = candidates[dataIndex];
+    const option = choices[dataIndex];
     return [
-      `${name}: ${strategy(text)}`,
-      ["Predicted step", seconds(estimate.step_time_s)],
-      [cost.name, cost.format(candidates[dataIndex].cost)],
-      ["Devices", count(devices)],
-      ["Peak memory", size(estimate.peak_memory_bytes) + (estimate.fits ? "" : " (no fit)")],
+      `${option.name}: ${strategy(option.strategy)}`,
+      ["Time", span(option.total_s)],
+      [costName, money(option.cost)],
+      ["Devices", count(option.devices_used)],
+      ["Peak memory", size(option.estimate.peak_memory_bytes)],
     ];
   };
-  const point = (candidate, index) => ({
-    value: [times[index], candidate.cost],
-    symbolSize: index ? 20 : 26,
-    itemStyle: { color: colour(KINDS[Math.min(index, 1)].colour), opacity: 1 },
+  const point = (option) => ({
+    value: place(option),
+    symbol: option.misses.length ? "diamond" : "circle",
+    symbolSize: option.name === plan.name ? 16 : 13,
+    itemStyle: { color: colour(kindOf(option).colour), borderColor: colour("surface"), opacity: 1 },
   });
-  const fitted = { scale: true, splitNumber: 4 };
+  const mark = (limit) => ({ ...limit.at, lineStyle: { color: colour(limit.colour), width: 1.5 } });
+  const label = (index, width) => `#${index + 1}${width < NAMES_FROM_PIXELS ? "" : ` · ${choices[index].name}`}`;
   const options = () => ({
     grid: grid({ right: 24, top: 16 }),
     tooltip: tooltip("item", describe),
-    xAxis: valueAxis((value) => (value ? seconds(value) : "0"), {
-      type: logarithmic ? "log" : "value",
-      name: `Predicted step time${logarithmic ? " (logarithmic)" : ""}`,
-      nameGap: 28,
-      ...fitted,
-    }),
-    yAxis: valueAxis(figure, { name: cost.name, nameGap: 40, ...fitted }),
-    series: {
-      type: "scatter",
-      itemStyle: { borderColor: colour("surface"), borderWidth: 1.5 },
-      label: {
-        show: true,
-        color: colour("surface"),
-        fontWeight: 600,
-        formatter: (one) => `${candidates[one.dataIndex].number}`,
+    xAxis: axisFor(times, `Time for ${count(steps)} steps`, (value) => (value ? `${figure(value)} ${unit.name}` : "0")),
+    yAxis: axisFor(costs, costName, figure),
+    series: [
+      { type: "scatter", z: 3, data: choices.map(point) },
+      { type: "line", silent: true, showSymbol: false, color: colour("edge"), data: frontier.map(place) },
+      {
+        type: "scatter",
+        silent: true,
+        symbolSize: 0,
+        data: [corner],
+        markLine: { silent: true, symbol: "none", precision: 12, label: { show: false }, data: limits.map(mark) },
       },
-      data: candidates.map(point),
-    },
+      labelSeries(points, label),
+    ],
   });
-  return [legend(KINDS), chart("Predicted step time against cost, for the candidates in the table", 320, options)];
+  const kinds = Object.values(KINDS).filter((kind) => choices.some((choice) => kindOf(choice) === kind));
+  const key = legend([...kinds, ...limits.map((limit) => ({ ...limit, line: true }))]);
+  return [key, chart("Predicted time against cost, for the options in the table", 320, options)];
 }

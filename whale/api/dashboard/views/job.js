@@ -1,10 +1,10 @@
-// One job, followed live: its state, its loss, predicted beside measured, and its log.
+// One job, followed live: its state, its attempts, its loss and metrics, predicted beside measured, and its log.
 
 import { address, reload } from "../address.js";
 import { get, path, poll, post } from "../api.js";
 import { lossChart, speedChart } from "../charts/steps.js";
 import { fill, h } from "../dom.js";
-import { change, count, figure, size, strategy } from "../format.js";
+import { change, count, dotted, figure, size, strategy } from "../format.js";
 import {
   actionButton,
   card,
@@ -18,10 +18,9 @@ import {
   table,
   when,
 } from "../widgets.js";
-import { isActive, lossOf, runTimeOf, statusBadge, stepsOf, stepTimeOf, troubleNotice } from "./jobs.js";
-
-// A browser lays out the whole log on each addition, so a long one keeps only its end.
-const MOST_LOG_CHARACTERS = 200_000;
+import { jobEpochs } from "./job-epochs.js";
+import { jobLog } from "./job-log.js";
+import { attemptsOf, isActive, lossOf, runTimeOf, statusBadge, stepsOf, stepTimeOf, troubleNotice } from "./jobs.js";
 
 export async function jobView({ id, signal }) {
   let job = await get(path`jobs/${id}`, signal);
@@ -32,18 +31,21 @@ export async function jobView({ id, signal }) {
     card("Loss", "", loss),
     card("Step time", "Logarithmic; the first steps warm up", speed),
   );
-  const log = h("pre.log", { tabindex: 0, role: "region", "aria-label": "Log text" });
-  const [state, summary, devices] = [h("span", { role: "status" }), h("div.stack"), h("div.stack")];
+  const [log, epochs] = [jobLog(id, signal), jobEpochs()];
+  const state = h("span", { role: "status" });
+  const [summary, attempts, devices] = [h("div.stack"), h("div.stack"), h("div.stack")];
   const controls = jobControls(id, (changed) => ((job = changed), draw()), signal);
   const draw = () => {
     if (state.textContent !== statusBadge(job).textContent) fill(state, statusBadge(job));
     controls.update(job);
     refill(summary, summaryOf(job));
+    refill(attempts, (job.attempts.length > 1 || job.attempts[0]?.status === "interrupted") && attemptsCard(job));
+    epochs.show(job.epochs);
     refill(devices, job.devices.length > 0 && devicesOf(job));
     charts.hidden = !steps.length;
   };
   const readSteps = reader(path`jobs/${id}/steps`, signal, ({ items }) => items.forEach((step) => steps.push(step)));
-  const readLog = reader(path`jobs/${id}/logs`, signal, ({ text }) => append(log, text));
+  const readLog = reader(path`jobs/${id}/logs`, signal, log.add);
   const refresh = async () => {
     const known = steps.length;
     const done = await Promise.all([readSteps(), readLog()]);
@@ -57,7 +59,8 @@ export async function jobView({ id, signal }) {
   draw();
   poll(refresh, 1000, report, signal);
   const subtitle = [state, " ", h("span.id", id), " · submitted ", when(job.created_at)];
-  return [heading(job.name, subtitle, controls.buttons), trouble, summary, charts, card("Log", "", log), devices];
+  const top = heading(job.name, subtitle, controls.buttons);
+  return [top, trouble, summary, attempts, charts, epochs.element, log.element, devices];
 }
 
 /** Returns a function that reads whatever is new, and says whether the end has come. */
@@ -78,20 +81,6 @@ function reader(route, signal, take) {
   return () => (reading ??= read().finally(() => (reading = null)));
 }
 
-function append(log, text) {
-  if (!text) return;
-  const following = log.scrollHeight - log.scrollTop - log.clientHeight < 24;
-  log.append(text);
-  if (log.textContent.length > 2 * MOST_LOG_CHARACTERS) {
-    fill(
-      log,
-      "[Earlier lines are left out. `whale jobs logs` prints them all.]\n",
-      log.textContent.slice(-MOST_LOG_CHARACTERS),
-    );
-  }
-  if (following) log.scrollTop = log.scrollHeight;
-}
-
 const canRetry = (job) => job.status === "failed" || job.status === "cancelled";
 
 function jobControls(id, onChange, signal) {
@@ -101,6 +90,7 @@ function jobControls(id, onChange, signal) {
   // The steps after its checkpoint are trained again, so the charts start anew.
   const retry = actionButton("button.primary", "Retry job", () => post(path`jobs/${id}/retry`, signal).then(reload));
   const checkpoint = downloadButton("Download checkpoint", path`jobs/${id}/checkpoint`, `${id}-checkpoint.tar`);
+  const logs = downloadButton("Download TensorBoard logs", path`jobs/${id}/log-dir`, `${id}-logs.tar`);
   const question = "Delete this job, with its model, checkpoints and log?";
   const remove = deleteButton("Delete job", question, path`jobs/${id}`, "/jobs");
   const model = h("span");
@@ -108,11 +98,12 @@ function jobControls(id, onChange, signal) {
     cancel.hidden = !isActive(job) || job.cancel_requested;
     retry.hidden = !canRetry(job);
     checkpoint.hidden = job.checkpoint_step === null;
+    logs.hidden = !job.has_log_dir;
     remove.hidden = isActive(job);
     if (job.model_file && !model.firstChild)
       fill(model, downloadButton("Download model", path`jobs/${id}/model`, job.model_file));
   };
-  return { buttons: [cancel, retry, checkpoint, model, remove], update };
+  return { buttons: [cancel, retry, checkpoint, logs, model, remove], update };
 }
 
 function summaryOf(job) {
@@ -122,17 +113,35 @@ function summaryOf(job) {
   const rate = (time) => (plan && time ? `${figure(plan.batch_size / time)} samples a second` : "");
   return [
     job.error && notice(job.status === "failed" ? "bad" : "warn", job.error),
-    canRetry(job) && job.checkpoint_step > 0 && h("p.muted", `A retry goes on from step ${count(job.checkpoint_step)}.`),
+    canRetry(job) &&
+      job.checkpoint_step > 0 &&
+      h("p.muted", `A retry goes on from step ${count(job.checkpoint_step)}.`),
     h(
       "dl.stats",
       stat("Steps", stepsOf(job), job.steps_total > 0 && meter(job.steps_done / job.steps_total)),
       stat("Loss", lossOf(job), "Of the last step"),
       stat("Predicted step time", stepTimeOf(predicted), link),
       stat("Measured step time", stepTimeOf(measured), rate(measured)),
-      stat("Measured against predicted", both ? change(measured, predicted) : "–", "The median after warm-up"),
-      stat("Run time", runTimeOf(job), isActive(job) && job.progress),
+      stat("Against predicted", both ? change(measured, predicted) : "–", "The median after warm-up"),
+      stat("Run time", runTimeOf(job), dotted(attemptsOf(job), isActive(job) && job.progress)),
     ),
   ];
+}
+
+function attemptsCard({ attempts }) {
+  const steps = ({ from_step: from, to_step: to }) => {
+    if (to === null) return `From ${count(from + 1)}`;
+    return to > from ? `${count(from + 1)} to ${count(to)}` : "None";
+  };
+  const columns = [
+    ["Attempt", (attempt) => count(attempt.number)],
+    ["Outcome", statusBadge],
+    ["Cause", (attempt) => h("span.cause", attempt.cause ?? "")],
+    ["Steps>", steps],
+    ["Run time>", runTimeOf],
+    ["Started>", (attempt) => when(attempt.started_at)],
+  ];
+  return card("Attempts", "Each goes on from the last checkpoint", table("Attempts", columns, attempts));
 }
 
 function devicesOf(job) {

@@ -3,7 +3,7 @@
 import { address } from "../address.js";
 import { poll } from "../api.js";
 import { h } from "../dom.js";
-import { count, duration, seconds } from "../format.js";
+import { count, duration, plural, seconds } from "../format.js";
 import { Listing } from "../listing.js";
 import { badge, choice, empty, heading, meter, notice, table, when } from "../widgets.js";
 
@@ -14,11 +14,13 @@ const STATUSES = {
   failed: ["Failed", "bad"],
   cancelled: ["Cancelled", "warn"],
 };
+const ATTEMPT_STATUSES = { ...STATUSES, interrupted: ["Interrupted", "warn"] };
 
 export const isActive = (job) => job.status === "queued" || job.status === "running";
 
+/** Of a job, or of one of its attempts. */
 export function statusBadge(job) {
-  const [name, kind] = STATUSES[job.status];
+  const [name, kind] = ATTEMPT_STATUSES[job.status];
   return badge(kind, isActive(job) && job.cancel_requested ? "Stopping" : name);
 }
 
@@ -30,10 +32,9 @@ export function lossOf(job) {
 
 export const stepTimeOf = (value) => (value === null ? "–" : seconds(value));
 
-export function runTimeOf(job) {
-  if (!job.started_at) return "–";
-  return duration(((job.finished_at ? new Date(job.finished_at) : Date.now()) - new Date(job.started_at)) / 1000);
-}
+export const runTimeOf = ({ run_time_s: time }) => (time === null ? "–" : duration(time));
+
+export const attemptsOf = (job) => job.attempt_count > 1 && `In ${plural(job.attempt_count, "attempt")}`;
 
 /** A notice for `poll` to fill while the service is away. */
 export function troubleNotice() {
@@ -53,7 +54,7 @@ const COLUMNS = [
   ["Loss>", lossOf],
   ["Predicted step>", (job) => stepTimeOf(job.predicted_step_time_s)],
   ["Measured step>", (job) => stepTimeOf(job.measured_step_time_s)],
-  ["Run time>", runTimeOf],
+  ["Run time>", (job) => [runTimeOf(job), h("small", attemptsOf(job))]],
   ["Submitted>", (job) => when(job.created_at)],
 ];
 

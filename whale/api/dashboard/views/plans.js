@@ -3,7 +3,7 @@
 import { address, compareAddress, go, MOST_COMPARED, remember } from "../address.js";
 import { compute } from "../api.js";
 import { fill, h } from "../dom.js";
-import { count, plural, seconds, size, strategy } from "../format.js";
+import { aimOf, count, dotted, plural, seconds, settings, size, strategy } from "../format.js";
 import { Listing } from "../listing.js";
 import { actionButton, badge, busy, empty, heading, notice, table, when } from "../widgets.js";
 
@@ -13,7 +13,7 @@ const EXAMPLE = { model: "resnet50-100k", cluster: "8xV100-16GB", batch_size: 25
 export async function plansView(context) {
   const picker = new Picker(context.query.get("picked"));
   const listing = new Listing("plans", { q: "" }, context, ({ items }) => {
-    if (!items.length) return empty("No plan matches", "Each word must be in a plan's model, cluster, strategy or id.");
+    if (!items.length) return empty("No plan matches", "Each word must be in one plan's row.");
     return table("Plans", columns(picker), items);
   });
   await listing.load();
@@ -23,20 +23,30 @@ export async function plansView(context) {
     h("a.button.primary", { href: address("/new") }, "New plan"),
   );
   if (!listing.page.total && !listing.filters.q) return [top, firstVisit(context.signal)];
-  const search = listing.searchBox("Search plans", "Search by model, cluster, strategy or id");
+  const search = listing.searchBox("Search plans", "Search by name, model, setting or id");
   return [top, h("div.card", h("div.toolbar", search, picker.element), listing.element)];
 }
 
+const modelOf = (plan) => plan.model_label ?? plan.model;
+
 function columns(picker) {
-  const link = (plan) => h("a.strong", { href: address(`/plans/${plan.id}`) }, plan.model);
+  const name = (plan) => [
+    h("a.strong", { href: address(`/plans/${plan.id}`) }, plan.label ?? modelOf(plan)),
+    plan.label && h("small", modelOf(plan)),
+    h("small.id", plan.id),
+  ];
+  const length = (plan) => plan.seq_len && h("small", `length ${count(plan.seq_len)}`);
   return [
     ["Pick", (plan) => picker.box(plan)],
-    ["Model", (plan) => [link(plan), h("small.id", plan.id)]],
-    ["Strategy", (plan) => strategy(plan.strategy)],
-    ["Cluster", (plan) => plan.cluster],
-    ["Devices>", (plan) => count(plan.devices_used)],
-    ["Batch>", (plan) => count(plan.batch_size)],
-    ["Predicted step>", (plan) => h("b", seconds(plan.step_time_s))],
+    ["Plan", name],
+    ["Strategy", (plan) => [strategy(plan.strategy), h("small", aimOf(plan.aim))]],
+    ["Cluster", (plan) => [plan.cluster, h("small.whole", `on ${plural(plan.devices_used, "device")}`)]],
+    [
+      "Precision, runtime, attention",
+      (plan) => [plan.precision, h("small.whole", settings({ ...plan, precision: null }))],
+    ],
+    ["Batch>", (plan) => [count(plan.batch_size), length(plan)]],
+    ["Step>", (plan) => h("b", seconds(plan.step_time_s))],
     ["Peak memory>", (plan) => [!plan.fits && [badge("bad", "No fit"), " "], size(plan.peak_memory_bytes)]],
     ["Created>", (plan) => when(plan.created_at)],
   ];
@@ -56,7 +66,7 @@ class Picker {
 
   box(plan) {
     const onchange = () => this.#set(box.checked ? [...this.ids, plan.id] : this.ids.filter((id) => id !== plan.id));
-    const label = `Pick ${plan.model}, ${strategy(plan.strategy)}`;
+    const label = `Pick ${dotted(plan.label, modelOf(plan), strategy(plan.strategy), settings(plan))}`;
     const box = h("input", { type: "checkbox", value: plan.id, "aria-label": label, onchange });
     this.#show([box]);
     return box;
