@@ -1,6 +1,7 @@
 """`whale evaluate` and `whale predict`, against stock Keras."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import keras
@@ -14,8 +15,9 @@ import whale
 from tests import fit_script as script
 from tests.fit_script import X, Y
 from whale.cli.commands import app
-from whale.service.training import runs
-from whale.service.training.request import RunRequest
+from whale.inputs.clusters import load_cluster
+from whale.service.training import inference, runs
+from whale.service.training.request import InferenceRequest, RunRequest
 
 SPLIT = {"cluster": "local:2", "strategy": "tp=2"}
 CONFIG = {"model_type": "gpt2", "vocab_size": 32, "n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 16}
@@ -124,3 +126,18 @@ def test_adapters_are_saved_alone_and_exported_from_a_checkpoint():
     assert all(values.any() and np.array_equal(values, exported[name]) for name, values in saved.items())
     with pytest.raises(whale.InputError, match="Pass --lora"):
         whale.run("config.json", TOKENS, save="none.safetensors")
+
+
+@pytest.mark.slow
+def test_a_model_that_fits_on_no_one_device_and_could_not_train_is_split_to_predict():
+    def wide():
+        return keras.Sequential([keras.Input((6,)), *(keras.layers.Dense(size) for size in (1024, 1024, 1024, 1))])
+
+    cpus = load_cluster("local:2")
+    (group,) = cpus.groups
+    small = replace(group.device, memory_bytes=7 * 2**20)  # the weights take 8 MiB
+    cluster = replace(cpus, name="small", groups=(replace(group, device=small),))
+    found = inference.predict(InferenceRequest(model=wide, data=X[:5], batch_size=4, cluster=cluster, seed=1))
+    keras.utils.set_random_seed(1)
+    np.testing.assert_allclose(found.predictions, wide()(X[:5]), rtol=1e-3, atol=1e-5)
+    assert found.plan.devices_used == 2

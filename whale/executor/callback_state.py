@@ -25,6 +25,7 @@ import numpy as np
 import tensorflow as tf
 
 from whale.profiler import keras_callbacks, keras_internals
+from whale.profiler.optimizer import optimizers_of
 from whale.profiler.user_code import is_library_file
 
 _VARIABLES = (keras.Variable, tf.Variable)
@@ -67,7 +68,7 @@ class CallbackStates:
         model = models[0]
         self._objects: dict[str, Any] = {
             **self.callbacks,
-            **{f"model {n}": found for n, found in enumerate([*models, model.optimizer])},
+            **{f"model {n}": found for n, found in enumerate([*models, *optimizers_of(model)])},
             **{f"layer {n}": layer for n, layer in enumerate(keras_internals.layers_of(model))},
             **{f"metric {n}": metric for n, metric in enumerate(model.metrics)},
             **{f"variable {n}": variable for n, variable in enumerate(state)},

@@ -24,6 +24,7 @@ from whale.ir import records
 from whale.ir.checkpoint import FORMAT, Manifest, StoredPart, StoredVariable
 from whale.ir.layout import Box, extent
 from whale.profiler import keras_internals
+from whale.profiler.optimizer import optimizers_of, state_of
 from whale.profiler.tf_views import Fixed
 
 MANIFEST, UNFINISHED = "checkpoint.json", ".unfinished-"
@@ -169,7 +170,7 @@ class Checkpoint:
 
         The learning rate is left out: it is a setting of the code, which Keras happens to keep in a variable.
         """
-        weights, optimizer, causes = len(model.variables), type(model.optimizer).__name__, []
+        weights, optimizer, causes = len(model.variables), optimizer_name(model), []
         ours = [v for index, v in enumerate(state) if index < weights or not is_rate(v.path)]
         stored = [v for index, v in enumerate(self.manifest.variables) if index < weights or not is_rate(v.name)]
         if self.manifest.optimizer != optimizer:
@@ -199,10 +200,8 @@ class Checkpoint:
             shards.load(variable, partial(self._read, stored))
 
     def load_into(self, model: keras.Model) -> None:
-        """Put whole variables into a plain Keras model and its optimizer."""
-        if not model.optimizer.built:
-            model.optimizer.build(model.trainable_variables)
-        for variable, stored in self.pairs(model, [*model.variables, *model.optimizer.variables]):
+        """Put whole variables into a plain Keras model and its optimizers."""
+        for variable, stored in self.pairs(model, state_of(model)):
             keras_internals.store_value(variable, self._constant(stored, whole_box(variable)))
 
     def lend_weights(self, model: keras.Model) -> None:
@@ -240,6 +239,10 @@ class Checkpoint:
                 f"The checkpoint {self.folder} lacks part of {variable.name}. Delete it to use an older one."
             )
         return values
+
+
+def optimizer_name(model: keras.Model) -> str:
+    return "+".join(type(found).__name__ for found in optimizers_of(model))
 
 
 def is_rate(path: str) -> bool:

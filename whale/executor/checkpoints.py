@@ -146,7 +146,7 @@ class Checkpoints:
             step=self._step,
             seed=self._seed.value,
             example_crc32=order_checksum(self._served.batch),
-            optimizer=type(self._trainer.model.optimizer).__name__,
+            optimizer=checkpoint_files.optimizer_name(self._trainer.model),
             variables=(),
             is_seed_drawn=self._seed.is_drawn,
             position=self._stream.position_after(self._served),

@@ -14,7 +14,7 @@ from whale.executor.feeding import same_batch
 from whale.executor.metric_cut import Cut, find_cuts
 from whale.executor.network import Network
 from whale.executor.step import Step
-from whale.executor.trainer import Trainer
+from whale.executor.trainer import AnyStep, Trainer
 from whale.ir.graph import WHOLE
 from whale.ir.instructions import HOST, Move
 from whale.ir.layout import boxes
@@ -61,9 +61,9 @@ class SharedBatches(Batches):
                 return
             yield batch if agreed is raw else self._decode(agreed)
 
-    def narrow(self, step: Step, trainer: Trainer) -> None:
-        """`step` is that for the first batch."""
-        if self._wanted is not None and len(self._wanted.numpy()) == self.batch_size:
+    def narrow(self, step: AnyStep, trainer: Trainer) -> None:
+        """`step` is that for the first batch. A model's own step may read any row anywhere."""
+        if isinstance(step, Step) and self._wanted is not None and len(self._wanted.numpy()) == self.batch_size:
             self._wanted.assign(_rows_read(step, trainer) | _rows_for_metrics(step, trainer))
 
 

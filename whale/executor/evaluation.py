@@ -22,6 +22,7 @@ def load_weights(model: keras.Model, path: Path) -> None:
     failure = blaming(
         f"The weights in {path} do not load into {model.name}", "Name the model that they were saved from"
     )
+    model.built = True  # it has been traced, but one with its own step and no `call` does not count as built
     with failure, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
         model.load_weights(path)
@@ -37,23 +38,19 @@ def predict(
     model: ParallelModel, data: Source, steps: int | None, progress: Callable[[str], None], output: Path | None
 ) -> Any:
     """Predictions that `output` could not hold are refused as soon as that shows."""
-    first_shapes: list[Any] = []
 
-    def after_batch(batch: int, logs: dict[str, Any]) -> None:
+    def after_batch(batch: int, outputs: dict[str, Any]) -> None:
         progress(_batch(batch, data, steps))
-        shapes = [tuple(found.shape[1:]) for found in keras.tree.flatten(logs["outputs"])]
-        first_shapes.extend(() if first_shapes else shapes)
-        if output and output.suffix == ".npy" and len(shapes) > 1:
-            raise InputError(f"{model.name} has {len(shapes)} outputs, and a .npy file holds one. Name a .npz file.")
-        if output and shapes != first_shapes:
-            raise InputError(
-                f"The predictions have the shapes {first_shapes} in one batch and {shapes} in another, so they make no "
-                "array. Pad the data to one length."
-            )
+        if output and output.suffix == ".npy" and (count := len(keras.tree.flatten(outputs))) > 1:
+            raise InputError(f"{model.name} has {count} outputs, and a .npy file holds one. Name a .npz file.")
 
-    watching = _AfterBatch(after_batch)
     with blaming("Prediction failed", "Check that `predict` works on this data"), reading(data):
-        return model.predict(data.dataset, steps=steps, callbacks=[watching], verbose=0)
+        found = model.predict(data.dataset, steps=steps, callbacks=[_AfterBatch(after_batch)], verbose=0)
+    if output and any(isinstance(values, tf.RaggedTensor) for values in keras.tree.flatten(found)):
+        raise InputError(
+            "The batches' predictions differ in length, so they make no array. Pad the data to one length."
+        )
+    return found
 
 
 class _AfterBatch(keras.callbacks.Callback):

@@ -13,6 +13,7 @@ from whale.errors import DivergedError
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.trainer import Trainer
 from whale.profiler import keras_internals
+from whale.profiler.optimizer import optimizers_of
 
 _WEIGHTS_A_STEP = 1 << 22  # that are looked at, on average
 _LONGEST_INTERVAL = 100  # steps between two looks at the weights
@@ -29,7 +30,8 @@ class Finiteness:
 
     def __init__(self, trainer: Trainer, step: int) -> None:
         self._trainer, self._first_step = trainer, step
-        self.skips_steps = isinstance(trainer.model.optimizer, keras.optimizers.LossScaleOptimizer)
+        optimizers = optimizers_of(trainer.model)
+        self.skips_steps = any(isinstance(found, keras.optimizers.LossScaleOptimizer) for found in optimizers)
         self._step = self._checked_step = step
         self._skipped = 0  # steps in a row
         self._weights = [

@@ -202,7 +202,7 @@ class Fit:
             "left_out": left_out,
         }
         metrics = io.BytesIO()
-        np.savez(metrics, *(keras_internals.current_value(variable).numpy() for variable in self._metric_variables()))
+        np.savez(metrics, *(keras_internals.current_value(variable).numpy() for variable in self.metric_variables()))
         state = {_PROGRESS: json.dumps(document).encode(), _METRICS: metrics.getvalue()}
         for name, logger in self._csv_loggers():
             with suppress(OSError):
@@ -251,7 +251,7 @@ class Fit:
 
     def _restore_metrics(self, data: bytes) -> None:
         """If the code has other metrics now, they start from nothing."""
-        variables, stored = self._metric_variables(), list(np.load(io.BytesIO(data)).values())
+        variables, stored = self.metric_variables(), list(np.load(io.BytesIO(data)).values())
         if [tuple(variable.shape) for variable in variables] == [values.shape for values in stored]:
             for variable, values in zip(variables, stored, strict=True):
                 variable.assign(values)
@@ -263,7 +263,7 @@ class Fit:
                 history.setdefault(name, []).append(value)
         return history
 
-    def _metric_variables(self) -> list[keras.Variable]:
+    def metric_variables(self) -> list[keras.Variable]:
         return [variable for metric in self._model.metrics for variable in metric.variables]
 
     def _rate_variables(self) -> list[keras.Variable]:

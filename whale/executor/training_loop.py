@@ -80,8 +80,9 @@ class TrainingLoop:
     def prepare(self) -> Trainer:
         """Build the first step."""
         self._model.make_train_function()
-        self._compile(self._course.batches.first)
-        self._follow_trainer(self._course.batches.first)
+        self._batch = self._course.batches.first  # the last that was trained on, or else the first
+        self._compile(self._batch)
+        self._follow_trainer()
         return self._trainer
 
     def start(self, log_dir: Path | None) -> None:
@@ -128,12 +129,17 @@ class TrainingLoop:
         with self._seeding():
             self._steps.prepare(batch, self._spec)
 
-    def _follow_trainer(self, batch: Any) -> None:
-        """A callback that freezes layers, or compiles the model again, brings a new trainer."""
+    def _follow_any_new_trainer(self) -> None:
+        """A new plan brings one, and so does a callback that freezes layers or compiles the model again."""
+        if self._steps.trainer is not self._trainer:
+            self._follow_trainer()
+            self._finiteness, self._before_end = Finiteness(self._trainer, self._step), None
+
+    def _follow_trainer(self) -> None:
         self._trainer = self._steps.trainer
         self._step_counts = [variable for variable in self._trainer.state if is_step_count(variable.path)]
         if self._checkpoints:
-            self._checkpoints.follow(self._trainer, self._steps.prepare(batch, self._spec).trace)
+            self._checkpoints.follow(self._trainer, self._steps.prepare(self._batch, self._spec).trace)
 
     def _seeding(self) -> AbstractContextManager[None]:
         """A `tf.random` op starts its numbers anew in each graph, so a later graph needs another seed.
@@ -242,9 +248,8 @@ class TrainingLoop:
             raise
         loss = _loss_in(logs) if found is None else float(found)
         seconds, samples = time.perf_counter() - started, int(tensors_of(batch)[0].shape[0])
-        if self._steps.trainer is not self._trainer:
-            self._follow_trainer(batch)
-            self._finiteness = Finiteness(self._trainer, self._step)
+        self._batch = batch
+        self._follow_any_new_trainer()
         self._step += 1
         if self._checkpoints:
             self._checkpoints.record(self._step, served)
@@ -271,6 +276,7 @@ class TrainingLoop:
             if self.stopped_by:
                 return
             row = fit.end_epoch(logs)
+            self._follow_any_new_trainer()
         if self._logs:
             self._logs.add_epoch(fit.progress.history)
         numbers = {name: value for name, value in row.items() if isinstance(value, float)}
@@ -300,13 +306,17 @@ class TrainingLoop:
         return self._before_end.state if self._before_end and self._can_go_back() else self._fit.state()
 
     def _can_go_back(self) -> bool:
-        return self._before_end is not None and self._before_end.variables == self._variables_digest()
+        if self._before_end is None or self._steps.plan is None or self._steps.trainer is not self._trainer:
+            return False
+        return self._before_end.variables == self._variables_digest()
 
     def _variables_digest(self) -> object:
-        """It changes when a callback or validation assigns to a variable. The learning rates are stored apart."""
-        shards = self._trainer.shards
+        """It changes when a callback or validation assigns to a variable. Rates and metrics are stored apart."""
+        shards, of_metrics = self._trainer.shards, set(map(id, self._fit.metric_variables()))
         on_host = (v for v in self._trainer.state if all(home.stage == HOST for home in shards.homes(v)))
-        return shards.count_writes(), [checksum(v.numpy()) for v in on_host if not is_rate(v.path)]
+        return shards.count_writes(), [
+            checksum(v.numpy()) for v in on_host if not is_rate(v.path) and id(v) not in of_metrics
+        ]
 
     def _rescue(self, error: BaseException) -> None:
         """Keep the steps since the last checkpoint. A lost host has taken its shards with it."""

@@ -60,7 +60,7 @@ def execute(request: RunRequest, watcher: Watcher, keeps_model: bool = False) ->
     if unwritten:
         raise unwritten
     if job.network.rank == 0 and result.step_time_s:
-        record_run(job.plan, result.step_time_s)
+        record_run(result.plan, result.step_time_s)
     return replace(result, model=job.model if keeps else None)
 
 
@@ -96,6 +96,7 @@ def _train(
 def _save(model: Any, destination: Path) -> None:
     from whale.executor import saving
 
+    model.built = True  # Keras would refuse a model with its own step and no `call`, which never counts as built
     deliver(partial(saving.write, model), destination)
     saving.write_companions(model, destination)
 
@@ -150,18 +151,23 @@ def export(
     destination, folder, source = check_saving(request, save), Path(checkpoint_dir).expanduser(), trainable(request)
     report("Starting TensorFlow")
     from whale.executor.checkpoints import newest_in
+    from whale.profiler.keras_internals import has_own_step
     from whale.profiler.models import load_model
     from whale.profiler.trace import trace_model
 
     checkpoint = newest_in(folder)
     if data is None:
         built = load_model(source)
+        if has_own_step(built, "train"):
+            raise InputError(
+                f"{built.name} has its own train_step, whose optimizers show at its first batch. Pass --data."
+            )
+        if not built.built:
+            raise InputError(f"{built.name} makes its weights at its first batch. Pass --data.")
     else:
         built, batches = build(source, data, checkpoint.manifest.seed)
         batches.close()
         trace_model(built, batches.spec)
-    if not built.built:
-        raise InputError(f"{built.name} makes its weights at its first batch. Pass --data.")
     report("Reading the checkpoint")
     checkpoint.load_into(built)
     _save(built, destination)
