@@ -101,6 +101,10 @@ def test_a_nested_text_config_is_the_model_and_takes_what_it_lacks_from_the_oute
     assert model.router_normalises
 
 
+def test_transformers_private_keys_are_no_slips():
+    assert read(model_type="gemma3_text", num_hidden_layers=6, _sliding_window_pattern=6).full_attention_layers == (5,)
+
+
 def test_multi_token_prediction_is_built_only_when_megatrons_key_asks():
     assert read(model_type="deepseek_v3", num_nextn_predict_layers=1).mtp_layers == 0
     assert read(model_type="deepseek_v3", mtp_num_layers=1).mtp_layers == 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
@@ -82,6 +82,11 @@ class Family(OpenDocument):
     add_cross_attention: Off = False
     quantization_config: object = None
     pruned_heads: object = None
+
+    @classmethod
+    def check_other_key(cls, key: str, known: list[str], given: Collection[str]) -> None:
+        if not key.startswith("_"):  # Transformers' own copy of a setting, as in `_sliding_window_pattern`
+            super().check_other_key(key, known, given)
 
     @field_validator("pruned_heads")
     @classmethod

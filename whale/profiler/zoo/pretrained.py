@@ -43,8 +43,12 @@ def load(model: keras.Model, spec: Architecture, tensors: Mapping[str, Tensor]) 
         try:
             read = published.reader(weight.path, tuple(weight.shape))
         except _AbsentError:
-            if not (weight.path.startswith(_HEADS) and weight.trainable):
+            if not weight.path.startswith(_HEADS):
                 raise
+            if not weight.trainable:
+                raise InputError(
+                    f"{spec.name} was published without its head, and --lora would freeze a random one. Leave it out."
+                ) from None
             new.append(weight.path.partition("/")[0])
             continue
         if keras_internals.is_allocated(weight):
