@@ -86,8 +86,8 @@ class _ShortGraph:
             if block is not None:
                 self._blocks[block].variables.append(variable)
         # A block and its twin share small constants. Each has its own copy of a large one.
-        for before, block, index in self._twins():
-            for a, b in zip(before.ops, block.ops, strict=False):
+        for twin, template, index in self._twins():
+            for a, b in zip(twin.ops, template.ops, strict=False):
                 differing = (own for other, own in zip(a.inputs, b.inputs, strict=False) if own != other)
                 owners.update((tensor, index) for tensor in differing if graph.is_constant(tensor))
 

@@ -62,7 +62,8 @@ def note_base(model: keras.Model, base: str) -> None:
 
 
 def write(model: keras.Model, path: Path) -> None:
-    rank, tensors = _origin(model).rank, {}
+    rank = _origin(model).rank
+    tensors: dict[str, np.ndarray] = {}
     for module, parts in _modules(model).items():
         first = np.concatenate([layer.lora_a.numpy().reshape(-1, rank).T for layer, _ in parts])
         second = np.zeros((_outputs(*parts[0]), len(first)), np.float32)
