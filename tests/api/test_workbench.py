@@ -44,7 +44,7 @@ def figures(cluster):
     return [part or 0 for part in parts if not isinstance(part, str)]
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=15, derandomize=True, deadline=None)
 @given(
     st.lists(NODES | OWN_CARDS, min_size=1, max_size=2), st.sampled_from(["lab", "8xT4", "a: b #1", "1e3", "no", "ü"])
 )

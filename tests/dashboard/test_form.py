@@ -2,11 +2,12 @@
 
 import re
 
+import keras
 import pytest
 from playwright.sync_api import expect
 
 import whale
-from tests.dashboard.pages import CONFIG, PRICED_CLUSTER
+from tests.dashboard.pages import CONFIG, PRICED_CLUSTER, seconds
 from tests.inputs import outputs
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -38,12 +39,59 @@ def test_a_plans_whole_request_opens_and_one_change_is_compared(dashboard, plans
 
 def test_an_unchanged_request_gives_the_same_plan(dashboard, plans):
     runtime = {"name": "ours", "base": "xla", "call_s": 0.002}
-    plan = whale.estimate(CONFIG, "2xT4+1xL4", batch_size=6, strategy="dp=2,zero=1", runtime=runtime)
+    amount = {"tokens": "3B", "mtbf": "20h", "checkpoint_time": "90s"}
+    plan = whale.estimate(CONFIG, "2xT4+1xL4", batch_size=6, strategy="dp=2,zero=1", runtime=runtime, **amount)
     page = dashboard.open(f"/new?from={plan.id}")
     expect(dashboard.field("Cluster")).to_have_value("2xT4+1xL4")
     dashboard.button("Price the strategy").click()
     expect(page.locator("#toast")).to_contain_text("the same plan")
     expect(page.locator(".heading .id")).to_have_text(plan.id)
+    assert seconds(dashboard.stat("Predicted time").inner_text()) == pytest.approx(plan.totals.time_s, rel=0.02)
+    expect(page.get_by_text(f"checkpoint every {plan.totals.checkpoints.interval_steps:,} steps")).to_be_visible()
+
+
+def wide_head():
+    layers = keras.layers
+    stack = [layers.Conv2D(32, 3), layers.GlobalAveragePooling2D(), layers.Dense(100_000, name="head")]
+    model = keras.Sequential([keras.Input((64, 64, 3)), *stack])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def test_a_strategy_in_words_is_pasted_and_an_option_is_tried(dashboard):
+    plan = whale.plan(wide_head, "4xT4", batch_size=64)
+    assert plan.strategy.startswith("hybrid: ")
+    page = dashboard.plan(plan)
+    assert dashboard.copied("Copy strategy") == plan.strategy
+    shown = page.locator(".strategy").inner_text()
+    page.get_by_role("link", name="Change and compare").click()
+    dashboard.field("Price my strategy").check()
+    dashboard.field("Strategy").fill(shown)
+    priced = dashboard.submit("Price the strategy")
+    assert (priced["strategy"], priced["estimate"]["step_time_s"]) == (plan.strategy, plan.estimate.step_time_s)
+
+    dashboard.plan(plan).get_by_role("link", name="Try data parallel").click()
+    assert dashboard.submit("Price the strategy")["strategy"] == plan.baselines[1].strategy
+
+
+MIXTURE = {"model_type": "mixtral", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 128}
+MIXTURE |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+MIXTURE |= {"num_local_experts": 4, "num_experts_per_tok": 1}
+
+
+@pytest.mark.slow
+def test_experts_context_and_a_split_backward_pass_are_asked_for_and_shown(dashboard):
+    page = dashboard.open(f"/new?from={whale.estimate(MIXTURE, '8xH100', batch_size=8, strategy='dp=8').id}")
+    dashboard.field("Strategy").fill("dp=2, cp=2, ep=2, pp=2, micro_batch_size=1, schedule=zero_bubble")
+    plan = dashboard.submit("Price the strategy")
+    expect(dashboard.cells("Mesh of a stage").last).to_contain_text("cp+ep 2")
+    dashboard.plan(plan)
+    layers = page.get_by_role("region", name="Layers on devices")
+    for said in ("sequence is also split over 2 devices, with ring attention", "experts are dealt out over 2 devices"):
+        expect(layers).to_contain_text(said)
+    expect(layers.locator(".badge").first).to_have_text(re.compile("batch .2$"))
+    expect(page.get_by_role("region", name="Simulated step")).to_contain_text("Weights' gradients")
+    expect(page.locator(".stats")).to_contain_text("active for a token")
 
 
 def test_back_keeps_a_chosen_file(dashboard):

@@ -56,7 +56,15 @@ def test_the_form_lists_every_strategy_key_with_its_choices(dashboard):
 
 def test_an_option_that_the_service_gains_appears_in_the_form_and_is_sent(dashboard, server):
     form = server.get("/form.json")
-    blank = {"hint": "", "blank": "", "choices": None, "minimum": None, "default": None, "routes": ["plans"]}
+    blank = {
+        "section": "aim",
+        "hint": "",
+        "blank": "",
+        "choices": None,
+        "minimum": None,
+        "default": None,
+        "routes": ["plans"],
+    }
     form["fields"] += [
         blank | {"name": "spare", "label": "Spare", "type": "number"},
         blank | {"name": "pace", "label": "Pace", "type": "string", "choices": ["slow", "fast"]},

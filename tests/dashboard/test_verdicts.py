@@ -45,8 +45,9 @@ def test_at_two_batch_sizes_the_reasons_agree_with_the_table(dashboard, plans, m
     for part, loss in losses:
         ours, theirs = map(seconds, dashboard.cells(f"{part} a sample").all_inner_texts())
         assert seconds(loss) == pytest.approx(theirs - ours, abs=theirs / 100)
+    rates = ["Tokens a second", "MFU"] if large.estimate.mfu else []
     best = page.locator("tr", has=page.locator(".best")).get_by_role("rowheader")
-    expect(best).to_have_text(["Samples a second", "Device-hours for 1M samples"])
+    expect(best).to_have_text(["Samples a second", *rates, "Device-hours for 1M samples"])
     bars = [sum(bar) for bar in zip(*drawn(dashboard.chart("Predicted time a sample")), strict=True)]
     assert bars == pytest.approx([1 / plan.estimate.samples_per_s for plan in (large, small)])
 
@@ -113,7 +114,8 @@ def test_each_aim_shows_the_figures_of_whale_plan(dashboard, aimed):
         steps, estimate = plan["search"]["aim"]["steps"] or 1000, plan["estimate"]
         for name, read, value in (
             ("step time", seconds, estimate["step_time_s"]),
-            ("throughput", amount, estimate["samples_per_s"]),
+            ("tokens a second", amount, estimate["tokens_per_s"]),
+            ("MFU", lambda text: amount(text.removesuffix("%")) / 100, round(estimate["mfu"], 3)),
             ("memory", lambda text: amount(text.removesuffix(" GiB")) * 2**30, estimate["peak_memory_bytes"]),
             ("time", seconds, steps * estimate["step_time_s"]),
             ("cost", amount, cost(plan, steps)),

@@ -33,7 +33,7 @@ _CODES = {
 _FLAGS = "|".join(name.replace("_", "-") for name in PlanRequest.model_fields | EstimateRequest.model_fields)
 _FLAG = re.compile(rf"--({_FLAGS})\b")
 # A flag that starts a message is its subject. Later on, most are named only as ways out.
-_AT_FAULT = re.compile(rf"^--(?:{_FLAGS})\b|--(?:batch-size|seq-len|precision|attention|lora|tokens)\b")
+_AT_FAULT = re.compile(rf"^--(?:{_FLAGS})\b|--(?:batch-size|seq-len|precision|attention|lora)\b")
 
 
 class ApiError(HTTPException):

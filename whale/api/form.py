@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from whale.api.schemas.planning import EstimateRequest, ModelRequest, PlanRequest
 from whale.costmodel.runtimes import RUNTIMES
+from whale.inputs.aims import AMOUNT_OPTIONS
 from whale.inputs.precision import SPELLINGS
 from whale.ir.strategy import KEYS, as_text
 
@@ -29,9 +30,12 @@ _WORDS = {
     "attention": _Words("Attention", blank="The usual one"),
     "runtime": _Words("Runtime", "The stack that will train it", "Whale's own"),
     "local_batch_norm": _Words("Local BatchNorm", "Use the statistics of one micro-batch. This changes the maths."),
-    "minimize": _Words("Minimize"),
-    "steps": _Words("Steps of training", "Needed for a budget or a deadline"),
+    "steps": _Words("Steps of training", "For the total time and cost"),
     "tokens": _Words("Tokens of training", "In place of steps, as in 1T"),
+    "mtbf": _Words("Time between failures", "Of one device, as in 50000h", "No failures"),
+    "checkpoint_time": _Words("Checkpoint time", "How long one holds training up"),
+    "restart_time": _Words("Restart time", "To go on after a failure"),
+    "minimize": _Words("Minimize"),
     "budget": _Words("Budget", "In the cluster's currency", "None"),
     "deadline": _Words("Deadline", "As in 90min, 36h or 3days", "None"),
     "time_limit": _Words("Time limit", "For the search, in seconds", "The service's own"),
@@ -68,7 +72,7 @@ def describe_form() -> dict[str, Any]:
         {"name": name, "meaning": key.meaning, "choices": [as_text(choice) for choice in key.choices]}
         for name, key in KEYS.items()
     ]
-    ordered = [fields[name] for name in _WORDS | fields if name in fields]
+    ordered = [fields[name] | {"section": _section(fields[name])} for name in _WORDS | fields if name in fields]
     return {"fields": ordered, "runtimes": list(RUNTIMES), "strategy_keys": keys}
 
 
@@ -77,6 +81,12 @@ def in_form_words(text: str) -> str:
     for way_out, ours in _WAYS_OUT.items():
         text = re.sub(way_out, ours, text)
     return _FIELD.sub(lambda found: f"“{_words(found[found.lastindex or 0].replace('-', '_')).label}”", text)
+
+
+def _section(field: dict[str, Any]) -> str:
+    if field["name"] in AMOUNT_OPTIONS:
+        return "training"
+    return "settings" if "estimates" in field["routes"] else "aim"
 
 
 def _words(name: str, description: str = "") -> _Words:

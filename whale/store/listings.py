@@ -65,7 +65,11 @@ def _having_words(text: sa.ColumnElement[str], search: str) -> list[sa.ColumnEle
 
 
 _MODEL_LABEL = sa.select(tables.profiles.c.label).where(tables.profiles.c.id == tables.plans.c.profile)
-_PLAN = [*columns_except(tables.plans, "words", "candidates"), _MODEL_LABEL.scalar_subquery().label("model_label")]
+_PLAN = [
+    *columns_except(tables.plans, "words", "candidates"),
+    _MODEL_LABEL.scalar_subquery().label("model_label"),
+    (tables.plans.c.candidates > 0).label("searched"),
+]
 _PROFILE = columns_except(tables.profiles, "document", "config")
 
 

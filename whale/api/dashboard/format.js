@@ -66,6 +66,8 @@ export function amount(value, unit = "") {
 export const parameters = (value) =>
   value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 });
 
+export const tenths = (share) => `${decimals(share * 100, 1)}%`;
+
 export const percent = (share) => `${share > 0 && share < 0.095 ? (share * 100).toFixed(1) : count(share * 100)}%`;
 
 /** A value against a reference: "+12%" or "−40%", and "2.8×" or "1/400" where a percentage says little. */
@@ -86,11 +88,17 @@ export function settings({ precision, runtime, attention, lora }) {
   return dotted(precision, runtime, attention && `${attention} attention`, lora && `LoRA ${lora}`);
 }
 
-export function aimOf(aim) {
-  if (!aim) return "As given";
-  const { minimize, steps, deadline_s: deadline, budget, frontier } = aim;
-  const limits = [deadline && `within ${span(deadline)}`, budget && `budget ${money(budget)}`];
-  return dotted(`Least ${minimize}`, steps && plural(steps, "step"), ...limits, frontier && "with a frontier");
+/** What a plan in a list was asked for. */
+export function aimOf({ aim, searched }) {
+  const { minimize = "time", steps, tokens, mtbf_s: mtbf, deadline_s: deadline, budget, frontier } = aim ?? {};
+  return dotted(
+    searched ? `Least ${minimize}` : "As given",
+    tokens ? `${parameters(tokens)} tokens` : steps && plural(steps, "step"),
+    mtbf && `a failure every ${span(mtbf)}`,
+    deadline && `within ${span(deadline)}`,
+    budget && `budget ${money(budget)}`,
+    frontier && "with a frontier",
+  );
 }
 
 /** Spaces let a long strategy wrap. */

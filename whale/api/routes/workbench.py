@@ -13,6 +13,8 @@ from whale.api.cluster_text import cluster_text
 from whale.api.errors import blaming, documented, found
 from whale.api.form import in_form_words
 from whale.api.routes.parameters import Id
+from whale.api.schemas.common import Body
+from whale.api.schemas.planning import EstimateRequest, PlanRequest
 from whale.api.schemas.workbench import ImportedCluster, ImportRequest, Overview, PastRequest
 from whale.costmodel.runtimes import RUNTIMES
 from whale.inputs.units import parse_rate
@@ -26,6 +28,7 @@ from whale.store import queries
 router = APIRouter(prefix="/v1", responses=documented(404))
 
 _OPS_NAMED = 5
+_SCALES = ((10**12, "T"), (10**9, "B"), (10**6, "M"))
 _TIME_UNITS = ((86_400, "days"), (3600, "h"), (60, "min"))
 
 
@@ -56,13 +59,21 @@ def get_past_request(id: Id) -> PastRequest:
         "runtime": plan.runtime if runtime is None or plan.runtime in RUNTIMES else asdict(runtime),
         **{name: getattr(plan, name) for name in ("batch_size", "attention", "local_batch_norm")},
     }
+    aim, text = plan.search.aim or Aim(), cluster_text(plan.cluster)
     if plan.search.gap is None:
-        return PastRequest(
-            route="estimates", body=body | {"strategy": plan.strategy}, cluster_text=cluster_text(plan.cluster)
-        )
-    aim = asdict(plan.search.aim or Aim())
-    body |= {"strategy": plan.search.pins or None, "deadline": _with_unit(aim.pop("deadline_s")), **aim}
-    return PastRequest(route="plans", body=body, cluster_text=cluster_text(plan.cluster))
+        body |= {"strategy": plan.strategy, **_aim_fields(aim, EstimateRequest)}
+        return PastRequest(route="estimates", body=body, cluster_text=text)
+    body |= {"strategy": plan.search.pins or None, **_aim_fields(aim, PlanRequest)}
+    return PastRequest(route="plans", body=body, cluster_text=text)
+
+
+def _aim_fields(aim: Aim, body: type[Body]) -> dict[str, Any]:
+    """Those that the body takes, as a person would write them."""
+    fields = {name.removesuffix("_s"): _with_unit(v) if name.endswith("_s") else v for name, v in asdict(aim).items()}
+    if aim.tokens:
+        size, letter = next(((size, letter) for size, letter in _SCALES if aim.tokens % size == 0), (1, ""))
+        fields |= {"steps": None, "tokens": f"{aim.tokens // size}{letter}"}
+    return {name: value for name, value in fields.items() if name in body.model_fields}
 
 
 def _with_unit(seconds: float | None) -> str | None:

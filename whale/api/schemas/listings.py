@@ -34,7 +34,8 @@ class PlanSummary(BaseModel):
     runtime: str | None
     attention: str | None
     lora: int | None
-    aim: Aim | None = Field(description="That of its search. Null for an estimate.")
+    searched: bool = Field(description="False for an estimate, whose aim has only an amount of training.")
+    aim: Aim | None
 
 
 class ProfileSummary(BaseModel):

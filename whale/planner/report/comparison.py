@@ -11,7 +11,7 @@ from whale.errors import InputError
 from whale.ir import records
 from whale.ir.plan import Alternative, Plan
 from whale.planner.report.reasons import lack_of_memory, why_slower
-from whale.planner.report.side_by_side import TIE, Per, Row, hours_for, limits_kept, parts_of, rows_of
+from whale.planner.report.side_by_side import TIE, Per, Row, Training, parts_of, rows_of, training_of
 
 _SAME_FLOPS = 1.005  # what tracing one model in another way may change
 
@@ -48,7 +48,7 @@ def compare(plans: Sequence[Plan]) -> Comparison:
     first, other_work = plans[order[0]], _other_work(plans)
     has_winner = first.estimate.fits and not other_work
     per: Per = "step" if len({plan.batch_size for plan in plans}) == 1 else "sample"
-    parts = parts_of(plans, per)
+    parts, training = parts_of(plans, per), training_of(plans, not other_work)
 
     def verdict(at: int) -> Verdict:
         plan = plans[at]
@@ -62,13 +62,13 @@ def compare(plans: Sequence[Plan]) -> Comparison:
 
     ranking = tuple(map(verdict, order))
     if has_winner:
-        summary = " ".join([_fastest(ranking), *_cheapest(plans, order[0]), *_missed(plans)])
+        summary = " ".join([_fastest(ranking), *_cheapest(plans, training, order[0]), *_missed(training)])
     else:
         cause = "they train different models" if other_work else "none is predicted to fit in memory"
         summary = f"No plan wins: {cause}."
     notes = [f"The models differ in {other_work}, so no figure is marked best."] if other_work else _notes(plans, per)
-    winner = first.id if has_winner else None
-    return Comparison(ranking, tuple(notes), winner, summary, per, tuple(parts), rows_of(plans, per, not other_work))
+    winner, rows = first.id if has_winner else None, rows_of(plans, per, training, not other_work)
+    return Comparison(ranking, tuple(notes), winner, summary, per, tuple(parts), rows)
 
 
 def _letter(position: int) -> str:
@@ -101,19 +101,17 @@ def _fastest(ranking: Sequence[Verdict]) -> str:
     return f"Plan {running[0].letter} is predicted to be the fastest{among}, with {pace}."
 
 
-def _cheapest(plans: Sequence[Plan], fastest: int) -> Iterator[str]:
+def _cheapest(plans: Sequence[Plan], training: Training, fastest: int) -> Iterator[str]:
     """Only where that is another plan."""
-    running = {at: plan for at, plan in enumerate(plans) if plan.estimate.fits}
-    if all(plan.price_per_hour is not None for plan in plans):
-        costs = {at: hours_for(plan, 1) * (plan.price_per_hour or 0) for at, plan in running.items()}
-        cheapest = min(costs, key=costs.__getitem__)
+    if costs := training.costs:
+        cheapest = min((at for at, plan in enumerate(plans) if plan.estimate.fits), key=costs.__getitem__)
         if costs[cheapest] * TIE < costs[fastest]:
             saving = f"{1 - costs[cheapest] / costs[fastest]:.0%} less than plan {_letter(fastest)}"
             yield f"Plan {_letter(cheapest)} is the cheapest, at {saving}."
 
 
-def _missed(plans: Sequence[Plan]) -> Iterator[str]:
-    for limit, kept in limits_kept(plans).items():
+def _missed(training: Training) -> Iterator[str]:
+    for limit, kept in training.kept:
         if missing := [_letter(at) for at, is_kept in enumerate(kept) if not is_kept]:
             yield f"{_named(missing)} {'miss' if len(missing) > 1 else 'misses'} {limit}."
 

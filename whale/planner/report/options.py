@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from whale.ir.plan import Aim, Alternative, Estimate, Plan
+from whale.ir.plan import Aim, Alternative, Estimate, Plan, Totals
+from whale.planner.report.figures import totals
 
 Limit = Literal["memory", "deadline", "budget"]
 
-HOUR_S = 3600
 _USUAL_STEPS = 1000  # where a plan was given no amount of training
-ROUNDING = 1 + 1e-9
+_ROUNDING = 1 + 1e-9
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Option:
     devices_used: int
     estimate: Estimate
     parts_s: dict[str, float]  # of one step
-    total_s: float
+    totals: Totals
     cost: float  # in money, or in device-hours where the cluster has no prices
     misses: tuple[Limit, ...]
 
@@ -53,32 +53,38 @@ def options_of(plan: Plan) -> Options:
     aim = plan.search.aim or Aim()
     steps = aim.steps or _USUAL_STEPS
     own = _option("this plan", plan, aim, steps)
-    known = {(own.strategy, own.total_s): own}
+    known = {(own.strategy, own.totals.time_s): own}
 
     def once(found: Alternative) -> Option:
         option = _option(found.name, found, aim, steps)
-        return known.setdefault((option.strategy, option.total_s), option)
+        return known.setdefault((option.strategy, option.totals.time_s), option)
 
     frontier = tuple(map(once, plan.frontier))
     for found in plan.runners_up:
         once(found)
-    choices = tuple(sorted(known.values(), key=lambda option: option.total_s))
+    choices = tuple(sorted(known.values(), key=lambda option: option.totals.time_s))
     baselines = tuple(_option(found.name, found, aim, steps) for found in plan.baselines)
     verdict = " ".join(_verdict(plan, own, choices, baselines))
     is_priced = plan.price_per_hour is not None
     return Options(steps, is_priced, aim.deadline_s, aim.budget, own, frontier, choices, baselines, verdict)
 
 
+def limits_kept(whole: Totals, aim: Aim) -> dict[Limit, bool]:
+    """For each limit that the aim has, whether a training keeps to it."""
+    kept: dict[Limit, bool] = {}
+    if aim.deadline_s is not None:
+        kept["deadline"] = whole.time_s <= aim.deadline_s * _ROUNDING
+    if aim.budget is not None and whole.cost is not None:
+        kept["budget"] = whole.cost <= aim.budget * _ROUNDING
+    return kept
+
+
 def _option(name: str, found: Plan | Alternative, aim: Aim, steps: int) -> Option:
-    total_s, price = steps * found.estimate.step_time_s, found.price_per_hour
-    cost = total_s / HOUR_S * (found.devices_used if price is None else price)
-    missed: dict[Limit, bool] = {
-        "memory": not found.estimate.fits,
-        "deadline": aim.deadline_s is not None and total_s > aim.deadline_s * ROUNDING,
-        "budget": aim.budget is not None and cost > aim.budget * ROUNDING,
-    }
-    misses = tuple(limit for limit, is_missed in missed.items() if is_missed)
-    return Option(name, found.strategy, found.devices_used, found.estimate, step_parts(found), total_s, cost, misses)
+    whole = totals(found, aim, steps)
+    kept: dict[Limit, bool] = {"memory": found.estimate.fits, **limits_kept(whole, aim)}
+    misses = tuple(limit for limit, is_kept in kept.items() if not is_kept)
+    cost = whole.gpu_hours if whole.cost is None else whole.cost
+    return Option(name, found.strategy, found.devices_used, found.estimate, step_parts(found), whole, cost, misses)
 
 
 def _verdict(plan: Plan, own: Option, choices: tuple[Option, ...], baselines: tuple[Option, ...]) -> Iterator[str]:
@@ -95,9 +101,9 @@ def _verdict(plan: Plan, own: Option, choices: tuple[Option, ...], baselines: tu
     yield f"By this cost model, no plan in the search's space{scope} is {margin}{word}."
 
     def amount(option: Option) -> float:
-        return option.cost if aim.minimize == "cost" else option.total_s
+        return option.cost if aim.minimize == "cost" else option.totals.time_s
 
-    better = [option for option in (*choices, *baselines) if amount(option) * ROUNDING < amount(own)]
+    better = [option for option in (*choices, *baselines) if amount(option) * _ROUNDING < amount(own)]
     if missed := sorted({limit for option in better for limit in option.misses}):
         faults = ["do not fit in memory" if limit == "memory" else f"miss the {limit}" for limit in missed]
         yield f"{word.capitalize()} ones below {' or '.join(faults)}."

@@ -11,9 +11,10 @@ from typing import Literal, NamedTuple
 from whale.inputs.aims import format_duration
 from whale.inputs.units import counted, format_bits_rate, format_bytes_rate, format_size
 from whale.ir.cluster import NodeGroup
-from whale.ir.plan import Plan
+from whale.ir.plan import Aim, Plan, Totals
 from whale.ir.strategy import KEYS, as_text
-from whale.planner.report.options import HOUR_S, ROUNDING, step_parts
+from whale.planner.report.figures import HOUR_S, totals
+from whale.planner.report.options import limits_kept, step_parts
 
 Per = Literal["step", "sample"]
 
@@ -78,32 +79,50 @@ def parts_of(plans: Sequence[Plan], per: Per) -> list[dict[str, float]]:
     ]
 
 
-def hours_for(plan: Plan, samples: float) -> float:
-    return samples / plan.estimate.samples_per_s / HOUR_S
+class Training(NamedTuple):
+    """The plans' totals for one amount of training."""
+
+    amount: str
+    times_s: list[float]
+    device_hours: list[float]
+    costs: list[float] | None  # unless a plan has no prices
+    is_asked_for: bool = False
+    kept: tuple[tuple[str, list[bool]], ...] = ()  # each limit that any plan was given, and which plans keep to it
 
 
-def asked_samples(plans: Sequence[Plan]) -> int | None:
-    """The amount of training that the plans were asked for, if that is one amount."""
-    asked = {aim.steps * plan.batch_size for plan in plans if (aim := plan.search.aim) and aim.steps}
-    return asked.pop() if len(asked) == 1 else None
+def training_of(plans: Sequence[Plan], same_work: bool) -> Training:
+    """The amount that the plans were asked for, if that is one amount, and otherwise a million samples."""
+    aims = [(aim, aim.steps * plan.batch_size) for plan in plans if (aim := plan.search.aim) and aim.steps]
+    if not same_work or len({(aim.tokens, None if aim.tokens else samples) for aim, samples in aims}) != 1:
+        times_s = [_MILLION / plan.estimate.samples_per_s for plan in plans]
+        return _training("1M samples", plans, times_s)
+    first, samples = aims[0]
+
+    def whole(plan: Plan) -> Totals:
+        aim = plan.search.aim
+        return (
+            totals(plan, aim, aim.steps) if aim and aim.steps else totals(plan, first, -(-samples // plan.batch_size))
+        )
+
+    wholes, kept = list(map(whole, plans)), {}
+    for aim, _ in aims:
+        said = {"deadline": format_duration(aim.deadline_s or 0), "budget": format_money(aim.budget or 0)}
+        each = [limits_kept(own, aim) for own in wholes]
+        shared = (limit for limit in each[0] if all(limit in own for own in each))
+        kept |= {f"the {limit} of {said[limit]}": [own[limit] for own in each] for limit in shared}
+    amount = f"{first.steps:,} steps" if len({own.steps for own in wholes}) == 1 else f"{samples:,} samples"
+    found = _training(f"{first.tokens:,} tokens" if first.tokens else amount, plans, [own.time_s for own in wholes])
+    return found._replace(is_asked_for=True, kept=tuple(kept.items()))
 
 
-def limits_kept(plans: Sequence[Plan]) -> dict[str, list[bool]]:
-    """For each deadline and budget that any of the plans was given, whether each of them keeps to it."""
-    kept: dict[str, list[bool]] = {}
-    if (samples := asked_samples(plans)) is None:
-        return kept
-    hours = [hours_for(plan, samples) / ROUNDING for plan in plans]
-    for aim in filter(None, (plan.search.aim for plan in plans)):
-        if aim.deadline_s:
-            kept[f"the deadline of {format_duration(aim.deadline_s)}"] = [h * HOUR_S <= aim.deadline_s for h in hours]
-        if aim.budget and all(plan.price_per_hour is not None for plan in plans):
-            costs = (own * (plan.price_per_hour or 0) for own, plan in zip(hours, plans, strict=True))
-            kept[f"the budget of {format_money(aim.budget)}"] = [cost <= aim.budget for cost in costs]
-    return kept
+def _training(amount: str, plans: Sequence[Plan], times_s: list[float]) -> Training:
+    hours = [(plan, time_s / HOUR_S) for plan, time_s in zip(plans, times_s, strict=True)]
+    costs = [own * plan.price_per_hour for plan, own in hours if plan.price_per_hour is not None]
+    used = [own * plan.devices_used for plan, own in hours]
+    return Training(amount, times_s, used, costs if len(costs) == len(plans) else None)
 
 
-def rows_of(plans: Sequence[Plan], per: Per, same_work: bool) -> tuple[Row, ...]:
+def rows_of(plans: Sequence[Plan], per: Per, training: Training, same_work: bool) -> tuple[Row, ...]:
     """A plan that does not fit wins nothing, and neither does any where the plans do different work."""
     contenders = [at for at, plan in enumerate(plans) if same_work and plan.estimate.fits]
 
@@ -113,9 +132,8 @@ def rows_of(plans: Sequence[Plan], per: Per, same_work: bool) -> tuple[Row, ...]
         )
 
     settings = (Row(name, tuple(map(read, plans))) for name, read in _settings(plans))
-    kept = limits_kept(plans).items() if same_work else ()
-    limits = (Row(f"Keeps to {limit}", tuple("Yes" if one else "No" for one in each)) for limit, each in kept)
-    return (*map(row, _predictions(plans, per, same_work)), *limits, *settings, *map(row, _memories(plans)))
+    limits = (Row(f"Keeps to {limit}", tuple("Yes" if one else "No" for one in each)) for limit, each in training.kept)
+    return (*map(row, _predictions(plans, per, training)), *limits, *settings, *map(row, _memories(plans)))
 
 
 def _best(figure: _Figure, contenders: Sequence[int]) -> tuple[int, ...]:
@@ -127,13 +145,17 @@ def _best(figure: _Figure, contenders: Sequence[int]) -> tuple[int, ...]:
     return () if len(level) == len(values) else tuple(at for at in level if at in contenders)
 
 
-def _predictions(plans: Sequence[Plan], per: Per, same_work: bool) -> Iterator[_Figure]:
+def _predictions(plans: Sequence[Plan], per: Per, training: Training) -> Iterator[_Figure]:
     estimates = [plan.estimate for plan in plans]
     # A smaller batch has a shorter step and needs less memory, which is no merit of its plan.
     lower: Literal["lower"] | None = "lower" if per == "step" else None
     yield _Figure("Step time", [found.step_time_s for found in estimates], format_time, lower)
     yield _Figure("Samples a second", [found.samples_per_s for found in estimates], format_number, "higher")
-    yield from _totals(plans, asked_samples(plans) if same_work else None)
+    if all(found.tokens_per_s for found in estimates):
+        yield _Figure("Tokens a second", [found.tokens_per_s or 0 for found in estimates], format_number, "higher")
+    if all(found.mfu for found in estimates):
+        yield _Figure("MFU", [found.mfu or 0 for found in estimates], "{:.1%}".format, "higher")
+    yield from _totals(training)
     yield _Figure("Peak memory", [found.peak_memory_bytes for found in estimates], format_size, lower)
     parts = parts_of(plans, per)
     for name in parts[0]:
@@ -142,20 +164,12 @@ def _predictions(plans: Sequence[Plan], per: Per, same_work: bool) -> Iterator[_
         yield _Figure(name if per == "step" else f"{name} a sample", [own[name] for own in parts], format_time, better)
 
 
-def _totals(plans: Sequence[Plan], samples: int | None) -> Iterator[_Figure]:
-    """For so many samples, or else for a million."""
-    amount = "1M samples"
-    if samples:
-        is_one_batch = len({plan.batch_size for plan in plans}) == 1
-        amount = f"{samples // plans[0].batch_size:,} steps" if is_one_batch else f"{samples:,} samples"
-    hours = [hours_for(plan, samples or _MILLION) for plan in plans]
-    if samples:
-        yield _Figure(f"Time for {amount}", [HOUR_S * own for own in hours], format_time, "lower")
-    if all(plan.price_per_hour is not None for plan in plans):
-        costs = [own * (plan.price_per_hour or 0) for own, plan in zip(hours, plans, strict=True)]
-        yield _Figure(f"Cost of {amount}", costs, format_money, "lower")
-    used = [own * plan.devices_used for own, plan in zip(hours, plans, strict=True)]
-    yield _Figure(f"Device-hours for {amount}", used, format_money, "lower")
+def _totals(training: Training) -> Iterator[_Figure]:
+    if training.is_asked_for:
+        yield _Figure(f"Time for {training.amount}", training.times_s, format_time, "lower")
+    if training.costs:
+        yield _Figure(f"Cost of {training.amount}", training.costs, format_money, "lower")
+    yield _Figure(f"Device-hours for {training.amount}", training.device_hours, format_money, "lower")
 
 
 def _memories(plans: Sequence[Plan]) -> Iterator[_Figure]:
@@ -204,12 +218,12 @@ def _count(value: int | None, otherwise: str) -> str:
 
 
 def _aim(plan: Plan) -> str:
-    aim = plan.search.aim
-    if aim is None:
-        return "A given strategy"
-    words = [f"The least {aim.minimize}"]
+    aim = plan.search.aim or Aim()
+    words = ["A given strategy" if plan.search.gap is None else f"The least {aim.minimize}"]
     if aim.steps:
-        words.append(f"for {aim.steps:,} steps")
+        words.append(f"for {aim.tokens:,} tokens" if aim.tokens else f"for {aim.steps:,} steps")
+    if aim.mtbf_s:
+        words.append(f"with a failure of each device every {format_duration(aim.mtbf_s)}")
     if aim.deadline_s:
         words.append(f"within {format_duration(aim.deadline_s)}")
     if aim.budget:

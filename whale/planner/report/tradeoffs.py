@@ -14,7 +14,8 @@ from whale.ir.strategy import Strategy
 from whale.planner.problem import Problem
 from whale.planner.report.document import alternative, describe
 from whale.planner.report.explain import counted
-from whale.planner.search.goal import HOUR_S, Goal, has_prices, price_per_hour
+from whale.planner.report.figures import totals
+from whale.planner.search.goal import Goal, has_prices
 from whale.planner.search.space import Arrangement
 
 
@@ -45,10 +46,10 @@ def out_of_reach(problem: Problem, pins: Strategy, aim: Aim, leanest: Simulation
     aims = {"fastest": Aim(), "cheapest": Aim("cost")} if has_prices(cluster) else {"fastest": Aim()}
     for word, other in aims.items():
         found = problem.search(problem.tree(pins), other).run(deadline) or leanest
-        total_s, price = found.estimate.step_time_s * (aim.steps or 1), price_per_hour(cluster, found.devices)
-        least_s = min(least_s, total_s)
-        cost = "" if price is None else f" and costs {price * total_s / HOUR_S:,.2f}"
-        said.append(f"The {word}, {describe(found.program)}, takes {format_duration(total_s)}{cost}.")
+        whole = totals(alternative(word, found, cluster), aim, aim.steps or 1)
+        least_s = min(least_s, whole.time_s)
+        cost = "" if whole.cost is None else f" and costs {whole.cost:,.2f}"
+        said.append(f"The {word}, {describe(found.program)}, takes {format_duration(whole.time_s)}{cost}.")
     limits = [f"{format_duration(aim.deadline_s)}"] if aim.deadline_s else []
     limits += [f"a budget of {aim.budget:,.2f}"] if aim.budget is not None else []
     is_late = aim.budget is None or least_s > (aim.deadline_s or inf)

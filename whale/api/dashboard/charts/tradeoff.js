@@ -20,8 +20,8 @@ function axisFor(values, name, formatter) {
 
 /** `options` is the overview's. A point's number is its row in the table of `choices`. */
 export function tradeoffChart({ plan, choices, frontier, deadline_s: deadline, budget, steps }, costName) {
-  const unit = timeUnit(Math.max(deadline ?? 0, ...choices.map((choice) => choice.total_s)));
-  const place = (option) => [option.total_s / unit.scale, option.cost];
+  const unit = timeUnit(Math.max(deadline ?? 0, ...choices.map((choice) => choice.totals.time_s)));
+  const place = (option) => [option.totals.time_s / unit.scale, option.cost];
   const points = choices.map(place);
   const kindOf = (option) => KINDS[option.misses.length ? "missing" : option.name === plan.name ? "plan" : "other"];
   const limits = [
@@ -35,7 +35,7 @@ export function tradeoffChart({ plan, choices, frontier, deadline_s: deadline, b
     const option = choices[dataIndex];
     return [
       `${option.name}: ${strategy(option.strategy)}`,
-      ["Time", span(option.total_s)],
+      ["Time", span(option.totals.time_s)],
       [costName, money(option.cost)],
       ["Devices", count(option.devices_used)],
       ["Peak memory", size(option.estimate.peak_memory_bytes)],

@@ -23,7 +23,7 @@ export function optionsCard(id, options) {
   };
   const columns = (title, prefix) => [
     [title, (option, index) => [h("b", prefix(index), option.name), h("small", strategy(option.strategy))]],
-    ["Time>", (option) => h("b", span(option.total_s))],
+    ["Time>", (option) => h("b", span(option.totals.time_s))],
     [`${costName(options)}>`, (option) => h("b", money(option.cost))],
     ["Limits", limits],
     ["Devices>", (option) => count(option.devices_used)],

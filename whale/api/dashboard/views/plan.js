@@ -8,7 +8,6 @@ import { timelineChart } from "../charts/timeline.js";
 import { h } from "../dom.js";
 import { clusterSize, isInterleaved, meshCount, meshNoun, microBatches } from "../figures.js";
 import {
-  amount,
   count,
   figure,
   money,
@@ -20,6 +19,7 @@ import {
   size,
   span,
   strategy,
+  tenths,
 } from "../format.js";
 import {
   bullets,
@@ -50,6 +50,7 @@ export async function planView({ id, query, signal }) {
     overview.lack_of_memory && notice("bad", `This plan does not fit: ${overview.lack_of_memory}`),
     stats(plan, options),
     plan.bottleneck && h("p.muted", h("b", "Bottleneck. "), plan.bottleneck),
+    options.plan.totals.checkpoints && failures(options.plan.totals.checkpoints),
     notes(overview.notes),
     optionsCard(id, options),
     card("Layers on devices", layoutOf(plan), placement(plan, Number(query.get("stage")))),
@@ -79,33 +80,63 @@ function top(plan, { label, model_label: modelLabel }, route) {
   );
 }
 
-const range = (ends, format) => (ends ? `. Expect ${ends.map((end) => format(end)).join(" to ")}` : "");
+const range = (ends, format) => ends && `Expect ${ends.map((end) => format(end)).join(" to ")}`;
+
+/** Each on a line of its own. */
+const lines = (...texts) => texts.filter(Boolean).map((text) => h("span", text));
 
 function stats(plan, options) {
   const { estimate, model } = plan;
   const { peak_bytes: peak, capacity_bytes: capacity } = estimate.memory;
   const batch = `Batch ${count(plan.batch_size)}${plan.seq_len ? `, length ${count(plan.seq_len)}` : ""}`;
   const fullness = `At its peak, ${percent(peak / capacity)} of ${size(capacity)}`;
-  const steps = `For ${plural(options.steps, "step")}`;
   const isSparse = (model.active_parameters ?? model.parameters) < model.parameters;
-  const active = isSparse && `${parameters(model.active_parameters)} for a token. `;
   const layers = h("a", { href: address(`/models/${model.profile}`) }, "Heaviest layers");
   return h(
     "dl.stats",
-    stat("Predicted step time", seconds(estimate.step_time_s), batch + range(estimate.step_time_range_s, seconds)),
-    stat("Predicted throughput", figure(estimate.samples_per_s), "Samples a second"),
-    estimate.tokens_per_s > 0 &&
-      stat(
-        "Predicted tokens a second",
-        amount(estimate.tokens_per_s),
-        estimate.mfu > 0 && `MFU ${percent(estimate.mfu)}`,
-      ),
-    stat("Predicted memory", size(peak), fullness + range(estimate.peak_memory_range_bytes, size)),
-    stat("Predicted time", span(options.plan.total_s), steps),
-    stat(`Predicted ${costName(options).toLowerCase()}`, money(options.plan.cost), steps),
+    stat(
+      "Predicted step time",
+      seconds(estimate.step_time_s),
+      lines(batch, range(estimate.step_time_range_s, seconds)),
+    ),
+    throughput(estimate),
+    stat("Predicted memory", size(peak), lines(fullness, range(estimate.peak_memory_range_bytes, size))),
+    estimate.mfu > 0 &&
+      stat("Predicted MFU", tenths(estimate.mfu), lines("Of the 16-bit peak", range(estimate.mfu_range, tenths))),
+    totals(options),
     stat("Devices", count(plan.devices_used), `Of ${count(clusterSize(plan.cluster))}, in ${meshesOf(plan)}`),
-    stat("Parameters", parameters(model.parameters), [active, layers]),
+    stat(
+      "Parameters",
+      parameters(model.parameters),
+      lines(isSparse && `${parameters(model.active_parameters)} active for a token`, layers),
+    ),
   );
+}
+
+function throughput({ samples_per_s: samples, tokens_per_s: tokens, tokens_per_s_range: ends }) {
+  if (!tokens) return stat("Predicted samples a second", figure(samples));
+  return stat(
+    "Predicted tokens a second",
+    figure(tokens),
+    lines(`${figure(samples)} samples a second`, range(ends, figure)),
+  );
+}
+
+function totals(options) {
+  const { totals: whole, cost } = options.plan;
+  const amount = `For ${plural(whole.steps, "step")}${whole.tokens ? `, ${parameters(whole.tokens)} tokens` : ""}`;
+  const hours = options.is_priced ? `For ${figure(whole.gpu_hours)} device-hours` : amount;
+  const costs = range(whole.cost_range ?? whole.gpu_hours_range, figure);
+  return [
+    stat("Predicted time", span(whole.time_s), lines(amount, range(whole.time_range_s, span))),
+    stat(`Predicted ${costName(options).toLowerCase()}`, money(cost), lines(hours, costs)),
+  ];
+}
+
+function failures({ interval_steps: steps, interval_s: interval, failures: expected, added_s: added }) {
+  const advice = `Write a checkpoint every ${plural(steps, "step")} (${span(interval)}).`;
+  const text = `Expect ${figure(expected)}. ${advice} The totals include the ${span(added)} that both add.`;
+  return h("p.muted", h("b", "Failures. "), text);
 }
 
 const meshesOf = (plan) => plural(meshCount(plan), meshNoun(plan).toLowerCase());

@@ -39,7 +39,7 @@ function columns(picker) {
   return [
     ["Pick", (plan) => picker.box(plan)],
     ["Plan", name],
-    ["Strategy", (plan) => [strategy(plan.strategy), h("small", aimOf(plan.aim))]],
+    ["Strategy", (plan) => [strategy(plan.strategy), h("small", aimOf(plan))]],
     ["Cluster", (plan) => [plan.cluster, h("small.whole", `on ${plural(plan.devices_used, "device")}`)]],
     [
       "Precision, runtime, attention",

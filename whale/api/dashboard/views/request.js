@@ -80,9 +80,7 @@ function firstValues({ route, body, cluster_text: cluster }, query) {
 
 function buildForm(presets, profiles, options, origin, signal) {
   const modes = Object.fromEntries(Object.entries(MODES).map(([route, mode]) => [route, mode.name]));
-  const { settings, aims } = Object.groupBy(options, ({ routes }) =>
-    routes.includes("estimates") ? "settings" : "aims",
-  );
+  const { settings, training, aim } = Object.groupBy(options, ({ section }) => section);
   const text = h("textarea", { name: "strategy", placeholder: "dp=4,tp=2", spellcheck: "false" });
   // It is one line, however it wraps.
   text.addEventListener("keydown", (event) => {
@@ -98,7 +96,8 @@ function buildForm(presets, profiles, options, origin, signal) {
     clusterFields(signal),
     optionFields(settings),
     field("Strategy", text, hint),
-    h("fieldset.stack", { name: "aims" }, h("legend", "Aim"), optionFields(aims)),
+    h("fieldset.stack", h("legend", "Amount of training"), optionFields(training)),
+    h("fieldset.stack", { name: "aim" }, h("legend", "Aim"), optionFields(aim)),
     h("div.outcome.progress"),
     h("div.actions", h("button.primary", { name: "send" })),
   );
@@ -116,7 +115,7 @@ function adaptForm(elements, profiles, options) {
     elements[name].disabled = elements[name].parentElement.hidden = !shown;
   }
   if (profile?.fixed_batch_size) elements.batch_size.value = profile.fixed_batch_size;
-  elements.aims.hidden = route !== "plans";
+  elements.aim.hidden = route !== "plans";
   elements.model.nextElementSibling.textContent = modelHint(profile);
   elements.strategy.parentElement.querySelector(".mode-hint").textContent = MODES[route].hint;
   elements.send.textContent = MODES[route].submit;
