@@ -17,6 +17,7 @@ MORE_STRATEGIES = [
     "dp=2,pp=2,zero=2,micro_batch_size=2,recompute=full",
     "dp=2,tp=2,recompute=selective,sequence_parallel=true",
 ]
+DIVIDED = ["dp=2,cp=2,ep=4,attention_blocks=true", "cp=2,tp=2,cp_mode=all_to_all,ep=2"]
 
 
 def warm_step(name, strategy, metrics):
@@ -68,6 +69,7 @@ def check(hosts):
         pytest.param("cnn", 1, STRATEGIES + MORE_STRATEGIES[:2], marks=slow),
         pytest.param("llama", 1, STRATEGIES, marks=slow),
         pytest.param("llama", 1, MORE_STRATEGIES, marks=slow),
+        pytest.param("mixtral", 2, DIVIDED, marks=slow),
         pytest.param("llama", 2, STRATEGIES, marks=slow),
     ],
 )

@@ -35,6 +35,15 @@ def llama_data():
     return models.batches(inputs, tokens, batch=BATCH, drop=True)
 
 
+def mixtral(metrics=None):
+    sizes = {"num_query_heads": 4, "num_key_value_heads": 2, "hidden_dim": 128, "intermediate_dim": 256}
+    backbone = keras_hub.models.MixtralBackbone(vocabulary_size=VOCABULARY, num_layers=1, num_experts=4, **sizes)
+    return _compiled(backbone.input, backbone.token_embedding(backbone.output, reverse=True), metrics)
+
+
+mixtral_data = llama_data
+
+
 def cnn(metrics=None):
     """Its head has most of the weights, and a number of classes that no split divides."""
     x = images = keras.Input((16, 16, 3))
