@@ -49,8 +49,11 @@ def second_step(model: keras.Model) -> tuple[int, float]:
 def main() -> None:
     ours = whale.parallelize(llama, strategy="attention_blocks=true")
     (ours_bytes, ours_s), (stock_bytes, stock_s) = second_step(ours), second_step(llama())
-    print(f"stock {stock_bytes / 2**20:.0f} MiB in {stock_s:.1f} s, Whale {ours_bytes / 2**20:.0f} MiB in {ours_s:.1f} s")
-    print(f"{ours_bytes / stock_bytes:.3f} of the memory; predicted {ours.plan.estimate.peak_memory_bytes / 2**20:.0f} MiB")
+    print(
+        f"stock {stock_bytes / 2**20:.0f} MiB in {stock_s:.1f} s, Whale {ours_bytes / 2**20:.0f} MiB in {ours_s:.1f} s"
+    )
+    print(f"{ours_bytes / stock_bytes:.3f} of the memory")
+    print(f"predicted {ours.plan.estimate.peak_memory_bytes / 2**20:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from whale.ir.graph import Graph, elements
+from whale.ir.graph import Graph, Op, elements
 
 _OF_POSITIONS = ("Range", "Cumsum", "MatrixBandPart")
+_COMPARISONS = ("Greater", "GreaterEqual", "Less", "LessEqual")  # a short range is folded into a constant
 _REARRANGING = ("Transpose", "Tile", "BroadcastTo")
 
 
@@ -46,8 +47,14 @@ def find_attention(graph: Graph, ops: range) -> Iterator[Attention]:
                 readers = [at for tensor in graph.ops[index].outputs for at in graph.consumers.get(tensor, ())]
                 if index in ops and own.issuperset(readers):
                     own.add(index)
-            causal = any(graph.ops[index].type in _OF_POSITIONS for index in masking)
+            causal = any(_compares_positions(graph, graph.ops[index]) for index in masking)
             yield Attention(chain, softmax, frozenset(own.difference(chain)), causal)
+
+
+def _compares_positions(graph: Graph, op: Op) -> bool:
+    """Dropout compares too, but with one number."""
+    compares = op.type in _COMPARISONS and all(graph.tensors[tensor].shape for tensor in op.inputs)
+    return op.type in _OF_POSITIONS or (compares and op.outputs[0] not in graph.from_data)
 
 
 def masking_ops(graph: Graph, chain: tuple[int, ...]) -> set[int]:

@@ -9,7 +9,7 @@ from math import prod
 from typing import Literal
 
 from whale.errors import InputError
-from whale.ir.runtime import TRAITS, Fusion, Traits
+from whale.ir.runtime import TRAITS, Fusion, Selective, Traits
 
 Shape = tuple[int, ...]
 Family = Literal["elementwise", "view", "product", "lookup", "reduction", "other", "whole"]
@@ -158,6 +158,7 @@ class Graph:
     # For the cost model only: which ops the runtime would run as one kernel.
     fusion: Fusion = "none"
     fused_loss: bool = False
+    selective: Selective = "attention"
     flash_attention: bool = False
     product_format: ProductFormat | None = None  # of the products of weights inside repeated blocks
     # Of a model with its own step. Its `samples`, such as a GAN's noise, have a batch as their first dim, like inputs.

@@ -28,7 +28,7 @@ def machine() -> str:
 def for_pricing(profile: Profile, cluster: Cluster) -> tuple[Profile, Cluster]:
     """Settle the runtime, and add what was measured on this machine."""
     runtime = runtime_of(cluster, profile.jit_compile)
-    priced = profile.with_kernels(fusion=runtime.fusion, fused_loss=runtime.fused_loss)
+    priced = profile.with_kernels(fusion=runtime.fusion, fused_loss=runtime.fused_loss, selective=runtime.selective)
     return priced, replace(as_it_is_now(cluster), runtime=runtime)
 
 
