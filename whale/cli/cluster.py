@@ -28,8 +28,8 @@ def import_(
         typer.Argument(
             metavar="FILE...",
             show_default=False,
-            help="Output of nvidia-smi (the table, --query-gpu, -L, -q, topo -m), hostfiles and logs of nccl-tests, "
-            "in any order. - is standard input.",
+            help="Output of nvidia-smi (the table, --query-gpu, -L, -q, topo -m), of sinfo or scontrol show node; "
+            "gres.conf, hostfiles and logs of nccl-tests, in any order. - is standard input.",
         ),
     ],
     device: Annotated[str | None, typer.Option(help="The GPU, such as A100-80GB, where no file names it.")] = None,
@@ -40,7 +40,7 @@ def import_(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Make a cluster file from nvidia-smi's output, hostfiles and nccl-tests' logs, with each figure's source."""
+    """Make a cluster file from nvidia-smi, Slurm, hostfiles and nccl-tests' logs, with each figure's source."""
     from whale.inputs.importer.evidence import read_files
     from whale.service.machine.cluster_import import import_cluster
 

@@ -16,6 +16,8 @@ from whale.inputs.importer.machines import Kind, Machine, attach_topologies, lis
 from whale.inputs.importer.nvidia_smi import MAX_GPUS, Gpu
 from whale.inputs.importer.parts import alike, model_in
 from whale.inputs.importer.rates import Unusable, lists_every_rank, measure
+from whale.inputs.importer.slurm import ADVICE
+from whale.inputs.importer.slurm_census import equal_nodes
 from whale.inputs.units import counted
 
 MAX_KINDS = 64
@@ -31,6 +33,7 @@ class Batch:
     count_source: str
     devices_source: str
     hosts: list[str] = field(default_factory=list)
+    host_memory: tuple[int, str] | None = None  # in MiB, with its source
 
 
 def count_nodes(evidence: Evidence, device: str | None, nodes: int | None) -> list[Batch]:
@@ -39,6 +42,8 @@ def count_nodes(evidence: Evidence, device: str | None, nodes: int | None) -> li
     # A log shows only the GPUs that it ran on, so it describes a node only where nvidia-smi does not.
     examples = list({machine.gpus[0]: None for machine in machines})
     machines += [found for found in logged.values() if not any(alike(found.gpus[0], gpu) for gpu in examples)]
+    if evidence.slurm:
+        return _slurm_batches(evidence, machines, device, nodes)
     if device and machines:
         evidence.remarks.append("--device is not used, because the files name the GPUs.")
     machines = machines or [_given_machine(evidence, device)]
@@ -63,6 +68,25 @@ def count_nodes(evidence: Evidence, device: str | None, nodes: int | None) -> li
     return [_with_unlisted_nodes(batches[0], evidence)] if len(batches) == 1 and not evidence.hosts else batches
 
 
+def _slurm_batches(evidence: Evidence, listed: list[Machine], device: str | None, nodes: int | None) -> list[Batch]:
+    if listed:
+        attach_topologies(listed, evidence)
+    kinds = equal_nodes(evidence, listed, device)
+    if not listed:
+        attach_topologies([kind.machine for kind in kinds], evidence)
+    if len(kinds) > MAX_KINDS:
+        raise InputError(f"The files have {len(kinds)} kinds of node, over the limit of {MAX_KINDS}. Import fewer.")
+    if nodes is not None and len(kinds) > 1:
+        raise InputError("--nodes is for one kind of node. Leave it out, and edit each count.")
+    batches = []
+    for machine, hosts, file, memory_mib in kinds:
+        source = f"measured: {file}"
+        counted_by = "given: --nodes" if nodes else source if hosts else "assumed: set --nodes"
+        memory = (memory_mib, source) if memory_mib else None
+        batches.append(Batch(machine, nodes or len(hosts) or 1, counted_by, source, hosts, memory))
+    return batches
+
+
 def _logged_machines(evidence: Evidence) -> dict[str, Machine]:
     found: dict[str, Machine] = {}
     for run in evidence.runs:
@@ -81,7 +105,8 @@ def _given_machine(evidence: Evidence, device: str | None) -> Machine:
     name = device or next((rank.device for run in evidence.runs for rank in run.ranks.values()), None)
     if name is None:
         raise InputError(
-            "No file names the GPUs. Add one node's output of nvidia-smi, or name them, as in --device A100-80GB."
+            "No file names the GPUs. Add one node's output of nvidia-smi, or name them, as in --device A100-80GB. "
+            f"Under Slurm: {ADVICE}"
         )
     if not (found := find_device(name)):
         raise unknown_device(name, "--device" if device else evidence.runs[0].file)

@@ -83,6 +83,8 @@ def entries_of(batches: list[Batch], evidence: Evidence, network: str | None) ->
                 *_link(part, batch, positions, [found for found in measured[index] if found.nodes == 1], evidence),
                 *_network(part, [found for found in measured[index] if found.nodes > 1], network, evidence),
             ]
+            if batch.host_memory:
+                figures.append(Figure("host_memory", f"{batch.host_memory[0]} MiB", batch.host_memory[1]))
             entries.append(Entry(tuple(figures), tuple(batch.hosts)))
     return entries
 

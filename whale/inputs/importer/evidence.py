@@ -14,6 +14,7 @@ from whale.inputs.files import read_text, to_text
 from whale.inputs.importer.hostfile import Host, read_hosts
 from whale.inputs.importer.nccl_log import Run, read_runs
 from whale.inputs.importer.nvidia_smi import Listing, read_listings
+from whale.inputs.importer.slurm import ANY_NODE, Node, read_nodes
 from whale.inputs.importer.topology import Topology, read_topologies
 from whale.inputs.importer.transcript import sections_of
 from whale.inputs.units import counted
@@ -28,6 +29,7 @@ class Evidence:
     topologies: list[Topology] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     hosts: dict[str, Host] = field(default_factory=dict)
+    slurm: dict[str, Node] = field(default_factory=dict)
     understood: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)  # every plan for the cluster repeats these
     remarks: list[str] = field(default_factory=list)  # what was left out, and why
@@ -52,12 +54,23 @@ def gather(texts: dict[str, str]) -> Evidence:
     # A hostfile is any file that holds no tool's output. Its names then tell whose output the others hold.
     found = _outputs(texts, ())
     files = {output.file for outputs in (found.listings, found.topologies, found.runs) for output in outputs}
+    slurm = {file: nodes for file, text in texts.items() if (nodes := read_nodes(text, file))}
+    files |= slurm.keys()
     listed = {file: _hostfile_lines(text) if file in files else text for file, text in texts.items()}
     hostfiles = {file: read_hosts(text, file) for file, text in listed.items() if file not in files or text.strip()}
     hosts = {host.name: host for own in hostfiles.values() for host in own}
-    if hosts:
-        found = _outputs({file: text for file, text in texts.items() if file in files}, hosts)
-    found.hosts = hosts
+    nodes: dict[str, Node] = {}
+    for name, node in (named for own in slurm.values() for named in own.items()):
+        nodes[name] = nodes[name].joined(node) if name in nodes else node
+    if hosts or (nodes and found.outputs):
+        found = _outputs({file: text for file, text in texts.items() if file in files}, hosts or nodes)
+    found.hosts, found.slurm = hosts, nodes
+    if not any(node.gpus is not None for node in nodes.values()):  # a plain sinfo names the hosts, like a hostfile
+        running = {name: Host(name, None, node.file) for name, node in nodes.items() if name and not node.is_down}
+        found.hosts, found.slurm = hosts or running, {}
+    for file, described in slurm.items():
+        count = len(described.keys() - {ANY_NODE})
+        found.understood.append(f"{file}: Slurm's {counted(count, 'node') if count else 'settings for a node'}")
     found.understood += [f"{file}: a hostfile of {counted(len(own), 'host')}" for file, own in hostfiles.items()]
     return found
 

@@ -37,10 +37,10 @@ def read_hosts(text: str, file: str) -> list[Host]:
             if not entry or entry["name"].isdigit():
                 raise InputError(
                     f"{place}: {reprlib.repr(line)} is not a hostfile's line, such as 'node1 slots=8', and the file "
-                    "holds no output of nvidia-smi or nccl-tests. Check the path, or save the tool's output unedited."
+                    "holds no output of nvidia-smi, Slurm or nccl-tests. Check the path, or save the output unedited."
                 )
             slots = _slots(entry, place)
-            for name in map(short_name, _expanded(entry["name"], place, MAX_HOSTS - listed)):
+            for name in map(short_name, expanded(entry["name"], place, MAX_HOSTS - listed)):
                 listed += 1
                 earlier = hosts.get(name)
                 total = (earlier.slots or 1) + (slots or 1) if earlier else slots
@@ -61,16 +61,22 @@ def _slots(entry: re.Match[str], place: str) -> int | None:
     return int(counts[0]) if counts else None
 
 
-def _expanded(name: str, place: str, room: int) -> list[str]:
-    """Slurm's node[01-03,07] is four hosts."""
-    prefix, spans, suffix = re.split(r"[][]", name) if "[" in name else (name, "", "")
+def expanded(name: str, place: str, room: int) -> list[str]:
+    """Slurm's node[01-03,07] is four hosts, and so is rack[1-2]n[1-2]."""
+    if name.count("[") > 8:
+        raise InputError(f"{place}: {name[:80]!r} has too many ranges. Write it as in node[01-04].")
+    prefix, _, rest = name.partition("[")
+    spans, _, suffix = rest.partition("]")
+    tails = expanded(suffix, place, room) if "[" in suffix else [suffix]
     names = [] if spans else [name]
     for span in spans.split(",") if spans else ():
         ends = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", span)
         if not ends or int(ends[2] or ends[1]) < int(ends[1]):
             raise InputError(f"{place}: {span[:80]!r} is not a range. Write it as in node[01-04].")
-        numbers = range(int(ends[1]), int(ends[2] or ends[1]) + 1)[: room + 1 - len(names)]
-        names += [f"{prefix}{number:0{len(ends[1])}}{suffix}" for number in numbers]
+        numbers = range(int(ends[1]), int(ends[2] or ends[1]) + 1)[: max(0, room - len(names)) // len(tails) + 1]
+        names += [f"{prefix}{number:0{len(ends[1])}}{tail}" for number in numbers for tail in tails]
+        if len(names) > room:
+            break
     if len(names) > room:
         raise InputError(f"{place}: the file is over the limit of {MAX_HOSTS:,} hosts. Use --nodes in its place.")
     return names

@@ -54,10 +54,10 @@ def listed_machines(evidence: Evidence) -> list[Machine]:
 
 def host_of_file(file: str, evidence: Evidence) -> str | None:
     """The hostfile's host that a file or its folder is named after, as in node2.txt or smi_node2.txt."""
-    path = PurePath(file)
+    path, hosts = PurePath(file), evidence.hosts or evidence.slurm
     pieces = re.split(r"([_.-])", f"{path.parent.name}_{path.name}")[:40]
     spans = ("".join(pieces[start:end]) for start in range(0, len(pieces), 2) for end in range(start + 1, 41, 2))
-    return max((name for name in spans if name == short_name(name) and name in evidence.hosts), key=len, default=None)
+    return max((name for name in spans if name == short_name(name) and name in hosts), key=len, default=None)
 
 
 def nearest(file: str, machines: Sequence[Machine]) -> list[Machine]:

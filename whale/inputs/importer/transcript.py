@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from whale.errors import InputError
@@ -33,17 +33,24 @@ def short_name(host: str) -> str:
     return host if re.fullmatch(r"[\d.]+", host) else host.partition(".")[0]
 
 
-def sections_of(text: str, file: str, hosts: Collection[str] = ()) -> list[Section]:
-    """A prompt or a heading that names one of `hosts` starts that host's section."""
+def lines_of(text: str, file: str, characters: int = _LINE_CHARACTERS) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number, and without escapes and stamps."""
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{file} is over the limit of {MAX_LINES:,} lines. Run the tool without NCCL_DEBUG or a loop.")
+    for number, line in enumerate(text.split("\n"), 1):
+        line = _ESCAPE.sub("", line[:characters]).replace("\N{NO-BREAK SPACE}", " ")
+        if stamp := _STAMP.match(line):
+            line = line[stamp.end() :]
+        if line.strip():
+            yield number, line.strip()
+
+
+def sections_of(text: str, file: str, hosts: Collection[str] = ()) -> list[Section]:
+    """A prompt or a heading that names one of `hosts` starts that host's section."""
     sections: dict[str | None, Section] = {}
     key: str | None
     heading = None
-    for number, line in enumerate(text.split("\n"), 1):
-        line = _ESCAPE.sub("", line[:_LINE_CHARACTERS]).replace("\N{NO-BREAK SPACE}", " ")
-        if stamp := _STAMP.match(line):
-            line = line[stamp.end() :]
+    for number, line in lines_of(text, file):
         label = _LABEL.match(line)
         if label and line[label.end() :].strip():
             key, line = short_name(label[1]), line[label.end() :]
