@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from whale.costmodel import kernels
-from whale.costmodel.collectives import collective_s, topology
+from whale.costmodel.collectives import collective_s
 from whale.costmodel.kernels import Product
+from whale.costmodel.topology import topology
 from whale.inputs.catalogue import CATALOGUE
 from whale.inputs.clusters import load_cluster
 
@@ -59,8 +60,8 @@ def test_groups_that_leave_a_node_together_share_its_network():
 
 
 def test_only_what_other_nodes_lack_crosses_a_slow_network():
-    # A flat ring would send 2 x 15/16 of the buffer over each node's network, and the hierarchy sends it once.
-    assert all_reduce_s(2**30, [range(16)], network="10 Gbit/s") == pytest.approx(2**30 / 1.25e9, rel=0.1)
+    # A flat ring would send 2 x 15/16 of the buffer over each node's network, and the tree sends it once.
+    assert all_reduce_s(2**30, [range(16)], network="10 Gbit/s") == pytest.approx(2**30 / 1.25e9, rel=0.15)
 
 
 def test_latency_grows_with_the_logarithm_of_the_nodes():

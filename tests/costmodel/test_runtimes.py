@@ -7,7 +7,7 @@ import pytest
 
 import whale
 from tests import models
-from whale.costmodel import simulate, workload
+from whale.costmodel import step, workload
 from whale.costmodel.runtimes import RUNTIMES, load_runtime, require_executable
 
 LAYERS, WIDTH, HEADS, LENGTH = 12, 1024, 16, 2048
@@ -66,7 +66,7 @@ def test_fsdp_hides_gathers_behind_compute():
 def test_pricing_equal_blocks_once_changes_nothing(strategy, monkeypatch):
     folded = estimate(strategy)
     monkeypatch.setattr(workload, "_likeness", lambda _, units: units)
-    monkeypatch.setattr(simulate, "stage_likeness", lambda _, stage: stage)
+    monkeypatch.setattr(step, "stage_likeness", lambda _, stage: stage)
     whole = whale.estimate(gpt(), plan=folded)
     assert whole.estimate.step_time_s == pytest.approx(folded.estimate.step_time_s)
     assert [stage.estimate.memory for stage in whole.stages] == [stage.estimate.memory for stage in folded.stages]

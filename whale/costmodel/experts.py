@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from whale.costmodel import kernels
+from whale.costmodel.collectives import collective_s
 from whale.costmodel.hardware import Site
 from whale.ir.graph import elements
 from whale.ir.instructions import Compute
 from whale.ir.program import Program
 
 _KERNELS_OF_AN_EXPERT = 16  # in each turn of Whale's loop, beside its products: picking tokens, and the activation
+_TILE_ROWS = 128
 
 
 class Grouped(NamedTuple):
@@ -20,6 +22,7 @@ class Grouped(NamedTuple):
     experts: int
     products: int  # of each
     trains_weights: bool
+    chosen: int  # by each token
 
 
 def grouped_products(program: Program, compute: Compute) -> Grouped | None:
@@ -35,24 +38,44 @@ def grouped_products(program: Program, compute: Compute) -> Grouped | None:
     size = graph.tensors[op.outputs[0]].item_bytes * (rows * (outer + inner) + outer * inner)
     product = kernels.Product(1, round(rows, 3), inner, outer, size)
     trains_weights = bool(op.backward and op.backward.flops_ratio > 1)
-    return Grouped(product, experts, op.routing.products, trains_weights) if rows else None
+    return Grouped(product, experts, op.routing.products, trains_weights, op.routing.chosen) if rows else None
+
+
+def dispatch_s(site: Site, size_bytes: float, axes: tuple[int, ...], sharing: int, chosen: int) -> float:
+    """The tokens' way to their experts, or back. `size_bytes` has a copy of each token for each of its experts.
+
+    The `sharing` devices that split an expert each fetch a part of its tokens, and gather the rest.
+    """
+    where = site.topology(axes)
+    if site.runtime.dispatches_once and where.islands > 1:
+        reached = where.islands * (1 - (1 - 1 / where.islands) ** chosen)
+        where = where._replace(between=where.between.slowed(reached / chosen))
+    seconds = collective_s("all_to_all", size_bytes / sharing, where)
+    if sharing > 1:
+        seconds += site.all_gather_s(size_bytes, (len(site.mesh.shape) - 1,))
+    return seconds * site.runtime.dispatch_factor if site.on_gpu else seconds
+
+
+def _as_one(product: kernels.Product, experts: int) -> kernels.Product:
+    """A library's one kernel fills the device with all experts' tiles. Each expert's last tile is half empty."""
+    return product._replace(m=(product.m + _TILE_ROWS / 2) * experts, bytes=product.bytes * experts)
 
 
 def grouped_times(
     grouped: Grouped, site: Site, dtype: str, traffic_bytes: tuple[float, float], has_gradient: bool
 ) -> tuple[float, float]:
     """Forwards and backwards. `traffic_bytes` is that of each pass, apart from the weights."""
-    product, experts, products, trains_weights = grouped
+    product, experts, products, trains_weights, _ = grouped
     is_loop = site.runtime.traits.tensorflow_transport  # Whale's executor takes the experts in turn, and twice
-    if not is_loop:  # a library's one kernel fills the device with all experts' tiles
-        product = product._replace(m=product.m * experts, bytes=product.bytes * experts)
     rates, calls = site.rates(dtype), products * (experts if is_loop else 1)
     gradients = [product.gradient(operand) for operand in range(1 + trains_weights)]
+    if not is_loop:
+        product, *gradients = (_as_one(found, experts) for found in (product, *gradients))
     count = calls + _KERNELS_OF_AN_EXPERT * (experts if is_loop else 1)
 
     def one_pass(made: list[kernels.Product], size: float) -> float:
         products_s = calls * sum(kernels.product_s(rates, found) for found in made) * site.product_factor
-        device_s = products_s + site.stream_s(count * len(made), size)
+        device_s = (products_s + site.stream_s(count * len(made), size)) * site.expert_factor
         launches_s = count * len(made) * (site.launch_s if site.on_gpu else site.kernel_s)
         return max(device_s, launches_s) if site.on_gpu else device_s + launches_s
 

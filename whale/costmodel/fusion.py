@@ -7,35 +7,19 @@ is one kernel. Each op is charged the traffic of its own operands, so that times
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from whale.ir.attention import Attention, find_attention, visible_share
+from whale.costmodel.block_kernels import mark_block
+from whale.costmodel.charge import Charge
+from whale.ir.attention import Attention, find_attention, rearranging_ops, visible_share
 from whale.ir.dimensions import UnionFind
 from whale.ir.graph import Graph, Op, elements
 from whale.ir.structure import Structure
 
 _OWN_KERNELS = ("Pool", "CrossEntropy", "Resize", "TopK", "GatherV2")
 _LAYOUT = ("Transpose", "Tile")  # a library's strided kernels need neither
+_REPEATS = ("Tile", "BroadcastTo")
 _NOMINAL_FLOPS_PER_BYTE = 150  # of a GPU; it only apportions the host's time
-
-
-@dataclass
-class Charge:
-    """Passes count memory traffic in multiples of each operand's size."""
-
-    forward: list[float]
-    backward: list[float]
-    forward_kernels: float = 0
-    backward_kernels: float = 0
-    saves: list[int] = field(default_factory=list)  # positions of operands
-    siblings: int = 1  # products of one input, which a library runs as one
-    flash: float = 0.0  # for a product inside a flash kernel: the part of its FLOPs that no mask removes
-    in_attention: bool = False  # what a library's selective recomputation runs again
-    # The host runs ahead of the device, so its launches are spread over a segment's ops by their size.
-    forward_launches: float = 0.0
-    backward_launches: float = 0.0
-
 
 _found: WeakKeyDictionary[Structure, dict[int, Charge]] = WeakKeyDictionary()
 
@@ -64,6 +48,7 @@ class _Segment:
         self.charges = {index: self._alone(index) for index in ops}
         attentions = list(find_attention(graph, ops))
         self._attending = {index for found in attentions for index in found.between}
+        self._repeats = self._repeats_of_keys(attentions) if graph.flash_attention else {}
         if graph.fusion != "none":
             for region in self._regions():
                 self._fuse(region)
@@ -76,6 +61,7 @@ class _Segment:
         for attention in attentions:
             self._attend(attention)
         self._spread_launches()
+        mark_block(structure, self.charges)
 
     def _free(self, index: int) -> Charge:
         count = len(self._graph.ops[index].operands)
@@ -116,6 +102,8 @@ class _Segment:
     def _fuses(self, index: int) -> bool:
         op = self._graph.ops[index]
         if index not in self._ops or (self._graph.fusion == "library" and prepares_weights(self._graph, op)):
+            return False
+        if any(index in found for found in self._repeats.values()):
             return False
         if self._graph.fusion == "compiler" and op.outputs[0] in self._drawn:
             return False
@@ -273,6 +261,13 @@ class _Segment:
                     charge.backward[position] += terms - 1 if graph.fusion == "compiler" else terms + 1
                     charge.backward_kernels += graph.fusion != "compiler"
 
+    def _repeats_of_keys(self, attentions: Sequence[Attention]) -> dict[int, list[int]]:
+        """The ops that repeat keys or values for grouped heads, by their result. A flash kernel needs none of them."""
+        graph = self._graph
+        read = (tensor for found in attentions for at in (found.scores, found.mix) for tensor in graph.ops[at].inputs)
+        chains = {tensor: [at for at in rearranging_ops(graph, tensor) if at in self._ops] for tensor in read}
+        return {tensor: ops for tensor, ops in chains.items() if any(graph.ops[at].type in _REPEATS for at in ops)}
+
     def _attend(self, attention: Attention) -> None:
         graph = self._graph
         if graph.flash_attention:
@@ -289,7 +284,11 @@ class _Segment:
                         else graph.producer.get(tensor) in attention.between
                     )
                     charge.forward[position], charge.backward[position] = (0, 0) if is_scores else (1, 3)
-                    if not is_scores and position < len(op.inputs):
+                    if repeats := self._repeats.get(tensor) if position < len(op.inputs) else None:
+                        for at in repeats:
+                            self._free(at)
+                        self.charges[next(at for at in repeats if graph.ops[at].type in _REPEATS)].saves = [0]
+                    elif not is_scores and position < len(op.inputs):
                         charge.saves.append(position)
         for index in (attention.scores, *attention.between):
             self.charges[index].in_attention = True

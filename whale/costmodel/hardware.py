@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from math import prod
 
+import numpy as np
+
 from whale.costmodel import kernels, shared_cores
 from whale.costmodel.capacity import usable_bytes
-from whale.costmodel.collectives import Topology, collective_s, topology
+from whale.costmodel.collectives import collective_s
 from whale.costmodel.measured import STREAM, MeasuredOps
 from whale.costmodel.runtimes import runtime_of
+from whale.costmodel.topology import Spread, Topology, spread, wired
 from whale.ir.cluster import Cluster
 from whale.ir.instructions import MoveKind
 from whale.ir.layout import Mesh
@@ -56,9 +59,10 @@ class Site:
         if self.on_gpu:
             self.product_factor *= runtime.product_factor * kernels.chip_number(self.device, "sustained_factor")
             self.traffic_factor *= runtime.traffic_factor
+        self.expert_factor = runtime.expert_factor if self.on_gpu else 1.0
         self.priced: dict[object, tuple[float, float]] = {}  # for those who price tasks here
         self._rates: dict[str, kernels.Rates] = {}
-        self._topologies: dict[tuple[int, ...], Topology] = {}
+        self._topologies: dict[object, Topology] = {}
 
     @cached_property
     def measured(self) -> MeasuredOps:
@@ -94,27 +98,41 @@ class Site:
     def all_gather_s(self, whole_bytes: float, axes: tuple[int, ...]) -> float:
         return self.collective_s("all_gather", whole_bytes, axes)
 
-    def collective_s(self, kind: MoveKind, size_bytes: float, axes: tuple[int, ...]) -> float:
+    def collective_s(self, kind: MoveKind, size_bytes: float, axes: tuple[int, ...], of_weights: bool = False) -> float:
         if self.ways(axes) == 1:
             return 0.0
-        where, runtime = self._topology(axes), self.runtime
-        factor = runtime.network_factor if where.nodes > 1 else runtime.collective_factor
-        return collective_s(*self.as_issued(kind, size_bytes, axes), where) * (factor if self.on_gpu else 1)
+        return collective_s(*self.as_issued(kind, size_bytes, axes), self.topology(axes, of_weights))
 
     def as_issued(self, kind: MoveKind, size_bytes: float, axes: tuple[int, ...]) -> tuple[MoveKind, float]:
         """TensorFlow has no all-to-all between hosts' GPUs, so Whale gathers all members' buffers in its place."""
-        if kind == "all_to_all" and self.uses_tensorflow_nccl and self._topology(axes).nodes > 1:
+        if kind == "all_to_all" and self.uses_tensorflow_nccl and _along(self._wiring, self.mesh, axes).spans_nodes:
             return "all_gather", size_bytes * self.ways(axes)
         return kind, size_bytes
 
-    def _topology(self, axes: tuple[int, ...]) -> Topology:
-        if axes not in self._topologies:
-            self._topologies[axes] = _along(_wiring(self.cluster), self.mesh, axes)
-        return self._topologies[axes]
+    def topology(self, axes: tuple[int, ...], of_weights: bool = False) -> Topology:
+        """The wires along some axes, as the runtime uses them."""
+        if (key := (axes, of_weights)) not in self._topologies:
+            factor = self.runtime.reduction_factor if of_weights else 1.0
+            self._topologies[key] = self._as_used(_along(self._wiring, self.mesh, axes), factor)
+        return self._topologies[key]
+
+    def _as_used(self, found: Spread, between_factor: float) -> Topology:
+        where, runtime = wired(found), self.runtime
+        if not self.on_gpu:
+            return where
+        inside = where.inside.slowed(runtime.collective_factor)
+        is_network = any(link.kind == "network" for link, _ in found.between)
+        factor = runtime.network_factor * between_factor if is_network else runtime.collective_factor
+        return where._replace(inside=inside, between=where.between.slowed(factor))
+
+    @cached_property
+    def _wiring(self) -> Cluster:
+        return Cluster("", self.cluster.groups)
 
     def transfer_s(self, source: Mesh, size_bytes: float) -> float:
         """Each device reads so much from its counterpart in another mesh, all at once."""
-        return collective_s("send", size_bytes, _across(_wiring(self.cluster), source, self.mesh))
+        seconds = collective_s("send", size_bytes, self._as_used(_across(self._wiring, source, self.mesh), 1.0))
+        return seconds * self.runtime.send_factor if self.on_gpu else seconds
 
     def relay_s(self, meshes: Sequence[Mesh]) -> float:
         """What each pass loses to its transfers, in a pipeline across hosts' CPUs. No schedule hides this."""
@@ -133,7 +151,7 @@ class Site:
         hosts' CPUs, and the eager schedule leaves it the time."""
         if self.on_gpu or not (SCHEDULES[schedule].receives_ahead and self.runtime.traits.tensorflow_transport):
             return False
-        return _across(_wiring(self.cluster), source, self.mesh).nodes > 1
+        return _across(self._wiring, source, self.mesh).spans_nodes
 
 
 def fullest_of(memories: Sequence[Memory]) -> Memory:
@@ -144,17 +162,13 @@ def fullest_of(memories: Sequence[Memory]) -> Memory:
     )
 
 
-def _wiring(cluster: Cluster) -> Cluster:
-    return Cluster("", cluster.groups)
+@lru_cache(maxsize=4096)
+def _along(cluster: Cluster, mesh: Mesh, axes: tuple[int, ...]) -> Spread:
+    devices = np.moveaxis(np.reshape(mesh.devices, mesh.shape), axes, range(-len(axes), 0))
+    return spread(cluster, devices.reshape(-1, prod(mesh.shape[axis] for axis in axes)))
 
 
 @lru_cache(maxsize=4096)
-def _along(cluster: Cluster, mesh: Mesh, axes: tuple[int, ...]) -> Topology:
-    return topology(cluster, [[mesh.devices[rank] for rank in ranks] for ranks in mesh.groups(axes)])
-
-
-@lru_cache(maxsize=4096)
-def _across(cluster: Cluster, source: Mesh, target: Mesh) -> Topology:
+def _across(cluster: Cluster, source: Mesh, target: Mesh) -> Spread:
     count = max(len(source.devices), len(target.devices))
-    pairs = [(source.devices[i % len(source.devices)], target.devices[i % len(target.devices)]) for i in range(count)]
-    return topology(cluster, pairs)
+    return spread(cluster, np.column_stack([np.resize(mesh.devices, count) for mesh in (source, target)]))

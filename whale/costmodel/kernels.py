@@ -16,6 +16,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from whale.costmodel.fitted import NUMBERS
+from whale.errors import InputError
+from whale.inputs.catalogue import CATALOGUE, find_device
 from whale.ir.cluster import Device
 
 Role = Literal["matrix", "convolution", "input gradient", "filter gradient"]
@@ -27,6 +29,12 @@ _MOST_CORRECTION = 12.0
 _UNALIGNED_SLOWDOWN = 4.0  # assumed: the 16-bit rate without tensor cores
 _TILE = 128  # of the output, along each side
 _TENSOR_CORES_FLOPS_PER_S = 45e12  # no chip reaches this in 16 bits without them
+_SAME_CHIPS = {
+    **dict.fromkeys(("GH200", "H200", "H800"), "H100"),
+    **{"A800": "A100", "V100S": "V100", "GB200": "B200", "GB300": "B300"},
+}
+# What an element takes in each narrow format, with its part of the scales.
+FORMAT_BYTES = {"fp8": 1.0, "mxfp8": 1 + 1 / 32, "nvfp4": 0.5 + 1 / 16}
 
 
 class Product(NamedTuple):
@@ -65,8 +73,7 @@ class Rates:
 def chip_of(device: Device) -> str:
     """Boards with one chip share its measurements."""
     name = device.name.upper().split("-")[0]
-    chips = {"GH200": "H100", "H200": "H100", "H800": "H100", "A800": "A100", "V100S": "V100", "GB200": "B200"}
-    return chips.get(name, name)
+    return _SAME_CHIPS.get(name, name)
 
 
 def chip_number(device: Device, key: str) -> float:
@@ -75,7 +82,23 @@ def chip_number(device: Device, key: str) -> float:
     return chips.get(chip_of(device), {}).get(key, chips["any"][key])
 
 
+def format_speedup(device: Device, product_format: str) -> int:
+    """A narrow format's peak rate, in multiples of the 16-bit one. An unknown GPU with bfloat16 is taken to have it."""
+    if found := find_device(device.name):
+        speedups = found.entry.format_speedups
+    else:
+        speedups = CATALOGUE["B200"].format_speedups if device.kind == "gpu" and device.bfloat16_flops_per_s else {}
+    if product_format not in speedups:
+        raise InputError(
+            f"{device.name} has no products in {product_format}. Use --precision {' or '.join([*speedups, 'bf16'])}."
+        )
+    return speedups[product_format]
+
+
 def peak_flops_per_s(device: Device, dtype: str) -> float:
+    """`dtype` may also be a narrow format."""
+    if dtype in FORMAT_BYTES:
+        return device.float16_flops_per_s * format_speedup(device, dtype)
     half = {"float16": device.float16_flops_per_s, "bfloat16": device.bfloat16_flops_per_s}
     return half.get(dtype) or device.float32_flops_per_s
 
@@ -87,6 +110,8 @@ def rates_of(device: Device, dtype: str) -> Rates:
     # Chips with bfloat16 also run float32 products on their tensor cores, as TF32.
     tensor_cores = peak > _TENSOR_CORES_FLOPS_PER_S and (dtype != "float32" or bool(device.bfloat16_flops_per_s))
     efficiency = chip_number(device, "tensor_efficiency" if tensor_cores else "plain_efficiency")
+    if dtype in FORMAT_BYTES:
+        efficiency /= NUMBERS["formats"][dtype]["factor"]
     bandwidth = device.memory_bytes_per_s * chip_number(device, "memory_efficiency")
     return Rates(peak * efficiency, bandwidth, NUMBERS["kernel_floor_s"], tensor_cores)
 

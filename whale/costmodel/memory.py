@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from whale.costmodel.fusion import charge_of, prepares_weights
+from whale.costmodel.kernels import FORMAT_BYTES
 from whale.ir.blockwise import block_count, blocked
 from whale.ir.graph import Graph
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move
@@ -30,6 +31,9 @@ def buffer_of(program: Program, tensor: int, home: Home) -> Buffer | None:
         and prepares_weights(graph, graph.ops[graph.producer[tensor]])
     ):
         return None if not program.assignment.savers.fetches_weights else (tensor, home)
+    is_table = tensor not in graph.from_data and tensor not in graph.from_weights and tensor in graph.producer
+    if graph.traits.handwritten_layers and is_table and graph.selective == "ops":  # all blocks share one of positions
+        return None
     is_weight = tensor in graph.variable_of and program.home(tensor, home.stage) == home
     return None if is_weight or home.stage == HOST or graph.is_constant(tensor) else (tensor, home)
 
@@ -71,7 +75,7 @@ def residuals(program: Program, segment: Segment) -> Residuals:
 
 
 def _is_dropped(program: Program, step: Instruction) -> bool:
-    """A library's selective recomputation runs only the core of attention again, and flash attention has none."""
+    """Each library has its own kind of selective recomputation. Flash attention has no scores to drop."""
     graph, savers = program.graph, program.assignment.savers
     if isinstance(step, Move) and graph.traits.handwritten_layers and step.tensor not in graph.from_weights:
         # It makes only its own part of a mask, so the cut is no step of its own.
@@ -84,7 +88,7 @@ def _is_dropped(program: Program, step: Instruction) -> bool:
         return False
     if not graph.traits.handwritten_layers or blocked(program, step.op):
         return is_dropped(program, step)
-    return charge.in_attention or (savers.fetches_weights and prepares_weights(graph, op))
+    return charge.is_selected or (savers.fetches_weights and prepares_weights(graph, op))
 
 
 def remakes_by_unit(graph: Graph, savers: Savers) -> bool:
@@ -95,8 +99,24 @@ def remakes_by_unit(graph: Graph, savers: Savers) -> bool:
 def live_bytes(program: Program, tensor: int, home: Home) -> int:
     """What a device holds of a tensor at once: of one inside attention's blocks, a single block."""
     size, maker = program.shard_bytes(tensor, home), program.graph.producer.get(tensor)
+    if maker is not None and program.graph.traits.handwritten_layers:
+        size = round(size * _kept_part(program, maker, tensor))
     found = None if maker is None else blocked(program, maker)
     return size // block_count(program, found) if found and maker != found.mix else size
+
+
+def _kept_part(program: Program, maker: int, tensor: int) -> float:
+    """A library keeps a narrow product's input in that format. Of a routed op's two stand-ins it keeps the experts'
+    inputs but not their results, and the inner products' results with the activation's."""
+    graph, charge = program.graph, charge_of(program.structure, maker)
+    op, narrow = graph.ops[maker], FORMAT_BYTES.get(graph.product_format or "", 2) / 2
+    if not op.routing or tensor == op.outputs[0]:
+        return narrow if charge.is_kept_narrow else 1.0
+    narrow = narrow if charge.is_narrow else 1.0
+    if tensor == op.outputs[1]:
+        return narrow / 2
+    is_remade = graph.selective == "activations" and program.recompute_of(program.compute(maker)) == "selective"
+    return (op.routing.products - 1 + (0 if is_remade else narrow)) / op.routing.products
 
 
 def is_replayed(program: Program, step: Instruction) -> bool:

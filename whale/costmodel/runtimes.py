@@ -40,12 +40,9 @@ STACKS = {
         fused_loss=True,
         weight_bits=16,
         collective_bits=16,
-        launch_s=2e-5,
         run_ahead=0.9,
-        attention_factor=0.6,
-        gradient_overlap=0.9,
-        weight_overlap=0.9,
-        tensor_overlap=0.7,
+        dispatches_once=True,
+        gradient_overlap=0.0,
         headroom=0.03,
     ),
     "torchtitan": Runtime(
@@ -54,11 +51,9 @@ STACKS = {
         stack="torchtitan",
         selective="ops",
         collective_bits=16,
-        launch_s=2e-5,
+        keeps_gathered=True,
         run_ahead=0.9,
-        weight_overlap=0.8,
         headroom=0.03,
-        fragmentation=0.05,
     ),
 }
 RUNTIMES = {name: replace(runtime, **NUMBERS["runtimes"].get(name, {})) for name, runtime in STACKS.items()}

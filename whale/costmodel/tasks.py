@@ -41,6 +41,7 @@ class Kernels(NamedTuple):
     loop: Loop | None = None  # with it, `product` is that of one step
     grouped: Grouped | None = None
     dispatch: Traffic | None = None  # of routed tokens, to their experts and again back, in each pass
+    narrow: str | None = None  # the format of its products, if it is not `dtype`
     for_weights: float = 0.0  # the part of its backward pass that makes the gradient of weights
 
 
@@ -54,7 +55,9 @@ class Traffic(NamedTuple):
     has_gradient: bool = False
     of_weights: bool = False
     gradient_bytes: int = 0  # on the wire, where a sum may need a wider dtype
-    pieces: int = 1  # of a send: from how many devices the bytes come, one after another
+    # Of a send: from how many devices the bytes come, one after another. Of a dispatch: how many share each expert.
+    # Of a collective: how many such are really one.
+    pieces: int = 1
     # What it may run beside: the products next to it under tp_overlap, or attention in a ring.
     beside: Literal["products", "attention"] | None = None
 
@@ -109,7 +112,7 @@ def _kernels(program: Program, compute: Compute) -> Kernels:
         Pass(charge.forward_kernels * turns, charge.forward_launches, forward),
         Pass(charge.backward_kernels * turns, charge.backward_launches, backward),
         op.backward.gradients if op.backward and compute.op not in program.structure.row_gradient_ops else (),
-        traffic_bytes(op, sizes) if is_own and not op.routing else None,
+        traffic_bytes(op, sizes) if is_own and not (op.routing or charge.is_narrow) else None,
         _product(program, compute, sizes) if (is_product and not op.routing) or op.loop else None,
         charge.siblings,
         charge.flash,
@@ -118,6 +121,7 @@ def _kernels(program: Program, compute: Compute) -> Kernels:
         op.loop,
         grouped_products(program, compute) if op.routing else None,
         _dispatch(program, compute) if op.routing else None,
+        graph.product_format if charge.is_narrow else None,
         _for_weights(graph, op) if is_product else 0.0,
     )
 
@@ -134,7 +138,8 @@ def _dispatch(program: Program, compute: Compute) -> Traffic | None:
     op, homes = program.graph.ops[compute.op], compute.homes
     axes = tuple(axis for axis in program.meshes[homes[-1].stage].axes_for("ep") if homes[-2].layout[axis].parts)
     size = program.shard_bytes(op.outputs[1], homes[-2]) // 2
-    return Traffic("all_to_all", size, axes) if axes else None
+    mesh, is_shared = program.meshes[homes[-1].stage], homes[-2].layout[-1].parts == 0 and compute.splits[-1]
+    return Traffic("all_to_all", size, axes, pieces=mesh.tp if is_shared else 1) if axes else None
 
 
 def _gradient_exchange(program: Program, compute: Compute) -> Traffic | None:
@@ -197,9 +202,6 @@ def _traffic(program: Program, move: Move) -> Traffic:
     leaving = program.shard_shape(tensor, source._replace(row_dim=target.row_dim))
     if kind == "all_reduce":
         size = wire_bytes(graph, tensor, elements(leaving), kind)
-        # Our graph sums a flattened product whole and then cuts its sequence, where a library scatters the sum.
-        if traits.handwritten_layers and program.assignment.savers.sequence_parallel and has_gradient:
-            kind = "reduce_scatter"
         return Traffic(kind, size, axes, has_gradient=has_gradient, gradient_bytes=size)
     item_bytes = graph.tensors[tensor].item_bytes
     copied, fetched = (elements(leaving) + elements(arriving)) * item_bytes, elements(arriving) * item_bytes
@@ -209,7 +211,16 @@ def _traffic(program: Program, move: Move) -> Traffic:
     # Each member's part of the buffer is as large as the largest, so uneven shards are padded.
     count = elements(map(min, leaving, arriving)) * elements(mesh_shape[axis] for axis in axes)
     size, gradient_size = (wire_bytes(graph, tensor, count, way) for way in (kind, traffic.gradient_kind))
-    return traffic._replace(bytes=size, axes=axes, gradient_bytes=gradient_size)
+    return traffic._replace(bytes=size, axes=axes, gradient_bytes=gradient_size, pieces=twin_views(graph, tensor))
+
+
+def twin_views(graph: Graph, tensor: int) -> int:
+    """Each of several products may read one input through its own equal view. A library gathers that input once."""
+    op = graph.ops[graph.producer[tensor]] if graph.traits.handwritten_layers and tensor in graph.producer else None
+    if op is None or op.rule.family != "view" or tensor not in graph.from_data:
+        return 1
+    twins = (graph.ops[index] for index in graph.consumers[op.inputs[0]])
+    return sum(twin.type == op.type and graph.tensors[twin.outputs[0]] == graph.tensors[tensor] for twin in twins)
 
 
 def _pieces(send: Move, source_shape: Shape, target_shape: Shape) -> int:

@@ -7,12 +7,12 @@ from math import log2
 from typing import NamedTuple
 
 from whale.costmodel import kernels
-from whale.costmodel.experts import grouped_times
+from whale.costmodel.experts import dispatch_s, grouped_times
 from whale.costmodel.fusion import charge_of
 from whale.costmodel.hardware import HOST_LINK_BYTES_PER_S, Site
 from whale.costmodel.loops import loop_times
 from whale.costmodel.tasks import Kernels, Task, Traffic, describe
-from whale.ir.instructions import Compute, Instruction
+from whale.ir.instructions import Compute, Instruction, MoveKind
 from whale.ir.layout import Mesh
 from whale.ir.program import Program
 from whale.ir.structure import Structure
@@ -46,24 +46,36 @@ def task_time(task: Task, site: Site, meshes: Mapping[int, Mesh], stage: int, ha
 
 def dispatch_time(task: Kernels, site: Site) -> Time:
     """The part of an op's time in which its tokens travel."""
-    if task.dispatch is None:
+    if not (task.dispatch and task.grouped):
         return Time(0.0, 0.0)
-    seconds = 2 * site.collective_s(task.dispatch.kind, task.dispatch.bytes, task.dispatch.axes)
+    seconds = 2 * dispatch_s(site, task.dispatch.bytes, task.dispatch.axes, task.dispatch.pieces, task.grouped.chosen)
     return Time(seconds, seconds if task.gradients else 0.0)
 
 
 def _kernels_time(task: Kernels, site: Site) -> Time:
     forward_s, backward_s = _measured(task, site) or _modelled(task, site)
-    forward_s, backward_s = (
-        forward_s + _exchange_s(task.exchange, site),
-        backward_s + _exchange_s(task.gradient_exchange, site),
-    )
+    casts = _casts_time(task, site)
+    forward_s += casts.forward_s + _exchange_s(task.exchange, site)
+    backward_s += casts.backward_s + _exchange_s(task.gradient_exchange, site)
     if not site.on_gpu:  # a CPU starts its kernels itself
         return Time(
             forward_s + task.forward.kernels * site.kernel_s, backward_s + task.backward.kernels * site.kernel_s
         )
     host = host_time(task, site)
     return Time(max(forward_s, host.forward_s * site.waits), max(backward_s, host.backward_s * site.waits))
+
+
+def _casts_time(task: Kernels, site: Site) -> Time:
+    """A narrow product reads its input in 16 bits and writes it twice, by rows and by columns. So does its gradient."""
+    product = task.grouped.product if task.grouped else task.product
+    if not (task.narrow and product):
+        return Time(0.0, 0.0)
+    forward, backward = product.m * product.k / task.siblings, product.m * product.n
+    if task.grouped:  # a gated expert has one input for its first two products, and their gradients are as wide
+        count, products = task.grouped.experts, task.grouped.products
+        forward, backward = count * (forward + backward), count * (forward + (products - 1) * backward)
+    size = (2 + 2 * kernels.FORMAT_BYTES[task.narrow]) * site.runtime.cast_factor
+    return Time(site.stream_s(1, forward * size), site.stream_s(1, backward * size) if task.gradients else 0.0)
 
 
 def _exchange_s(exchange: Traffic | None, site: Site) -> float:
@@ -87,10 +99,12 @@ def _modelled(task: Kernels, site: Site) -> tuple[float, float]:
             task.loop, site, task.dtype, product, (forward.bytes, backward.bytes if task.gradients else 0)
         )
     if task.grouped:
-        return grouped_times(task.grouped, site, task.dtype, (forward.bytes, backward.bytes), bool(task.gradients))
+        traffic = forward.bytes, backward.bytes
+        return grouped_times(task.grouped, site, task.narrow or task.dtype, traffic, bool(task.gradients))
     if product is None:
         return site.stream_s(forward.kernels, forward.bytes), site.stream_s(backward.kernels, backward.bytes)
-    rates, floors = site.rates(task.dtype), (site.stream_s(forward.kernels, 0), site.stream_s(backward.kernels, 0))
+    rates = site.rates(task.narrow or task.dtype)
+    floors = site.stream_s(forward.kernels, 0), site.stream_s(backward.kernels, 0)
     if task.flash:
         flops, factor = product.flops * task.flash * _flash_factor(site), site.product_factor
         forward_s = kernels.roofline_s(rates, flops, forward.bytes)
@@ -133,11 +147,33 @@ def weights_s(site: Site, float32_bytes: float, axes: tuple[int, ...], half: str
     """An all-reduce or else an all-gather of one weight or its gradient."""
     size = float32_bytes * (site.runtime.collective_bits / 32 if half else 1)
     whole = max(size, LIBRARY_BUCKET_BYTES) if site.runtime.traits.flat_buffers else size
-    return site.collective_s("all_reduce" if reduces else "all_gather", whole, axes) * size / whole if size else 0.0
+    kind: MoveKind = "all_reduce" if reduces else "all_gather"
+    return site.collective_s(kind, whole, axes, of_weights=True) * size / whole if size else 0.0
 
 
-def hidden_weights_s(task: Traffic, site: Site, half: str | None) -> float:
-    """How much of a gather of weights `task_time` left out, because compute would hide it."""
+def hidden_time(task: Traffic, site: Site, half: str | None) -> Time:
+    """How much of some traffic `task_time` left out, because the compute beside it would hide it."""
+    if not (overlap := _overlap_beside(task, site)):
+        seconds = _hidden_weights_s(task, site, half)
+        return _both_ways(task, seconds, seconds)
+    hiding, plain = _collective_time(task, site, overlap), _collective_time(task, site, 0.0)
+    return Time(plain.forward_s - hiding.forward_s, plain.backward_s - hiding.backward_s)
+
+
+def _overlap_beside(task: Traffic, site: Site) -> float:
+    overlaps = {"products": site.runtime.product_overlap, "attention": site.runtime.ring_overlap, None: 0.0}
+    return site.hidden(overlaps[task.beside])
+
+
+def _collective_time(task: Traffic, site: Site, overlap: float) -> Time:
+    there_s = site.collective_s(task.kind, task.bytes, task.axes) * (1 - overlap)
+    back_s = site.collective_s(task.gradient_kind, task.gradient_bytes, task.axes)
+    back_s *= 1 - max(overlap, site.hidden(site.runtime.tensor_overlap))
+    least_s = site.collective_launch_s * site.waits
+    return _both_ways(task, max(there_s, least_s) / task.pieces, max(back_s, least_s) / task.pieces)
+
+
+def _hidden_weights_s(task: Traffic, site: Site, half: str | None) -> float:
     overlap = site.hidden(site.runtime.weight_overlap)
     return overlap * weights_s(site, task.bytes, task.axes, half, False) if task.of_weights and overlap else 0.0
 
@@ -156,19 +192,14 @@ def _traffic_time(task: Traffic, site: Site, meshes: Mapping[int, Mesh], stage: 
         if task.copied_bytes and not traits.flat_buffers:
             seconds += site.stream_s(1, task.copied_bytes)
         if task.of_weights:
-            seconds -= hidden_weights_s(task, site, half)
+            seconds -= _hidden_weights_s(task, site, half)
             there_s, back_s = (
                 weights_s(site, size, task.axes, half, False) for size in (task.bytes, task.gradient_bytes)
             )
             return _both_ways(task, seconds + there_s, seconds + back_s)
         if task.axes:
-            there_s, least_s = (
-                site.collective_s(task.kind, task.bytes, task.axes),
-                site.collective_launch_s * site.waits,
-            )
-            back_s = site.collective_s(task.gradient_kind, task.gradient_bytes, task.axes)
-            exposed_s = back_s * (1 - site.hidden(site.runtime.tensor_overlap))
-            return _both_ways(task, seconds + max(there_s, least_s), seconds + max(exposed_s, least_s))
+            there_s, back_s = _collective_time(task, site, _overlap_beside(task, site))
+            return _both_ways(task, seconds + there_s, seconds + back_s)
     return _both_ways(task, seconds, seconds)
 
 
@@ -181,7 +212,7 @@ def least_time(structure: Structure, site: Site, index: int) -> Time:
     dtype, is_product = graph.tensors[op.outputs[0]].dtype, op.rule.family == "product"
     flops, gradients = op.flops if is_product else 0, len(op.backward.gradients) if op.backward else 0
     is_own = (graph.fusion == "none" or is_product) and not (charge.flash or op.routing) and charge.siblings == 1
-    if site.measured and is_own:
+    if site.measured and is_own and not charge.is_narrow:
         least = site.measured.least(
             op.type, dtype, flops, forward, 0 if index in structure.row_gradient_ops else gradients
         )
@@ -189,12 +220,13 @@ def least_time(structure: Structure, site: Site, index: int) -> Time:
             return Time(least[0] / site.speed, least[1] / site.speed)
     if not is_product:
         return Time(site.stream_s(0, forward), site.stream_s(0, backward))
-    rates = site.rates(dtype)
+    rates = site.rates(graph.product_format if charge.is_narrow and graph.product_format else dtype)
     if charge.flash:
         seconds = kernels.roofline_s(rates, flops * charge.flash * _flash_factor(site), 0) * site.product_factor
         return Time(seconds, seconds * FLASH_BACKWARD if gradients else 0.0)
     least_correction = kernels.LEAST_CORRECTION["convolution" if "Conv" in op.type else "matrix"] if site.on_gpu else 1
     seconds = kernels.roofline_s(rates, flops, forward / charge.siblings) * site.product_factor * least_correction
-    if op.routing and op.backward:
-        return Time(seconds, seconds * op.backward.flops_ratio)
+    if op.routing:
+        seconds = kernels.roofline_s(rates, flops, 0) * site.product_factor * least_correction * site.expert_factor
+        return Time(seconds, seconds * op.backward.flops_ratio if op.backward else 0.0)
     return Time(seconds, seconds * min(gradients, 2))  # a loop has more inputs, but two gradients for each product

@@ -50,6 +50,7 @@ class Holding(NamedTuple):
     gathered_bytes: int  # on the wire, with ZeRO's shards padded to one size
     scattered_bytes: int  # likewise, and in the dtype of a sum
     reduced_bytes: int
+    fetched_bytes: int = 0  # under zero=3, the size of the shard once it is gathered
 
 
 @dataclass
@@ -64,6 +65,9 @@ class VariableCost:
     bucket_s: float = 0.0  # that share
     update_s: float = 0.0
     exchange_s: float = 0.0  # around the update
+    # What those times leave out, as far as the stage's backward and forward passes are long enough to hide it.
+    hidden_reduce_s: float = 0.0
+    hidden_gather_s: float = 0.0
 
     @property
     def static_bytes(self) -> int:
@@ -115,7 +119,16 @@ def holding(programs: Sequence[Program], stage: int, index: int) -> Holding:
         gathered_bytes=wire_bytes(graph, variable.tensor, count * ways, "all_gather"),
         scattered_bytes=wire_bytes(graph, variable.tensor, count * ways, "reduce_scatter"),
         reduced_bytes=wire_bytes(graph, variable.tensor, count, "all_reduce"),
+        fetched_bytes=_fetched_bytes(program, stage, index),
     )
+
+
+def _fetched_bytes(program: Program, stage: int, index: int) -> int:
+    graph, tensor = program.graph, program.graph.variables[index].tensor
+    readers = (at for at in graph.consumers.get(tensor, ()) if program.stage_of(at) == stage)
+    if program.assignment.savers.zero < 3 or (reader := next(readers, None)) is None:
+        return 0
+    return program.shard_bytes(tensor, program.compute(reader).homes[graph.ops[reader].inputs.index(tensor)])
 
 
 def _rows(programs: Sequence[Program], stage: int, index: int) -> tuple[Rows, ...]:
@@ -151,7 +164,9 @@ def price(held: Holding, site: Site, meshes: Mapping[int, Mesh], stage: int) -> 
             # Accumulated gradients are read as a copy, and ZeRO gathers the new weight beside the old.
             copies = (held.update_bytes if held.accumulates else 0) + (held.weight_bytes if held.gather_axes else 0)
             cost.updated_bytes = held.update_bytes + copies // UPDATE_COPIES
-    cost.exchange_s += weights_s(site, held.gathered_bytes, held.gather_axes, half, False)
+    gather_s = weights_s(site, held.gathered_bytes, held.gather_axes, half, False)
+    cost.hidden_gather_s = gather_s * site.hidden(runtime.bucket_overlap)
+    cost.exchange_s += gather_s - cost.hidden_gather_s
     if held.rows is None:
         _add_dense_gradient(cost, held, site)
     for rows in held.rows or ():
@@ -191,6 +206,7 @@ def _add_dense_gradient(cost: VariableCost, held: Holding, site: Site) -> None:
     cost.gradient_bytes = 0 if held.gradient_offloaded else round(size * copies)
     factor = runtime.update_factor if site.on_gpu and not runtime.traits.flat_buffers else 1.0
     if held.accumulates:
+        factor *= runtime.accumulate_factor if site.on_gpu else 1.0
         cost.accumulate_s = site.variable_kernels_s(1, 3 * held.gradient_bytes * min(copies, 1) * factor)
     scatter_s = weights_s(site, held.scattered_bytes, held.scatter_axes, half, False)
     cost.scatter_s = scatter_s * (1 - site.hidden(runtime.weight_overlap))
@@ -199,3 +215,6 @@ def _add_dense_gradient(cost: VariableCost, held: Holding, site: Site) -> None:
     if cost.bucket_s and not site.on_gpu:  # its cores also copy the gradient into its bucket, and out again
         cost.bucket_s += site.variable_kernels_s(2, 4 * held.gradient_bytes)
     cost.reduce_s = weights_s(site, held.scattered_bytes, held.late_scatter_axes, half, False)
+    overlap = site.hidden(runtime.bucket_overlap)
+    cost.hidden_reduce_s = (cost.reduce_s + cost.bucket_s) * overlap
+    cost.reduce_s, cost.bucket_s = cost.reduce_s * (1 - overlap), cost.bucket_s * (1 - overlap)

@@ -34,7 +34,17 @@ PCIE_LATENCY_S = 5e-6
 NETWORK_LATENCY_S = 10e-6
 _PCIE_BYTES_PER_S = {3: 15.75e9, 4: 31.5e9, 5: 63e9}  # 16 lanes, one way, by generation
 # An optional NVLink bridge joins two cards, or four H200 NVL. One way.
-_BRIDGE_GB_PER_S = {"A40": 56, "RTX-A6000": 56, "RTX-3090": 56, "H100-NVL": 300, "H200-NVL": 450}
+_BRIDGE_GB_PER_S = {
+    **dict.fromkeys(("A40", "RTX-A6000", "RTX-3090"), 56),
+    **dict.fromkeys(("A100-PCIe-40GB", "A100-PCIe-80GB", "H100-PCIe", "H100-NVL"), 300),
+    "H200-NVL": 450,
+}
+_BRIDGED_CARDS = {"H200-NVL": 4}
+_RACK_DEVICES = {"GB200": 72, "GB300": 72}  # that NVLink joins
+# GeForce cards cannot read each other's memory. The others can, but not in the cloud machines that they mostly come in.
+_WITHOUT_PEER_ACCESS = ("RTX-3090", "RTX-4090", "RTX-5090", "T4", "A10G", "L4")
+_ADA = ("L4", "L20", "L40", "L40S", "RTX-4090")
+_WITH_FASTER_FP4 = ("B300", "GB300")
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,11 @@ class Generation:
     capability: int  # CUDA's major compute capability
     pcie: int
     held_mib: int  # by the driver and one CUDA context, as the pools in public logs of TensorFlow imply
+
+    @property
+    def card_bytes_per_s(self) -> float:
+        """The fastest network card that one slot of its PCIe feeds."""
+        return 100e9 / 8 * 2 ** (self.pcie - 3)
 
 
 PASCAL = Generation(6, pcie=3, held_mib=480)
@@ -70,6 +85,28 @@ class Entry:
     @property
     def link(self) -> Link:
         return self.nvlink or self.bus
+
+    @property
+    def format_speedups(self) -> dict[str, int]:
+        """The formats of products that it has beyond 16 bits, with their peak rates in multiples of that one's."""
+        name, capability = self.device.name.partition("-MIG-")[0], self.generation.capability
+        if capability >= BLACKWELL.capability:
+            return {"fp8": 2, "mxfp8": 2, "nvfp4": 6 if name in _WITH_FASTER_FP4 else 4}
+        return {"fp8": 2} if capability >= HOPPER.capability or name in _ADA else {}
+
+    @property
+    def bridged_cards(self) -> int:
+        return _BRIDGED_CARDS.get(self.device.name, 2)
+
+    def rack_domain(self, devices: int, nodes: int) -> int | None:
+        """How many devices of so many nodes NVLink joins, where that is more than a node.
+
+        A job that outgrows a rack takes a power of two of each, so that its groups do not straddle two.
+        """
+        rack = _RACK_DEVICES.get(self.device.name, 0) // self.devices_per_node
+        if nodes == 1 or not rack or devices > self.devices_per_node:
+            return None
+        return devices * (nodes if nodes <= rack else 2 ** (rack.bit_length() - 1))
 
     @property
     def sources(self) -> dict[str, str]:
@@ -116,7 +153,7 @@ def _gpu(
         devices_per_node,
         nvlink=_nvlink(nvlink_gb_per_s),
         bridge=_nvlink(_BRIDGE_GB_PER_S.get(name)),
-        bus=Link(_PCIE_BYTES_PER_S[generation.pcie], PCIE_LATENCY_S, "pcie"),
+        bus=Link(_PCIE_BYTES_PER_S[generation.pcie], PCIE_LATENCY_S, "pcie", name not in _WITHOUT_PEER_ACCESS),
         network=Link(network_gbit_per_s * 1e9 / 8, NETWORK_LATENCY_S),
     )
 
@@ -178,7 +215,7 @@ CATALOGUE = {entry.device.name: entry for entry in (*_GPUS, _CPU_ENTRY)}
 _MODELS = {name: parsed.model for name in CATALOGUE if (parsed := parse_device_name(name))}
 
 # Lends its node, PCIe 4 and 100 Gbit/s, to a GPU that the catalogue lacks. Its rates must never be used for that GPU.
-PLAIN_NODE = CATALOGUE["L4"]
+PLAIN_NODE = replace(CATALOGUE["L4"], bus=CATALOGUE["L40"].bus)
 
 
 class Found(NamedTuple):

@@ -33,7 +33,10 @@ class _Node(Document):
     devices: Annotated[Count, Field(le=1024)]
     count: Annotated[Count, Field(le=MAX_DEVICES)] = 1
     link: object = None  # a word or a rate
+    nvlink_domain: Annotated[Count, Field(le=MAX_DEVICES)] | None = None
+    peer_access: bool | None = None
     network: BytesPerSecond | None = None
+    network_cards: Annotated[Count, Field(le=1024)] | None = None
     memory: object = None  # kept as typed, since a size in GB gets a note
     price_per_hour: Number | None = None
     link_latency: Seconds | None = None
@@ -150,6 +153,12 @@ def _group(node: _Node, assumptions: list[str]) -> NodeGroup:
     if node.cores and device.kind != "cpu":
         raise InputError("cores counts the cores that cpu devices share. Remove it from a node of GPUs.")
     link, network = _link(node.link, entry), entry.network
+    bus = entry.bus if node.peer_access is None else replace(entry.bus, peer_access=node.peer_access)
+    if link.kind == "pcie":
+        link = replace(link, peer_access=bus.peer_access)
+        if node.peer_access is None and node.devices > 1 and not link.peer_access:
+            assumptions.append(f"{device.name} devices have no peer access, and exchange through the host's memory.")
+    domain = _nvlink_domain(node, entry, link, assumptions)
     return NodeGroup(
         device=device,
         devices=node.devices,
@@ -159,7 +168,26 @@ def _group(node: _Node, assumptions: list[str]) -> NodeGroup:
         price_per_hour=node.price_per_hour,
         shared_cores=node.cores,
         host_memory_bytes=node.host_memory,
+        nvlink_domain=domain,
+        bus=bus if domain and domain < node.devices else None,
+        network_cards=node.network_cards,
     )
+
+
+def _nvlink_domain(node: _Node, entry: Entry, link: Link, assumptions: list[str]) -> int | None:
+    """None where NVLink joins just a node's devices, or none."""
+    domain = node.nvlink_domain
+    if link.kind != "nvlink":
+        if domain:
+            raise InputError("nvlink_domain counts the devices that NVLink joins. Add `link: nvlink`, or remove it.")
+        return None
+    if domain is None:
+        domain = entry.rack_domain(node.devices, node.count) if entry.nvlink else min(entry.bridged_cards, node.devices)
+        if domain not in (None, node.devices):
+            assumptions.append(f"NVLink joins each {domain} {entry.device.name} devices.")
+    elif domain > node.devices and domain % node.devices:
+        raise InputError(f"nvlink_domain is {domain}: beyond a node, it must be whole nodes of {node.devices} devices.")
+    return None if domain == node.devices else domain
 
 
 def _entry(node: _Node, assumptions: list[str]) -> Entry:

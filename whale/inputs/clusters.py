@@ -79,12 +79,18 @@ def from_shorthand(text: str) -> Cluster:
         entry, notes = found
         full, rest = divmod(count, entry.devices_per_node)
         shapes = [shape for shape in ((full, entry.devices_per_node), (1, rest)) if 0 not in shape]
-        groups += [NodeGroup(entry.device, devices, nodes, entry.link, entry.network) for nodes, devices in shapes]
+        for nodes, devices in shapes:
+            domain = entry.rack_domain(devices, nodes)
+            groups.append(NodeGroup(entry.device, devices, nodes, entry.link, entry.network, nvlink_domain=domain))
         names.append(f"{count}x{entry.device.name}")
 
         layout = [" and ".join(f"{counted(nodes, 'node')} of {devices}" for nodes, devices in shapes)]
         if min(count, entry.devices_per_node) > 1:
             layout.append(f"{entry.link_name} at {format_bytes_rate(entry.link.bytes_per_s)} inside a node")
+        if domain := entry.rack_domain(entry.devices_per_node, max(1, full)):
+            layout[-1] = f"NVLink at {format_bytes_rate(entry.link.bytes_per_s)} among each {domain} devices"
+        elif min(count, entry.devices_per_node) > 1 and not entry.link.peer_access:
+            layout[-1] += " without peer access"
         if count > entry.devices_per_node or "+" in text:
             layout.append(f"a network of {format_bits_rate(entry.network.bytes_per_s)} for each node")
         assumptions += [*notes, f"{names[-1]} is {', '.join(layout)}."]

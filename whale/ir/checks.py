@@ -21,7 +21,7 @@ def check_cluster(cluster: Cluster, what: str) -> None:
 
 
 def _is_sound(group: NodeGroup) -> bool:
-    links = (group.link, group.network)
+    links = (group.link, group.network, group.bus or group.link)
     amounts = [value for value in astuple(group.device) if isinstance(value, int | float)]
     amounts += [group.devices, group.count, *(link.bytes_per_s for link in links)]
     amounts += [] if group.shared_cores is None else [group.shared_cores]

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
+
 from whale.ir.runtime import Runtime
 
 
@@ -33,6 +35,7 @@ class Link:
     bytes_per_s: float
     latency_s: float
     kind: str = "network"  # or "nvlink", "pcie" or "memory"
+    peer_access: bool = True  # on PCIe. Without it, all that GPUs exchange passes through the host's memory
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,22 @@ class NodeGroup:
     step_factors: tuple[float, float] | None = None
     kernel_s: float | None = None  # measured on a CPU: what each kernel adds to a step, beyond its own time
     host_memory_bytes: int | None = None  # of each node, for offloading
+    # How many neighbouring devices NVLink joins, if not a node's: whole nodes of a rack, or the cards under a bridge.
+    nvlink_domain: int | None = None
+    bus: Link | None = None  # between the domains of one node
+    network_cards: int | None = None  # of each node. None: as many of the device's usual cards as `network` takes
+
+    @property
+    def island(self) -> int:
+        """How many neighbouring devices `link` joins."""
+        return self.nvlink_domain or self.devices
 
     def __post_init__(self) -> None:
+        counts = (self.nvlink_domain, self.network_cards)
+        if any(count is not None and not 1 <= count <= 2**20 for count in counts):
+            raise ValueError("nvlink_domain and network_cards must be counts")
+        if self.nvlink_domain and (self.island % max(1, self.devices) if self.island >= self.devices else not self.bus):
+            raise ValueError("nvlink_domain must be whole nodes, or a part of one that has a bus")
         if not all(1e-3 <= factor <= 1e3 for factor in self.step_factors or ()):
             raise ValueError("step_factors must be from 0.001 to 1000")
         if not 0 <= (self.kernel_s or 0) <= 1:
@@ -103,6 +120,24 @@ class Cluster:
         """Identify a device's node by the node's first device."""
         index = bisect_right(self._first_devices, device) - 1
         return device - (device - self._first_devices[index]) % self.groups[index].devices
+
+    def nodes(self, devices: np.ndarray) -> np.ndarray:
+        """`node_of` for many devices."""
+        return self._firsts(devices, [group.devices for group in self.groups])
+
+    def islands(self, devices: np.ndarray) -> np.ndarray:
+        """For each device, the first of those that its `link` reaches."""
+        starts = self.nodes(devices)
+        wide = self._firsts(devices, [max(group.island, group.devices) for group in self.groups])
+        sizes = np.array([group.island for group in self.groups])[self.group_indices(devices)]
+        return np.where(devices - starts >= sizes, devices - (devices - starts) % sizes, wide)
+
+    def group_indices(self, devices: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._first_devices, devices, side="right") - 1
+
+    def _firsts(self, devices: np.ndarray, sizes: list[int]) -> np.ndarray:
+        index = self.group_indices(devices)
+        return devices - (devices - np.array(self._first_devices)[index]) % np.array(sizes)[index]
 
     def devices_of(self, group_index: int) -> range:
         return range(self._first_devices[group_index], self._first_devices[group_index + 1])

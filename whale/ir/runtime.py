@@ -54,12 +54,22 @@ class Runtime:
     float16_gradient_copies: float = 1.0  # what a gradient takes, in multiples of its float32 size
     bfloat16_gradient_copies: float = 1.0
 
+    dispatches_once: bool = False  # a routed token crosses the network once for each node that has experts of its
+    keeps_gathered: bool = False  # in a pipeline, zero=3 keeps whole weights and gradients until the step ends
+
     product_factor: float = 1.0  # the time of products, against that of the best kernels
     traffic_factor: float = 1.0  # the same for kernels that memory's bandwidth bounds
     update_factor: float = 1.0  # and for the optimizer
     attention_factor: float = 1.0  # and for flash attention
+    expert_factor: float = 1.0  # and for routed experts
+    cast_factor: float = 1.0  # and for the casts to a narrow format
+    accumulate_factor: float = 1.0  # and for adding a micro-batch's gradients to the step's
     collective_factor: float = 1.0  # and for collectives inside a node, against NCCL alone
-    network_factor: float = 1.0  # and for those between nodes
+    network_factor: float = 1.0  # and for their part between nodes
+    # On top of those two: for weights and gradients between nodes, for a pipeline's sends, and for routed tokens.
+    reduction_factor: float = 1.0
+    send_factor: float = 1.0
+    dispatch_factor: float = 1.0
     launch_s: float = 8e-6  # the host's time to start one kernel
     collective_launch_s: float = 2e-5
     run_ahead: float = 0.0  # the part of the host's time for an op that it can spend earlier in the pass
@@ -70,6 +80,9 @@ class Runtime:
     gradient_overlap: float = 1.0  # of the reduction at the end of a step
     weight_overlap: float = 0.0  # of ZeRO's gathers and scatters in each pass
     tensor_overlap: float = 0.0  # of tensor parallelism's collectives in the backward pass
+    product_overlap: float = 0.0  # of those in both passes, under tp_overlap
+    ring_overlap: float = 0.0  # of the keys and values that go round under cp
+    bucket_overlap: float = 0.0  # of every stage's reduction, and of its gather after the update
 
     reserve_bytes: float = 2.0**30  # workspaces, and whatever else the stack counts beside its tensors
     headroom: float = 0.0  # the part of a device's memory that a plan must leave free
@@ -77,6 +90,7 @@ class Runtime:
     fragmentation: float = 0.0  # what its allocator holds beyond the live tensors, as a part of them
     gather_retention: float = 0.0  # the part of a pass's gathered sequences that its allocator has not yet reused
 
+    fitted_runs: int = 0  # how many of the user's own runs its numbers were fitted to
     stack: Stack | None = None  # the known runtime that it is, or starts from. Never None once the record is made
 
     @property
@@ -87,6 +101,8 @@ class Runtime:
         if self.stack is None:  # as in the plans of 0.1.0, whose stacks differ in these fields
             library = "megatron" if self.weight_bits == 16 else "fsdp"
             object.__setattr__(self, "stack", {"none": "tensorflow", "compiler": "xla"}.get(self.fusion, library))
+        if not 0 <= self.fitted_runs <= 10**6:
+            raise ValueError("fitted_runs must be a count")
         for name in (field.name for field in fields(self) if field.type == "float"):
             least, most = next((limits for end, limits in _LIMITS.items() if name.endswith(end)), (0, 100))
             if not least <= getattr(self, name) <= most:
