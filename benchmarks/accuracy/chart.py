@@ -18,7 +18,7 @@ def draw(path: Path, panels: dict[str, Points]) -> None:
         shift = f"translate({_MARGIN + number * (_SIDE + 2 * _MARGIN)} 30)"
         parts += [f'<g transform="{shift}">', *_panel(title, points, colours), "</g>"]
     for number, (source, colour) in enumerate(colours.items()):
-        y = 44 + 20 * number
+        y = 40 + 18 * number
         parts.append(f'<circle cx="{width - 30}" cy="{y - 4}" r="4" fill="{colour}"/>')
         parts.append(f'<text x="{width - 20}" y="{y}">{source}</text>')
     size = f'width="{width + 110}" height="{_SIDE + 80}" font-family="sans-serif" font-size="12"'

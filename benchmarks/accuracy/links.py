@@ -9,20 +9,20 @@ import numpy as np
 
 from benchmarks.accuracy.fitting import fit
 from benchmarks.accuracy.tables import entry_of, read_rows
-from whale.costmodel.collectives import collective_s, topology
+from whale.costmodel.collectives import collective_s
 from whale.costmodel.fitted import NUMBERS
+from whale.costmodel.topology import topology
 from whale.ir.cluster import Cluster, NodeGroup
 
 KINDS = {"send_recv": "send"}
 # Each node's network in Gbit/s, as the cloud states it. The other two-node timings are of unknown networks.
 NETWORKS = {"p4de.24xlarge": 400, "p5.48xlarge": 3200}
 PRIORS = {
-    "nvlink": {"efficiency": 0.75, "start": 2.0, "hop": 0.3, "chunk_s": 1e-5},
-    "pcie": {"efficiency": 0.7, "start": 1.0, "hop": 0.3, "chunk_s": 1e-6, "crowding": 0.5},
-    "network": {"efficiency": 0.9, "start": 2.0, "hop": 1.0, "chunk_s": 1e-5},
+    "nvlink": {"efficiency": 0.75, "start": 2.0, "hop": 0.3, "chunk_s": 1e-5, "in_switch": 1.3},
+    "pcie": {"efficiency": 0.7, "start": 1.0, "hop": 0.3, "chunk_s": 1e-6},
+    "network": {"start": 2.0, "hop": 1.0, "chunk_s": 1e-5},
 }
-# No protocol is free, and at worst all devices share one bridge.
-LIMITS = {"efficiency": 0.97, "crowding": 1.0}
+# Two clouds' networks cannot tell a network's efficiency from what its large chunks lose, so that one is assumed.
 
 
 class Timing(NamedTuple):
@@ -34,7 +34,8 @@ class Timing(NamedTuple):
 
     @property
     def link(self) -> str:
-        return "network" if self.cluster.groups[0].count > 1 else self.cluster.groups[0].link.kind
+        group = self.cluster.groups[0]
+        return "network" if group.count > 1 else "pcie" if group.island < group.devices else group.link.kind
 
 
 def read_timings(folder: Path) -> list[Timing]:
@@ -43,9 +44,12 @@ def read_timings(folder: Path) -> list[Timing]:
         entry, nodes, devices = entry_of(row["gpu"]), int(row["nodes"]), int(row["ranks_per_node"])
         if row["collective"] in ("broadcast", "reduce") or (nodes > 1 and row["system"] not in NETWORKS):
             continue
-        link = entry.bus if "pairwise" in row["system"] and devices > 2 else entry.link
         network = replace(entry.network, bytes_per_s=NETWORKS.get(row["system"], 8) * 1e9 / 8)
-        cluster = Cluster("", (NodeGroup(entry.device, devices, nodes, link, network),))
+        group = NodeGroup(entry.device, devices, nodes, entry.link, network)
+        if "pairwise" in row["system"]:  # PCIe cards under bridges
+            card = entry_of(f"{row['gpu']}-PCIe")
+            group = NodeGroup(card.device, devices, 1, card.bridge, network, nvlink_domain=2, bus=card.bus)
+        cluster = Cluster("", (group,))
         kind = KINDS.get(row["collective"], row["collective"])
         found.append(Timing(row["system"], cluster, kind, float(row["size_bytes"]), float(row["time_us"]) / 1e6))
     return found
@@ -59,7 +63,7 @@ def log_errors(timings: list[Timing], links: dict) -> np.ndarray:
 
 def fit_links(timings: list[Timing]) -> dict:
     """NVLink comes first, since the timings over networks also use it."""
-    links = {kind: {"crowding": 0.0} | prior for kind, prior in PRIORS.items()}
+    links = {kind: NUMBERS["links"][kind] | prior for kind, prior in PRIORS.items()}
     for kind in PRIORS:
         links[kind] = _fit_link([timing for timing in timings if timing.link == kind], links, kind)
     return links
@@ -68,7 +72,7 @@ def fit_links(timings: list[Timing]) -> dict:
 def _fit_link(timings: list[Timing], links: dict, kind: str) -> dict:
     def numbers(values: np.ndarray) -> dict:
         pairs = zip(PRIORS[kind], np.exp(values), strict=True)
-        return links[kind] | {key: float(f"{min(value, LIMITS.get(key, value)):.4g}") for key, value in pairs}
+        return links[kind] | {key: float(f"{value:.4g}") for key, value in pairs}
 
     start = np.log(list(PRIORS[kind].values()))
     return numbers(fit(lambda values: log_errors(timings, links | {kind: numbers(values)}), start, 0.1))

@@ -1,59 +1,61 @@
 """Fit the cost model's numbers again: python -m benchmarks.accuracy.refit FOLDER
 
-It writes the numbers that Whale ships and, for the benchmark, those that each model gets when its runs are left out.
+It writes the numbers that Whale ships and, for the benchmark, those that each model and each source get when their
+runs are left out. The error ranges follow from the latter.
 """
 
 import argparse
 import json
 import re
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy import kernels, links, runs, stacks
-from whale.costmodel import fitted, simulate
+from benchmarks.accuracy import constants, kernels, links, modern_runs, ranges, runs, stacks
+from whale.costmodel import fitted
 from whale.costmodel.kernels import reload_regressor
-from whale.ir.binding import bind
-from whale.ir.structure import Structure
 
 HELD_OUT = Path(__file__).with_name("held_out.json")
+OLDER_SAMPLE, MODERN_SAMPLE = 3, 1  # runs of each kind
 
 
-def lower(everything: list[runs.Run]) -> list[stacks.Lowered]:
-    found, structure, kept_for = [], None, None
-    for number, run in enumerate(everything, 1):
-        print(f"\rLowering run {number} of {len(everything)}", end="", flush=True)
-        plan = runs.estimate(run)
-        if kept_for != (key := (run.profile_key, plan.batch_size, plan.runtime, plan.attention)):
-            runtime, flash = plan.cluster.runtime, plan.attention == "flash"
-            profile = runs.profile_for(run.profile_key)
-            graph = replace(
-                profile.at(plan.batch_size), fusion=runtime.fusion, fused_loss=runtime.fused_loss, flash_attention=flash
-            )
-            structure, kept_for = Structure(graph.with_local_statistics() if plan.local_batch_norm else graph), key
-        found.append(
-            stacks.Lowered(run, simulate.lower(structure, bind(plan, structure), plan.cluster)[1], plan.cluster)
-        )
-    print()
-    return found
+def held_out(what: str) -> dict[str, constants.Constants]:
+    """The constants without each of the "models" or the "sources"."""
+    document = json.loads(HELD_OUT.read_text())
+    return {name: dict(zip(document["names"], values, strict=True)) for name, values in document[what].items()}
+
+
+def chosen_runs(folder: Path) -> dict[runs.Run, float]:
+    older, modern = runs.read_runs(folder), modern_runs.read_runs(folder)
+    return stacks.sample(older, OLDER_SAMPLE) | stacks.sample(modern, MODERN_SAMPLE)
 
 
 def fit_hardware(folder: Path) -> None:
     found = kernels.fit_kernels(kernels.read_timings(folder))
-    # What whole runs taught about a chip is where their next fit starts.
+    # What whole runs taught about a chip is where their next fit starts. The B300 has no timings of kernels.
+    found["chips"]["B300"] = found["chips"]["B200"]
     found["chips"] = {chip: fitted.NUMBERS["chips"].get(chip, {}) | own for chip, own in found["chips"].items()}
     fitted.NUMBERS.update(found, links=links.fit_links(links.read_timings(folder)))
     reload_regressor()
 
 
-def fit_stacks(lowered: list[stacks.Lowered], rounds: int = 3) -> None:
-    linear = stacks.converge(lowered, rounds)
-    models = np.array([one.run.model for one in lowered])
-    held_out = {model: linear.constants(models != model) for model in sorted(set(models))}
-    HELD_OUT.write_text(_as_text({"names": [*map(".".join, stacks.NAMES), "megatron.headroom"], "without": held_out}))
-    fitted.NUMBERS.update(stacks.as_numbers(linear.constants(np.ones(len(lowered), bool))))
+def write(linear: stacks.Linearised) -> None:
+    lowered = linear.lowered
+    found = linear.constants(np.ones(len(lowered), bool))
+    without = {
+        "models": _without(linear, [one.run.model for one in lowered]),
+        "sources": _without(linear, [one.run.source for one in lowered]),
+    }
+    listed = {what: {name: list(own.values()) for name, own in each.items()} for what, each in without.items()}
+    HELD_OUT.write_text(_as_text({"names": constants.NAMES, **listed}))
+    numbers = constants.as_numbers(found | {"megatron.headroom": stacks.headroom_for(lowered, found)})
+    fitted.NUMBERS.update(numbers, errors=ranges.errors(lowered, linear.counts, without["sources"]))
     fitted.PATH.write_text(_as_text(fitted.NUMBERS))
+
+
+def _without(linear: stacks.Linearised, names: Sequence[str]) -> dict[str, constants.Constants]:
+    return {name: linear.constants(np.array(names) != name) for name in sorted(set(names))}
 
 
 def _as_text(document: dict) -> str:
@@ -67,9 +69,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="the published measurements")
     folder = parser.parse_args().folder
     fit_hardware(folder)
+    chosen, lowered = chosen_runs(folder), []
     with runs.own_database():
-        fit_stacks(lower(runs.read_runs(folder)))
-    print(f"Wrote {fitted.PATH} and {HELD_OUT}.")
+        for number, run in enumerate(chosen, 1):
+            print(f"\rLowering run {number} of {len(chosen)}", end="", flush=True)
+            lowered.append(runs.estimate(run)[1])
+    write(stacks.converge(lowered, list(chosen.values()), rounds=2))
+    print(f"\nWrote {fitted.PATH} and {HELD_OUT}.")
 
 
 if __name__ == "__main__":

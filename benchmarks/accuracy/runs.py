@@ -12,6 +12,8 @@ from unittest import mock
 
 import whale
 from benchmarks.accuracy.tables import Row, entry_of, read_rows
+from whale.costmodel import simulate
+from whale.ir.cluster import Cluster
 
 PRECISIONS = {"fp16": "mixed_float16", "half": "mixed_float16", "bf16": "mixed_bfloat16"}
 NETWORKS = {"alexnet": "alexnet", "vgg16": "vgg16", "resnet50-v1.5": "resnet50"}
@@ -34,6 +36,15 @@ class Run:
         return f"{row['layers']} x {row['hidden']}" if row["layers"] else row["model"]
 
     @property
+    def kind(self) -> object:
+        """Runs of one kind can stand for each other in a fit."""
+        return self.source, self.model, self.row["gpu"], self.fitted, self.step_time_s is None
+
+    @property
+    def has_experts(self) -> bool:
+        return False
+
+    @property
     def step_time_s(self) -> float | None:
         return float(self.row["step_time_s"]) if self.row["step_time_s"] else None
 
@@ -50,7 +61,11 @@ class Run:
         framework = self.row["framework"]
         if framework.startswith("tf"):
             return "xla" if self.row["xla"] == "1" else "tensorflow"
-        return "fsdp" if "fsdp" in framework else "megatron"
+        return "fsdp" if "fsdp" in framework else framework if framework == "megatron-core" else "megatron"
+
+    @property
+    def batch_size(self) -> int:
+        return int(self.row["global_batch_samples"])
 
     @property
     def profile_key(self) -> str:
@@ -95,13 +110,15 @@ class Run:
             "zero": int(row["zero_stage"] or 0),
             "sequence_parallel": (row["sequence_parallel"] == "1" or modern) and row["tp"] != "1",
         }
+        if modern:
+            strategy |= {"zero": int(row["zero_stage"] or 1), "tp_overlap": row["tp"] != "1"}
         if strategy["pp"] > 1:
             strategy["layers"] = row["layers_per_stage"].replace(";", ":") or _even(
                 int(row["layers"]), strategy["pp"] * strategy["interleave"]
             )
         return {
             "cluster": {"nodes": [node]},
-            "batch_size": int(row["global_batch_samples"]),
+            "batch_size": self.batch_size,
             "strategy": strategy,
             "runtime": self.runtime,
             "attention": "flash" if row["flash_attention"] == "1" or modern else "standard",
@@ -119,7 +136,7 @@ def read_runs(folder: Path) -> list[Run]:
     """All but those in fp8 and those with a parameter server, in an order that keeps each profile's together."""
     rows = read_rows(folder, "training_runs")
     runs = [Run(row) for row in rows if row["precision"] != "fp8" and "parameter_server" not in row["variant"]]
-    return sorted(runs, key=lambda run: (run.profile_key, int(run.row["global_batch_samples"])))
+    return sorted(runs, key=lambda run: (run.profile_key, run.batch_size))
 
 
 @lru_cache(maxsize=1)
@@ -144,11 +161,23 @@ def own_database() -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory() as home,
         mock.patch.dict(os.environ, WHALE_HOME=home, WHALE_DATABASE_URL=""),
-        mock.patch.multiple("whale.store.queries", save_plan=lambda _: None, save_profile=lambda _: None),
+        mock.patch.multiple("whale.store.queries", save_plan=lambda _: None, save_profile=lambda *_: None),
         mock.patch("whale.planner.problem.Problem.baselines", {}),
     ):
         yield
 
 
-def estimate(run: Run) -> whale.Plan:
-    return whale.estimate(profile_for(run.profile_key), **run.arguments())
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """A run that `simulate.price` can price again with other constants."""
+
+    run: Run
+    step: simulate.Step
+    cluster: Cluster
+
+
+def estimate(run: Run) -> tuple[whale.Plan, Lowered]:
+    """Call it inside `own_database`."""
+    with mock.patch.object(simulate, "price", wraps=simulate.price) as price:
+        plan = whale.estimate(profile_for(run.profile_key), **run.arguments())
+    return plan, Lowered(run, *price.call_args.args)

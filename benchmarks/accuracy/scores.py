@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
-
 from benchmarks.accuracy.chart import Points
 from benchmarks.accuracy.runs import Run
 from whale.ir.plan import Estimate
@@ -24,7 +22,7 @@ class Score(NamedTuple):
 
     def __str__(self) -> str:
         bias = "" if self.bias is None else f"{self.bias:+.1%}"
-        return f"{self.what:<58}{self.count:>6}{self.value:>8.1%}{bias:>8}"
+        return f"{self.what:<66}{self.count:>6}{self.value:>8.1%}{bias:>8}"
 
 
 def times(results: Results) -> Points:
@@ -68,6 +66,9 @@ def scores(results: Results) -> Iterator[Score]:
         groups[name] = [
             (estimate.step_time_s, run.step_time_s) for run, estimate in results if run.row["family"] == family
         ]
+    for name, has_experts in (("dense models", False), ("mixtures of experts", True)):
+        own = [result for result in results if result[0].has_experts == has_experts]
+        groups[name] = [pair for pairs in times(own).values() for pair in pairs]
     yield from (error(f"Step time, {name}", pairs) for name, pairs in groups.items() if pairs)
     if found := regrets(results):
         yield Score("Regret over the vTrain sweeps", len(found), fmean(found))
@@ -84,8 +85,16 @@ def scores(results: Results) -> Iterator[Score]:
     yield from _ranges(results)
 
 
+def unseen(points: Points) -> Iterator[Score]:
+    """The step times of sources that the fit left out."""
+    found = [error(f"Source left out, step time, {source}", pairs) for source, pairs in sorted(points.items())]
+    yield from found
+    yield Score("Source left out, step time, mean over the sources", len(found), fmean(one.value for one in found))
+    yield error("Source left out, step time, all runs", [pair for pairs in points.values() for pair in pairs])
+
+
 def _ranges(results: Results) -> Iterator[Score]:
-    """How often the error range holds, and for each runtime the error that nine runs in ten stay within."""
+    """How often the error range holds, and how far above the estimate it ends."""
     for what, real, predicted, ends in (
         ("step time", "step_time_s", "step_time_s", "step_time_range_s"),
         ("peak memory", "peak_bytes", "peak_memory_bytes", "peak_memory_range_bytes"),
@@ -94,10 +103,5 @@ def _ranges(results: Results) -> Iterator[Score]:
         if known:
             inside = [getattr(found, ends)[0] <= value <= getattr(found, ends)[1] for _, value, found in known]
             yield Score(f"Inside the error range, {what}", len(inside), fmean(inside))
-        for runtime in sorted({run.runtime for run, _, _ in known}):
-            ratios = [getattr(found, predicted) / value for run, value, found in known if run.runtime == runtime]
-            yield Score(
-                f"Ninth decile of the error, {what}, {runtime}",
-                len(ratios),
-                np.expm1(np.quantile(np.abs(np.log(ratios)), 0.9)),
-            )
+            widths = [getattr(found, ends)[1] / getattr(found, predicted) - 1 for _, _, found in known]
+            yield Score(f"Mean width of that range to either side, {what}", len(widths), fmean(widths))

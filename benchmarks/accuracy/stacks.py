@@ -1,119 +1,55 @@
 """Fit each runtime's and each chip's constants to whole training runs.
 
 A run is lowered once, and then priced again for each trial. Near the best constants its error is close to linear in
-their logarithms, which makes a fit that leaves some models out cheap.
+their logarithms, which makes a fit that leaves some models or a source out cheap.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from unittest import mock
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from benchmarks.accuracy.constants import IS_MEMORY, NAMES, PRIORS, SPREADS, Constants, shipped, using
 from benchmarks.accuracy.fitting import solve_linear
-from benchmarks.accuracy.runs import Run
+from benchmarks.accuracy.runs import Lowered, Run
 from whale.costmodel import simulate
-from whale.costmodel.fitted import NUMBERS
 from whale.costmodel.kernels import chip_of
-from whale.costmodel.runtimes import RUNTIMES, STACKS
-from whale.ir.cluster import Cluster
+from whale.costmodel.runtimes import RUNTIMES
+from whale.costmodel.tasks import Kernels
 
 # Their times are noisy, or their settings or links unknown, so they count for a tenth of another source.
 DOUBTFUL_TIMES = ("nanotron", "sailor", "megatron_2024")
-
-_FACTORS = {"product_factor": (1, 0.15), "traffic_factor": (1.1, 0.3), "collective_factor": (1.1, 0.3)}
-_NETWORK = {"network_factor": (1.5, 0.5)}
-_HOST = _NETWORK | {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
-# Each constant's prior, and its spread as a logarithm.
-TIME = {
-    "tensorflow": _FACTORS,
-    "xla": _FACTORS | _NETWORK | {"call_s": (1e-3, 1), "update_factor": (2, 0.7), "gradient_overlap": (0.7, 0.5)},
-    "megatron": _FACTORS
-    | _HOST
-    | {
-        "collective_launch_s": (5e-5, 1),
-        "call_s": (1e-3, 1),
-        "step_s": (3e-3, 1),
-        "gradient_overlap": (0.2, 1),
-        "tensor_overlap": (0.5, 0.7),
-        "attention_factor": (0.8, 0.5),
-    },
-    "fsdp": _FACTORS | _HOST | {"weight_overlap": (0.7, 0.3)},
-    "any": {"batched_factor": (1.3, 0.5)},
-    "V100": {"sustained_factor": (1, 0.1)},
-    "A100": {"sustained_factor": (1, 0.1), "attention_factor": (1.6, 0.4)},
-    "H100": {"sustained_factor": (1, 0.1), "attention_factor": (1.6, 0.4)},
-}
-MEMORY = {
-    "megatron": {
-        "float16_gradient_copies": (0.5, 0.5),
-        "bfloat16_gradient_copies": (1.5, 0.5),
-        "reserve_bytes": (2**29, 1),
-        "fragmentation": (0.05, 1),
-        "gather_retention": (0.2, 1),
-    }
-}
-NAMES = [(owner, key) for table in (TIME, MEMORY) for owner, keys in table.items() for key in keys]
-_PRIORS, _SPREADS = np.array(
-    [prior for table in (TIME, MEMORY) for keys in table.values() for prior in keys.values()]
-).T
-_IS_MEMORY = np.array([key in MEMORY.get(owner, ()) for owner, key in NAMES])
+# The steadier a source's times, and the more kinds of run it has, the more it counts. The others count once.
+_WEIGHTS = {"megatron_2022": 2.9, "vtrain_single": 1.4, "dgxc": 5, "megatron_bridge": 2.5, "fms_fsdp": 0.5}
+_WEIGHTS |= dict.fromkeys(DOUBTFUL_TIMES, 0.1)
 _PULL = (0.12, 0.03)  # a constant one spread from its prior costs as much as 0.7% of error in one source's times
 _STEP = 0.05
-_USUAL_ERRORS = {"megatron_2022": 0.035, "vtrain_single": 0.07}  # of the others, 0.1
 _MOST_MISSED = 0.0125
-_MOST = np.where(["overlap" in key for _, key in NAMES], np.log(0.9 / _PRIORS), np.inf)  # nothing is wholly hidden
+_MOST = np.where(["overlap" in name for name in NAMES], np.log(0.95 / PRIORS), np.inf)  # nothing is wholly hidden
 
 
-@dataclass(frozen=True, eq=False)
-class Lowered:
-    run: Run
-    step: simulate.Step
-    cluster: Cluster
+def sample(runs: Sequence[Run], most: int) -> dict[Run, float]:
+    """At most so many runs of each kind, evenly spaced, with how many each stands for."""
+    kinds = defaultdict(list)
+    for run in runs:
+        kinds[run.kind].append(run)
+    found = {}
+    for alike in kinds.values():
+        count = min(len(alike), max(most, len(alike) // 8))
+        found |= {alike[(2 * at + 1) * len(alike) // (2 * count)]: len(alike) / count for at in range(count)}
+    return {run: found[run] for run in runs if run in found}
 
 
-def _constants(values: np.ndarray, headroom: float = 0.0) -> list[float]:
+def _constants(values: np.ndarray) -> dict[str, float]:
     """`values` has each constant's logarithm, less its prior's."""
-    return [float(f"{value:.4g}") for value in (*_PRIORS * np.exp(values), headroom)]
+    return {name: float(f"{value:.4g}") for name, value in zip(NAMES, PRIORS * np.exp(values), strict=True)}
 
 
-def shipped() -> list[float]:
-    """The constants in the order of NAMES, and then the headroom. A new one has its prior."""
-    known = NUMBERS["runtimes"] | NUMBERS["chips"]
-    pairs = zip([*NAMES, ("megatron", "headroom")], [*_PRIORS, 0.0], strict=True)
-    return [known.get(owner, {}).get(key, prior) for (owner, key), prior in pairs]
-
-
-def as_numbers(constants: Sequence[float]) -> dict:
-    found: dict[str, dict[str, float]] = {}
-    for (owner, key), value in zip([*NAMES, ("megatron", "headroom")], constants, strict=True):
-        found.setdefault(owner, {})[key] = value
-    found["fsdp"] |= {key: found["megatron"][key] for key in ("call_s", "step_s")}  # both are PyTorch
-    chips = {chip: known | found.get(chip, {}) for chip, known in NUMBERS["chips"].items()}
-    for key in ("sustained_factor", "attention_factor"):
-        chips["any"][key] = round(float(np.mean([found[chip][key] for chip in chips if key in found.get(chip, ())])), 4)
-    return {"runtimes": {name: found[name] for name in STACKS}, "chips": chips}
-
-
-@contextmanager
-def using(numbers: dict) -> Iterator[None]:
-    """Estimate with these constants in place of the shipped ones."""
-    runtimes = {name: replace(stack, **numbers["runtimes"][name]) for name, stack in STACKS.items()}
-    with mock.patch.dict(NUMBERS, numbers), mock.patch.dict(RUNTIMES, runtimes):
-        yield
-
-
-def _weight(source: str) -> float:
-    """The steadier a source's times, the more it counts."""
-    return 0.1 if source in DOUBTFUL_TIMES else 0.1 / _USUAL_ERRORS.get(source, 0.1)
-
-
-def predict(lowered: Sequence[Lowered], numbers: dict) -> np.ndarray:
+def predict(lowered: Sequence[Lowered], constants: Constants) -> np.ndarray:
     """Each run's step time, its peak memory, and the least part of a device that it leaves free."""
     found = []
-    with using(numbers):
+    with using(constants):
         for one in lowered:
             step_s, meshes, _ = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
             free = min(mesh.memory.capacity_bytes - mesh.memory.peak_bytes for mesh in meshes)
@@ -122,54 +58,85 @@ def predict(lowered: Sequence[Lowered], numbers: dict) -> np.ndarray:
     return np.reshape(found, (-1, 3))
 
 
+def _can_change(one: Lowered) -> list[bool]:
+    """Which constants could change a run's estimate, so that it need not be priced for the others."""
+    step, group = one.step, one.cluster.groups[0]
+    loads = {id(load): load for by_rank in step.workloads for load in by_rank.values()}
+    tasks = {task for load in loads.values() for task in load.tasks[step.sizes[0]]}
+    kernels = [task for task in tasks if isinstance(task, Kernels)]
+    beside = {task.beside for task in tasks if not isinstance(task, Kernels)}
+    formats = {task.narrow for task in kernels} - {None}
+    owners = {"any", "network", one.run.runtime, chip_of(group.device), *formats}
+    needs = {
+        "cast_factor": formats,
+        "attention_factor": any(task.flash for task in kernels),
+        "batched_factor": any(task.product and task.product.batch > 1 and not task.flash for task in kernels),
+        **dict.fromkeys(("expert_factor", "dispatch_factor"), any(task.grouped for task in kernels)),
+        **dict.fromkeys(("reduction_factor", "congestion"), group.count > 1),
+        "send_factor": len(step.meshes) > 1,
+        "product_overlap": "products" in beside,
+        "ring_overlap": "attention" in beside,
+        "tensor_overlap": step.meshes[0].tp > 1,
+    }
+    return [owner in owners and bool(needs.get(key, True)) for owner, key in (name.split(".") for name in NAMES)]
+
+
 class Linearised:
     """The logarithm of every run's predictions, and its slopes, at some constants."""
 
-    def __init__(self, lowered: Sequence[Lowered], values: np.ndarray) -> None:
-        self.lowered, self.values = lowered, values
-        runs = [one.run for one in lowered]
-        self.measured = np.log(np.array([(run.step_time_s, run.peak_bytes) for run in runs], dtype=float))
-        self.predicted = np.log(predict(lowered, as_numbers(_constants(values)))[:, :2])
-        self.slopes = np.zeros((len(runs), len(NAMES)))
-        for at, (owner, _) in enumerate(NAMES):
-            column = int(_IS_MEMORY[at])
-            owned = [owner in ("any", one.run.runtime, chip_of(one.cluster.groups[0].device)) for one in lowered]
-            rows = np.flatnonzero(np.array(owned) & ~np.isnan(self.measured[:, column]))
-            moved = predict(
-                [lowered[row] for row in rows], as_numbers(_constants(values + _STEP * np.eye(len(NAMES))[at]))
-            )
-            self.slopes[rows, at] = (np.log(moved[:, column]) - self.predicted[rows, column]) / _STEP
+    def __init__(self, lowered: Sequence[Lowered], counts: Sequence[float], constants: Constants) -> None:
+        """`counts` says how many runs each stands for."""
+        self.lowered, self.counts = lowered, np.array(counts)
+        self.measured = np.log(np.array([(one.run.step_time_s, one.run.peak_bytes) for one in lowered], dtype=float))
+        self.move_to(np.log([constants[name] for name in NAMES] / PRIORS))
+        self.slopes = np.zeros((len(lowered), len(NAMES)))
+        wanted = np.array([_can_change(one) for one in lowered]) & ~np.isnan(self.measured[:, IS_MEMORY.astype(int)])
+        for at, column in enumerate(IS_MEMORY.astype(int)):
+            rows = np.flatnonzero(wanted[:, at])
+            moved = predict([lowered[row] for row in rows], _constants(self.values - _STEP * np.eye(len(NAMES))[at]))
+            self.slopes[rows, at] = (self.predicted[rows, column] - np.log(moved[:, column])) / _STEP
+
+    def move_to(self, values: np.ndarray) -> None:
+        """Price the runs at other constants, and keep the slopes."""
+        self.values = values
+        self.predicted = np.log(predict(self.lowered, _constants(values))[:, :2])
 
     def solve(self, taught: np.ndarray) -> np.ndarray:
-        """The best constants for the `taught` runs. A source's times share its weight; all peaks count alike."""
+        """The best constants for the `taught` runs. A source's times share its weight, and a runtime's peaks one."""
         values = self.values.copy()
-        for column, free in enumerate((~_IS_MEMORY, _IS_MEMORY)):
+        for column, free in enumerate((~IS_MEMORY, IS_MEMORY)):
             rows = np.flatnonzero(taught & ~np.isnan(self.measured[:, column]))
-            sources = [self.lowered[row].run.source * (not column) for row in rows]
-            counts = Counter(sources)
-            weights = np.array([_weight(source) / counts[source] for source in sources])
+            groups = [self.lowered[row].run.runtime if column else self.lowered[row].run.source for row in rows]
+            totals = Counter[str]()
+            for group, count in zip(groups, self.counts[rows], strict=True):
+                totals[group] += count
+            weights = self.counts[rows] * [_WEIGHTS.get(group, 1) / totals[group] for group in groups]
             errors = (self.predicted - self.measured)[rows, column]
             values[free] += solve_linear(
-                errors, self.slopes[rows][:, free], weights, _PULL[column] / _SPREADS[free], values[free], 0.02
+                errors, self.slopes[rows][:, free], weights, _PULL[column] / SPREADS[free], values[free], 0.02
             )
         return np.minimum(values, _MOST)
 
-    def constants(self, taught: np.ndarray) -> list[float]:
-        """The constants, with the least headroom at which hardly any run that ran out is said to fit."""
-        values = self.solve(taught)
-        pairs = zip(self.lowered, taught, strict=True)
-        return _constants(values, headroom_for([one for one, is_taught in pairs if is_taught], _constants(values)))
+    def constants(self, taught: np.ndarray) -> dict[str, float]:
+        return _constants(self.solve(taught))
+
+    def improve(self) -> None:
+        change = self.solve(np.ones(len(self.lowered), bool)) - self.values
+        self.move_to(self.values + np.clip(change, -0.7, 0.7))
 
 
-def headroom_for(lowered: Sequence[Lowered], constants: list[float]) -> float:
-    free = predict([one for one in lowered if not one.run.fitted], as_numbers([*constants[:-1], 0.0]))[:, 2]
+def headroom_for(lowered: Sequence[Lowered], constants: Constants) -> float:
+    """The least at which hardly any run that ran out is said to fit. Only `megatron` has such runs."""
+    free = predict([one for one in lowered if not one.run.fitted], {**constants, "megatron.headroom": 0.0})[:, 2]
     trials = (trial / 100 for trial in range(3, 91))  # CUDA's context alone takes about 3%
-    return next(trial for trial in trials if np.sum(free >= trial) <= _MOST_MISSED * len(free))
+    return next(trial for trial in trials if np.sum(free >= trial) <= np.ceil(_MOST_MISSED * len(free)))
 
 
-def converge(lowered: Sequence[Lowered], rounds: int) -> Linearised:
-    found = Linearised(lowered, np.log(shipped()[:-1] / _PRIORS))
+def converge(lowered: Sequence[Lowered], counts: Sequence[float], rounds: int) -> Linearised:
+    constants = shipped()
     for _ in range(rounds):
-        change = found.solve(np.ones(len(lowered), bool)) - found.values
-        found = Linearised(lowered, np.minimum(found.values + np.clip(change, -0.7, 0.7), _MOST))
+        found = Linearised(lowered, counts, constants)
+        for _ in range(3):
+            found.improve()
+        constants = _constants(found.values)
     return found
