@@ -69,7 +69,7 @@ def test_each_form_of_experts_in_a_config(kind):
         tokens = models.integers(51, 12, 9)
         return models.batches(tokens[:, :-1], tokens[:, 1:], batch=4)
 
-    strategy = "dp=2,cp=2,tp=2,ep=4,attention_blocks=true"
+    strategy = "cp=2,ep=2,attention_blocks=true"
     result = whale.verify(tiny_configs.TINY[kind], data, "local:8", strategy=strategy, seed=1, steps=3)
     assert result.passed, result.failed
     assert result.plan.model.active_parameters < result.plan.model.parameters

@@ -105,7 +105,7 @@ class Backward:
         """Run a segment's forward pass again once its gradient has arrived, and differentiate that."""
         gradients, saved = self._gradients, self._forward.emitter.values
         own = (step for step in segment if not (isinstance(step, Move) and step.is_transfer))
-        made = [key for step in own for key in self._program.written(step)]
+        made = [key for step in own for key in self._program.written(step) if key in saved]  # no block's scores
         arrived = {key: {rank: gradients.take(tensor) for rank, tensor in saved[key].items()} for key in made}
         triggers = [gradient for value in arrived.values() for gradient in value.values() if gradient is not None]
         copies: list[tuple[tf.Tensor, tf.Tensor]] = []
