@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -43,7 +44,12 @@ def crossing_bytes(graph: Graph, units: Sequence[Unit], unit_of_op: Sequence[int
     return np.where(np.cumsum(barred) > 0, np.inf, np.cumsum(change))[:-1]
 
 
-def find_repeats(graph: Graph, units: Sequence[Unit], crossing: np.ndarray) -> tuple[Repeat, ...]:
+def find_repeats(
+    graph: Graph, units: Sequence[Unit], crossing: np.ndarray, named: Sequence[range] = ()
+) -> tuple[Repeat, ...]:
+    """Where it can, a repeat starts with one of the `named` blocks."""
+    widths = crossing.copy()
+    widths[[block.start for block in named]] = -1
     kinds: dict[object, int] = {}
     signature = np.array([kinds.setdefault(_structure(graph, unit, i), len(kinds)) for i, unit in enumerate(units)])
     weighted = np.cumsum([0, *(unit.is_weighted for unit in units)])
@@ -51,7 +57,7 @@ def find_repeats(graph: Graph, units: Sequence[Unit], crossing: np.ndarray) -> t
     pending = [(0, len(units))]
     while pending:
         low, high = pending.pop()
-        repeat = _longest_repeat(signature, weighted, crossing, low, high)
+        repeat = _longest_repeat(signature, weighted, widths, low, high)
         if repeat:
             found.append(repeat)
             pending += [(low, repeat.start), (repeat.stop, high)]
@@ -87,10 +93,33 @@ def _longest_repeat(
     return Repeat(best.start + shift, best.length, best.count)
 
 
+def named_blocks(units: Sequence[Unit], attending: Sequence[int]) -> tuple[range, ...]:
+    """The model's own layers that hold an attention and its feed-forward part, if every attention has one.
+
+    `attending` has the unit of each attention. A block that predicts further tokens belongs to the head.
+    """
+    paths = [tuple(unit.name.partition("#")[0].split("/")) for unit in units]
+    spans: dict[tuple[str, ...], range] = {}
+    for index, path in enumerate(paths):
+        for depth in range(1, len(path) + 1):
+            spans[path[:depth]] = range(spans.get(path[:depth], range(index, index)).start, index + 1)
+    weighted = np.cumsum([0, *(unit.is_weighted for unit in units)])
+    found: Counter[range] = Counter()
+    for at in (at for at in attending if not any(name.startswith("mtp_") for name in paths[at])):
+        around = (spans[paths[at][:depth]] for depth in range(len(paths[at]), 0, -1))
+        block = next((span for span in around if weighted[span.stop] - weighted[at + 1] >= _AFTER_ATTENTION), None)
+        if block is None:
+            return ()
+        found[block] += 1
+    are_apart = all(first.stop <= second.start for first, second in pairwise(found))
+    # A decoder's block has two attentions, but a layer that has all of a model's is no block.
+    return tuple(found) if are_apart and max(found.values(), default=0) <= min(2, len(found)) else ()
+
+
 def find_blocks(
     graph: Graph, units: Sequence[Unit], repeats: Sequence[Repeat], attending: Sequence[int]
 ) -> tuple[range, ...]:
-    """The units of each block, as people count them. `attending` has the unit of each attention.
+    """The units of each block as people count them, in a model whose layers do not say.
 
     Where blocks alternate, as with and without a window, a repeat's period has several, and a few may be left over.
     Each starts like the period does, and has an attention with a feed-forward part after it.

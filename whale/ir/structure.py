@@ -9,7 +9,7 @@ import numpy as np
 
 from whale.errors import InputError
 from whale.ir.attention import Attention, find_attention
-from whale.ir.blocks import Repeat, crossing_bytes, find_blocks, find_repeats, find_segments
+from whale.ir.blocks import Repeat, crossing_bytes, find_blocks, find_repeats, find_segments, named_blocks
 from whale.ir.dimensions import Dimensions
 from whale.ir.graph import Graph
 from whale.ir.microbatches import CoupledError, Timing, split_in_time, whole_in_time
@@ -38,12 +38,19 @@ class Structure:
 
     @cached_property
     def repeats(self) -> tuple[Repeat, ...]:
-        return find_repeats(self.graph, self.units, self.crossing_bytes)
+        return find_repeats(self.graph, self.units, self.crossing_bytes, self._named_blocks)
 
     @cached_property
     def blocks(self) -> tuple[range, ...]:
-        attending = [self.unit_of_op[found.softmax] for found in self.attentions]
-        return find_blocks(self.graph, self.units, self.repeats, attending)
+        return self._named_blocks or find_blocks(self.graph, self.units, self.repeats, self._attending)
+
+    @cached_property
+    def _named_blocks(self) -> tuple[range, ...]:
+        return named_blocks(self.units, self._attending)
+
+    @cached_property
+    def _attending(self) -> list[int]:
+        return [self.unit_of_op[found.softmax] for found in self.attentions]
 
     @cached_property
     def segments(self) -> tuple[int, ...]:
@@ -62,6 +69,12 @@ class Structure:
         if by_heads not in self._positions:
             self._positions[by_heads] = Positions(self.graph, self.dimensions, self.batch, self.attentions, by_heads)
         return self._positions[by_heads]
+
+    @cached_property
+    def sequence_length(self) -> int:
+        """The most queries of any attention; 0 without one."""
+        scores = (self.graph.tensors[self.graph.ops[found.softmax].outputs[0]] for found in self.attentions)
+        return max((tensor.shape[-2] for tensor in scores if len(tensor.shape) > 1), default=0)
 
     @cached_property
     def fewest_experts(self) -> int:
