@@ -2,7 +2,9 @@
 
 import contextlib
 import csv
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorboard.summary.writer.record_writer import RecordWriter
 from typer.testing import CliRunner
 
 import whale
@@ -17,6 +20,7 @@ from tests import fit_script as script
 from tests.fit_script import EPOCHS, SEED, assert_as_in_keras, in_stock_keras
 from whale.cli.commands import app
 from whale.errors import StoppedError, UserCodeError
+from whale.executor.run_logs import RunLogs
 from whale.service.progress import reporting_to
 from whale.service.training import runs
 from whale.service.training.request import RunRequest
@@ -221,3 +225,54 @@ def test_the_command_prints_the_history_and_keeps_an_earlier_runs_table():
 def test_bad_input_is_refused_before_training(options, words):
     with pytest.raises(whale.InputError, match=words):
         run(**options)
+
+
+@pytest.mark.slow
+def test_a_keras_hub_task_takes_lists_of_texts_as_its_own_fit_does():
+    from tests.executor.test_hub_tasks import LABELS, TEXTS, text_task
+
+    data = {"data": (TEXTS, LABELS), "validation_data": (TEXTS[:3], LABELS[:3])}
+    result = run(model=text_task, **data, batch_size=4, epochs=2, callbacks=None, strategy="dp=2")
+    keras.utils.set_random_seed(SEED)
+    stock = text_task()
+    stock.fit(TEXTS, LABELS, validation_data=data["validation_data"], batch_size=4, epochs=2, verbose=0)
+    assert_as_in_keras(stock, result.model, result.history)
+
+
+class Unfreeze(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch < 2:
+            self.model.layers[0].trainable = epoch == 1
+            self.model.compile(keras.optimizers.SGD(0.1, momentum=0.9), self.model.loss)
+            self.model.make_train_function(force=True)
+
+
+class Predict(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        logs["mean"] = self.model.predict(script.X, verbose=0).mean()
+
+
+@pytest.mark.slow
+def test_callbacks_can_compile_again_and_predict():
+    def callbacks():
+        return [Unfreeze(), Predict()]
+
+    run(callbacks=callbacks, epochs=2, strategy="dp=2")
+    result = run(callbacks=callbacks, epochs=3, checkpoint_dir=None, strategy="tp=2")
+    assert_as_in_keras(in_stock_keras(callbacks, epochs=3), result.model, result.history)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_logs_that_cannot_be_written_cost_one_notice(caplog, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    logs = RunLogs(Path("absent"))
+    logs.write_table([])
+    logs.add_step(1, 0.5)
+    monkeypatch.setattr(RecordWriter, "write", full)
+    for number in range(50):  # more than the writer's queue holds
+        logs.add_step(number, 0.5)
+        logs.add_epoch([(number, {"loss": 0.5, "val_loss": 0.5})])
+    logs.close()
+    assert caplog.text.count("could not be written") == 1

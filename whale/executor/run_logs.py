@@ -6,17 +6,18 @@ import csv
 import itertools
 import json
 import logging
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorboard.summary import Writer  # type: ignore[import-untyped]
 
-from whale.executor.devices import HOST_DEVICE
 from whale.ir.results import HISTORY_FILE
 
-_FLUSH_MS = 5000
+_FLUSH_S = 5
 
 _log = logging.getLogger(__name__)
 
@@ -29,12 +30,15 @@ class RunLogs:
     def __init__(self, folder: Path) -> None:
         self._folder, self._table = folder, folder / HISTORY_FILE
         self._columns: list[str] = []
-        self._writers: dict[str, tf.summary.SummaryWriter] = {}
+        self._writers: dict[str, Writer] = {}
+        self._flushed_at = time.monotonic()
         self._has_failed = False
 
     def add_step(self, number: int, loss: float) -> None:
         with self._writing():
             self._scalar("train", "step_loss", loss, number)
+            if time.monotonic() > self._flushed_at + _FLUSH_S:
+                self._flush()
 
     def add_epoch(self, rows: Sequence[Row]) -> None:
         """The new epoch is the last of `rows`."""
@@ -44,8 +48,7 @@ class RunLogs:
                 if isinstance(value, float):
                     part = "validation" if name.startswith("val_") else "train"
                     self._scalar(part, f"epoch_{name.removeprefix('val_')}", value, epoch)
-            for writer in self._writers.values():
-                writer.flush()
+            self._flush()
         if set(logs) <= set(self._columns):
             self._write("a", [self._line(epoch, logs)])
         else:
@@ -70,15 +73,18 @@ class RunLogs:
 
     def _scalar(self, part: str, name: str, value: float, step: int) -> None:
         if part not in self._writers:
-            self._writers[part] = tf.summary.create_file_writer(str(self._folder / part), flush_millis=_FLUSH_MS)
-        with self._writers[part].as_default(), tf.summary.record_if(True):
-            tf.summary.scalar(name, value, step)
+            self._writers[part] = Writer(str(self._folder / part))
+        self._writers[part].add_scalar(name, value, step)
+
+    def _flush(self) -> None:
+        self._flushed_at = time.monotonic()
+        for writer in self._writers.values():
+            writer.flush()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            with tf.device(HOST_DEVICE):
-                yield
+            yield
         except (OSError, tf.errors.OpError) as error:
             if not self._has_failed:
                 _log.warning("Note: the logs in %s could not be written (%s). Training goes on.", self._folder, error)
