@@ -47,11 +47,10 @@ def adapt(folder):
 
 def count(path):
     config = transformers.AutoConfig.for_model(**json.loads(path.read_text())).get_text_config()
-    kind = transformers.AutoModel if config.model_type == "qwen3_vl_moe_text" else head(config)
     with torch.device("meta"):
-        model = kind.from_config(config)
-    without_head = kind is transformers.AutoModel
-    return model.num_parameters() + without_head * config.vocab_size * config.hidden_size
+        if config.model_type == "qwen3_vl_moe_text":  # Transformers has no class with its head and without images
+            return transformers.AutoModel.from_config(config).num_parameters() + config.vocab_size * config.hidden_size
+        return head(config).from_config(config).num_parameters()
 
 
 if __name__ == "__main__":
