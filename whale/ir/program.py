@@ -19,7 +19,7 @@ from whale.ir.storage import Storage, store
 from whale.ir.strategy import Recompute, Savers
 from whale.ir.structure import Structure
 from whale.ir.subdivision import subdivide
-from whale.ir.units import BATCH
+from whale.ir.units import BATCH, applies_weights
 
 Stored = Mapping[int, Mapping[int, Storage]]  # by variable, then by each stage that holds it
 Segment = tuple[Instruction, ...]
@@ -120,9 +120,19 @@ class Program:
             mesh = self.meshes[stage]
             splits = self._splits(index, mesh.shape)
             found = Compute(index, splits, place(self.graph.ops[index], stage, splits, self.timing.factors.get(index)))
+            if savers.sequence_parallel and self._feeds_split_product(index):
+                savers = savers.without("sequence_parallel")
             is_divided = mesh.roles or (savers.sequence_parallel and mesh.shape[-1] > 1)
             self._computes[index] = subdivide(self.structure, found, mesh, savers) if is_divided else found
         return self._computes[index]
+
+    def _feeds_split_product(self, index: int) -> bool:
+        """Whether an op only flattens a layer's input. It then waits for the gather, which other layers can share."""
+        graph, op, unit = self.graph, self.graph.ops[index], self.structure.unit_of_op[index]
+        readers = graph.consumers.get(op.outputs[0], ())
+        is_before = all(applies_weights(graph, graph.ops[at]) and not graph.ops[at].routing for at in readers)
+        is_own = all(self.structure.unit_of_op[at] == unit for at in readers)
+        return op.rule.family == "view" and is_before and is_own and self._choice(unit)[-1] is not None
 
     def _choice(self, unit: int) -> tuple[Dim | str | None, ...]:
         """What a unit splits on each axis: the batch, one of its own classes of dims, or nothing."""
@@ -157,6 +167,8 @@ class Program:
                 factor = structure.dimensions.factor(index, structure.batch)
             else:
                 factor = structure.units[unit].dimensions.factor(index, choice)
+                if factor is None and self._passes_through(index):
+                    factor = structure.dimensions.factor(index, structure.dimensions.of(choice))
             if factor is None:
                 continue
             name = structure.dimensions.classes(index)[factor]
@@ -170,6 +182,12 @@ class Program:
                 ways[factor] = ways.get(factor, 1) * size
                 splits[-1] = Split(factor, parts)
         return tuple(splits)
+
+    def _passes_through(self, index: int) -> bool:
+        """Whether an op rearranges something beside its unit's main input, as values are repeated beside the keys."""
+        op, unit = self.graph.ops[index], self.structure.units[self.structure.unit_of_op[index]]
+        rearranges = op.rule.family == "view" or op.type in ("Tile", "Transpose")
+        return rearranges and unit.source is not None and op.outputs[0] in self.graph.from_data
 
     def holders(self, variable: int) -> Mapping[int, Storage]:
         """Each stage that uses a variable stores it as its first op needs it. The first such stage updates it."""
