@@ -63,7 +63,9 @@ class SharedBatches(Batches):
 
     def narrow(self, step: AnyStep, trainer: Trainer) -> None:
         """`step` is that for the first batch. A model's own step may read any row anywhere."""
-        if isinstance(step, Step) and self._wanted is not None and len(self._wanted.numpy()) == self.batch_size:
+        if not isinstance(step, Step) or step.trace.own is not None:
+            return
+        if self._wanted is not None and len(self._wanted.numpy()) == self.batch_size:
             self._wanted.assign(_rows_read(step, trainer) | _rows_for_metrics(step, trainer))
 
 
@@ -104,7 +106,7 @@ def _rows_for_metrics(step: Step, trainer: Trainer) -> np.ndarray:
     is_read, metrics = np.zeros(step.program.graph.batch_size, bool), step.trace.metrics
     if metrics is None or metrics.logs is None:
         return is_read | (metrics is not None or keras_internals.has_metrics(trainer.model))
-    cuts, first_row = find_cuts(metrics.capture, step.programs), 0
+    cuts, first_row = find_cuts(metrics, step.programs), 0
     for program in step.programs:
         cut = cuts[program]
         if not _keeps_rows_apart(cut):
