@@ -12,23 +12,28 @@ from whale.errors import DivergedError, InputError, NoFitError, StoppedError, Wh
 
 if TYPE_CHECKING:
     from whale.interface.adapters import save_adapters
-    from whale.interface.planning import compare, estimate, plan, profile
+    from whale.interface.planning import calibrate, compare, estimate, plan, profile, recipe
     from whale.interface.training import evaluate, parallelize, predict, run, use_cpu_devices, verify
     from whale.ir.plan import Plan
     from whale.ir.profile import Profile
     from whale.ir.results import Run, Verification
     from whale.profiler.pins import replicate, split, stage
+    from whale.service.launch.calibration import Calibration
+    from whale.service.launch.recipes import Recipe
 
 __all__ = [
+    "Calibration",
     "DivergedError",
     "InputError",
     "NoFitError",
     "Plan",
     "Profile",
+    "Recipe",
     "Run",
     "StoppedError",
     "Verification",
     "WhaleError",
+    "calibrate",
     "compare",
     "estimate",
     "evaluate",
@@ -36,6 +41,7 @@ __all__ = [
     "plan",
     "predict",
     "profile",
+    "recipe",
     "replicate",
     "run",
     "save_adapters",
@@ -51,7 +57,9 @@ _MODULES = {
     "whale.ir.results": ("Run", "Verification"),
     "whale.profiler.pins": ("replicate", "split", "stage"),
     "whale.interface.adapters": ("save_adapters",),
-    "whale.interface.planning": ("compare", "estimate", "plan", "profile"),
+    "whale.interface.planning": ("calibrate", "compare", "estimate", "plan", "profile", "recipe"),
+    "whale.service.launch.calibration": ("Calibration",),
+    "whale.service.launch.recipes": ("Recipe",),
     "whale.interface.training": ("evaluate", "parallelize", "predict", "run", "use_cpu_devices", "verify"),
 }
 

@@ -35,6 +35,7 @@ def import_(
     device: Annotated[str | None, typer.Option(help="The GPU, such as A100-80GB, where no file names it.")] = None,
     nodes: Annotated[int | None, typer.Option(help="The number of equal nodes, in place of a hostfile.")] = None,
     network: Annotated[str | None, typer.Option(help="Each node's total rate, such as '100 Gbit/s'.")] = None,
+    price_per_hour: Annotated[float | None, typer.Option(help="The price of each node.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also write the cluster to this YAML or JSON file.")
     ] = None,
@@ -47,7 +48,8 @@ def import_(
     with reporting_errors(as_json):
         if output and os.path.realpath(output) in map(os.path.realpath, files):
             raise InputError(f"-o {output} would overwrite a file that is being read. Choose another name.")
-        imported = import_cluster(read_files(files), device=device, nodes=nodes, network=network)
+        texts = read_files(files)
+        imported = import_cluster(texts, device=device, nodes=nodes, network=network, price_per_hour=price_per_hour)
         if output:
             is_json = output.suffix.lower() == ".json"
             write_text(output, to_text(imported.content()) + "\n" if is_json else imported.to_yaml())

@@ -12,6 +12,7 @@ from whale.cli.calibrate import calibrate
 from whale.cli.compare import compare
 from whale.cli.doctor import doctor
 from whale.cli.export import export
+from whale.cli.recipe import recipe
 from whale.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
@@ -47,6 +48,7 @@ app.command(epilog="Example: whale evaluate digits.py:model --data digits.py:dat
 app.command(epilog="Example: whale predict digits.py:model --data digits.py:data -o predictions.npy")(inference.predict)
 app.command(epilog="Example: whale export digits.py:model --checkpoint-dir checkpoints --save digits.keras")(export)
 app.command(epilog="Example: whale compare plan.json 3f9c0a1b2d4e5f60")(compare)
+app.command(epilog="Example: whale recipe plan.json --slurm -o train.sbatch")(recipe)
 app.command(epilog="Example: whale calibrate -o machine.yaml")(calibrate)
 app.command(epilog="Example: whale serve --port 8000")(serve)
 app.command(epilog="Example: whale submit digits.py:model --data digits.py:data --cluster local:2")(training.submit)

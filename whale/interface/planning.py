@@ -1,13 +1,18 @@
-"""Profile a model, and find, price and compare its plans."""
+"""Profile a model, and find, price, compare and launch its plans."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from whale.costmodel.runtimes import RuntimeSpec
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
 from whale.planner.report.comparison import Comparison
+from whale.service.launch.calibration import Calibration, calibrate_from_logs
+from whale.service.launch.job import Places
+from whale.service.launch.recipes import Recipe, recipe_of
 from whale.service.plans import compare_plans, estimate_plan, find_plan
 from whale.service.profiles import profile_of
 from whale.service.requests import ClusterSpec, ModelRequest, PlanRequest, PlanSpec, StrategySpec
@@ -92,3 +97,22 @@ def compare(*plans: PlanSpec) -> Comparison:
     if len(plans) == 1 and isinstance(plans[0], list | tuple):
         return compare(*plans[0])
     return compare_plans(plans)
+
+
+def recipe(
+    plan: PlanSpec,
+    *,
+    model: str | None = None,
+    data: str | os.PathLike[str] | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    name: str | None = None,
+) -> Recipe:
+    """The command that starts a plan on its stack. Raises `InputError` for what the stack cannot express."""
+    given = {key: str(value) for key, value in locals().items() if key != "plan" and value is not None}
+    return recipe_of(plan, Places(**given))
+
+
+def calibrate(log: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], cluster: ClusterSpec) -> Calibration:
+    """Fit a runtime to logs of Megatron-LM or torchtitan. `plan` and `estimate` take the result's `runtime`."""
+    return calibrate_from_logs([log] if isinstance(log, str | os.PathLike) else log, cluster)

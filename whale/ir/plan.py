@@ -209,6 +209,7 @@ class Plan:
     totals: Totals | None = None  # if the aim has an amount of training
     bottleneck: str = ""
     whole_ops: tuple[str, ...] = ()  # ops without a rule, which every device of their stage runs in full
+    outside: tuple[str, ...] = ()  # a sentence for each rule of its stack that it breaks
     notes: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = field(default=(), repr=False)
     timeline: tuple[tuple[Event, ...], ...] = field(default=(), repr=False)  # by stage

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from whale.costmodel.simulate import Step, lower
 from whale.errors import InputError
+from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim, Plan, Search
+from whale.ir.program import Program
 from whale.ir.strategy import Strategy
 from whale.planner.planning import Planner
 from whale.planner.problem import Problem
@@ -33,20 +36,25 @@ def estimate_plan(request: PlanRequest) -> Plan:
 
 
 def compare_plans(given: Sequence[PlanSpec]) -> comparison.Comparison:
-    """A file may have been edited, so it is priced again if its profile is stored."""
     if len(given) < 2:
         raise InputError("A comparison needs two plans or more. Give their files or ids.")
     plans, notes = [], []
     for spec in given:
-        plan = read_plan(spec)
-        if not isinstance(spec, Plan) and plan != queries.load_plan(plan.id):
-            if profile := queries.load_profile(plan.model.profile):
-                plan = estimate_plan(PlanRequest(model=profile, plan=plan))
-            else:
-                notes.append(f"The profile of plan {plan.id} is not stored here, so its figures are the file's own.")
+        plan, is_current = up_to_date(spec)
+        if not is_current:
+            notes.append(f"The profile of plan {plan.id} is not stored here, so its figures are the file's own.")
         plans.append(plan)
     result = comparison.compare(list(map(_with_flops, plans)))
     return replace(result, notes=(*result.notes, *notes))
+
+
+def up_to_date(given: PlanSpec) -> tuple[Plan, bool]:
+    """A file may have been edited, so it is priced again. False if that needs a profile which is not stored."""
+    plan = read_plan(given)
+    if isinstance(given, Plan) or plan == queries.load_plan(plan.id):
+        return plan, True
+    profile = queries.load_profile(plan.model.profile)
+    return (estimate_plan(PlanRequest(model=profile, plan=plan)), True) if profile else (plan, False)
 
 
 def _with_flops(plan: Plan) -> Plan:
@@ -74,6 +82,14 @@ def price(request: PlanRequest, profiled: Profiled) -> Plan:
     if amount != (plan.search.aim or Aim()).amount:  # what a search found within its limits then no longer holds
         plan = replace(plan, search=Search(plan.search.seconds, None, 0, amount)).identified()
     return figures.with_totals(plan)
+
+
+def lowered(request: PlanRequest) -> tuple[Program, Step, Cluster]:
+    """A strategy's work, to be priced with many runtimes, and the cluster to price it on."""
+    request = request.resolved()
+    problem = _problem(request, profile_of(request))
+    program = problem.named(_strategy(request)).program
+    return *lower(program.structure, program.assignment, problem.cluster), problem.cluster
 
 
 def stored(plan: Plan) -> Plan:

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 from whale.api import tasks
-from whale.api.errors import documented, found
+from whale.api.errors import blaming, documented, found
 from whale.api.routes.parameters import Id, TheService, raw_json
 from whale.api.schemas.common import Pending
 from whale.api.schemas.listings import ProfileSummary
@@ -18,6 +18,8 @@ from whale.api.state import Service
 from whale.ir.plan import Plan
 from whale.planner.report.comparison import Comparison
 from whale.remote import limits
+from whale.service.launch.job import Places
+from whale.service.launch.recipes import Recipe, recipe_of
 from whale.service.plans import compare_plans
 from whale.service.requests import STORED_ID
 from whale.store import queries, requests
@@ -26,6 +28,7 @@ router = APIRouter(prefix="/v1")
 
 Ids = Annotated[list[Annotated[str, Field(pattern=f"^{STORED_ID.pattern}$")]], Query(min_length=2, max_length=8)]
 Wait = Annotated[float, Query(ge=0, le=limits.SEARCH_S, description="Seconds to wait before answering 202.")]
+Place = Annotated[str | None, Query(max_length=1000)]
 _LATER: dict[int | str, dict[str, Any]] = {
     202: {"model": Pending, "description": "Not yet done. Poll the Location."},
     **documented(500, 504),
@@ -55,6 +58,22 @@ async def create_profile(body: ProfileRequest, service: TheService, wait: Wait =
 def get_comparison(plan: Ids) -> Comparison:
     """Rank stored plans, and say why each loses to the best. Repeat `plan` for each id."""
     return compare_plans([found(queries.load_plan(id), "plan", id) for id in plan])
+
+
+@router.get("/plans/{id}/recipe", tags=["plans"], responses=documented(404))
+def get_recipe(
+    id: Id,
+    model: Place = None,
+    data: Place = None,
+    tokenizer: Place = None,
+    checkpoint_dir: Place = None,
+    name: Place = None,
+) -> Recipe:
+    """The command that starts the plan on its stack. What the stack cannot express is refused with 422."""
+    plan = found(queries.load_plan(id), "plan", id)
+    with blaming(None):
+        places = Places(model=model, data=data, tokenizer=tokenizer, checkpoint_dir=checkpoint_dir, name=name)
+        return recipe_of(plan, places)
 
 
 @router.get("/requests/{id}", tags=["plans"], response_model=Plan | ProfileSummary, responses=_LATER | documented(404))

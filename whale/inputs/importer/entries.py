@@ -32,7 +32,7 @@ _SPEEDS = {
 @dataclass(frozen=True)
 class Figure:
     key: str
-    value: str | int | None
+    value: str | float | None
     source: str  # "measured", "given", "assumed" or "missing", a colon, and where it comes from
     measurement: Measurement | None = None  # where the value is a run's raw result, to be fitted to the cost model
 
@@ -51,7 +51,7 @@ class Entry:
     def lacks_figures(self) -> bool:
         return any(figure.value is None for figure in self.figures)
 
-    def content(self) -> dict[str, str | int | None]:
+    def content(self) -> dict[str, str | float | None]:
         return {figure.key: figure.value for figure in self.figures if not figure.is_default}
 
 

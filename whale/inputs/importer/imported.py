@@ -59,8 +59,8 @@ class Imported:
         return "".join("".join(filter(str.isprintable, line)) + "\n" for line in lines)
 
 
-def _scalar(value: str | int | None) -> str:
+def _scalar(value: str | float | None) -> str:
     if value is None:
         return ""
-    is_plain = isinstance(value, int) or re.fullmatch(r"nvlink|pcie|(?=.*\d)\w[\w ./,;+-]*", value, re.A)
+    is_plain = not isinstance(value, str) or re.fullmatch(r"nvlink|pcie|(?=.*\d)\w[\w ./,;+-]*", value, re.A)
     return str(value) if is_plain else json.dumps(value)

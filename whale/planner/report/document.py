@@ -11,6 +11,7 @@ from whale.costmodel.host_memory import fullest_host
 from whale.costmodel.runtimes import runtime_of
 from whale.costmodel.simulate import Simulation
 from whale.ir import plan as documents
+from whale.ir import stacks
 from whale.ir.axes import UNDIVIDED
 from whale.ir.binding import layers_digest, name_layers
 from whale.ir.cluster import Cluster
@@ -52,6 +53,12 @@ def describe(program: Program) -> str:
         words.append(f"schedule={assignment.schedule}")
     if assignment.interleave > 1:
         words.append(f"interleave={assignment.interleave}")
+    # A stack cuts between blocks, and evenly unless it is told otherwise.
+    blocks = (
+        stacks.stage_blocks(program.structure, assignment.starts) if program.graph.traits.handwritten_layers else ()
+    )
+    if has_degrees and blocks and len(set(blocks)) > 1:
+        words.append(f"layers={':'.join(map(str, blocks))}")
     words += [f"{name}={as_text(choice)}" for name, choice in assignment.savers.in_use().items()]
     if is_balanced:
         words.append(" uneven shares")
@@ -95,6 +102,9 @@ def make_plan(problem: Problem, simulation: Simulation, search: documents.Search
     count = len(assignment.micro_batches(graph.batch_size))
     exact = not _has_local_statistics(program)
     whole = (op for i, op in enumerate(graph.ops) if op.rule.family == "whole" and i not in program.timing.host_ops)
+    stack, family = runtime_of(problem.cluster).stack, (profile.architecture or {}).get("family")
+    if outside := stacks.outside(program.structure, assignment, stack, family):
+        notes = [f"{stack} cannot run this plan as it is. {' '.join(outside)}", *notes]
     return Plan(
         format=documents.FORMAT,
         id="",
@@ -131,6 +141,7 @@ def make_plan(problem: Problem, simulation: Simulation, search: documents.Search
         price_per_hour=price_per_hour(problem.cluster, simulation.devices),
         bottleneck=bottleneck(simulation, problem.cluster),
         whole_ops=tuple(op.name for op in whole if op.outputs[0] in graph.from_data),
+        outside=tuple(outside),
         notes=(*notes, *_warnings(problem, program, count, exact), *confidence.caveats(program, problem.cluster)),
         assumptions=(*problem.cluster.assumptions, *confidence.assumptions(program, problem.cluster)),
         timeline=tuple(tuple(map(_rounded, events)) for events in simulation.timeline),

@@ -25,19 +25,29 @@ from whale.ir.layout import Mesh
 _WHERE = "The imported cluster"
 _SMALL_BYTES = 8
 
-_Node = dict[str, str | int | None]
+_Node = dict[str, str | float | None]
 
 
 def import_cluster(
-    texts: dict[str, str], *, device: str | None = None, nodes: int | None = None, network: str | None = None
+    texts: dict[str, str],
+    *,
+    device: str | None = None,
+    nodes: int | None = None,
+    network: str | None = None,
+    price_per_hour: float | None = None,
 ) -> Imported:
     """`texts` holds each file's text by its name. The other arguments say what the files may not."""
     if nodes is not None and not 1 <= nodes <= MAX_DEVICES:
         raise InputError(f"--nodes must be from 1 to {MAX_DEVICES}, not {nodes}.")
     if network is not None:
         parse_rate(network, "--network")
+    if price_per_hour is not None and not 0 <= price_per_hour <= 1e9:
+        raise InputError(f"--price-per-hour must be an amount from 0, not {price_per_hour}.")
     evidence = gather(texts)
     entries = entries_of(count_nodes(evidence, device, nodes), evidence, network and " ".join(network.split()))
+    if price_per_hour is not None:
+        price = Figure("price_per_hour", price_per_hour, "given: --price-per-hour")
+        entries = [replace(entry, figures=(*entry.figures, price)) for entry in entries]
     guesses = (
         textwrap.shorten("".join(filter(str.isprintable, text)), 400) for text in dict.fromkeys(evidence.guesses)
     )

@@ -1,0 +1,1 @@
+"""Recipes: the command that starts a plan on its stack."""
