@@ -91,7 +91,7 @@ def test_pins_by_layer_name_need_no_change_to_the_model():
         ("split=tail", "No layer is named tail. The model has dense, dense_1, head"),
         ("split=head:2+dense:3", "make the counts agree"),
         ("split=head:16", "No weight of head can be split 16 ways"),
-        ("split=head,dp=2", "Leave dp, tp, pp and layers out"),
+        ("split=head,dp=2", "Leave dp, tp, pp, cp, ep and layers out"),
     ],
 )
 def test_pins_that_cannot_hold_are_refused(strategy, cause):

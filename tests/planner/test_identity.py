@@ -34,5 +34,5 @@ def test_a_plan_that_is_priced_again_keeps_its_id_only_if_nothing_changed(profil
 
     document["search"]["aim"]["steps"] = 99
     edited = whale.estimate(profile, plan=document)
-    assert edited.id != plan.id and edited.search.aim is None and not edited.frontier
+    assert edited.id != plan.id and edited.search.gap is None and not edited.frontier
     assert queries.load_plan(plan.id) == plan

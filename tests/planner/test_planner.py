@@ -218,7 +218,8 @@ def batch_shares(plan):
 
 
 def test_batch_shares_follow_speed_within_memory():
-    options = {"batch_size": 12, "strategy": "dp=2,micro_batch_size=6,recompute=none,zero=0,offload=none"}
+    pins = "dp=2,micro_batch_size=6,recompute=none,attention_blocks=false,zero=0,offload=none"
+    options = {"batch_size": 12, "strategy": pins, "memory_margin": 0}
     plan = whale.plan(gpt(), nodes(SLOW, FAST), **options)
     assert batch_shares(plan) == {0: 4, 1: 8}
     even = whale.estimate(gpt(), nodes(SLOW, FAST), **options)

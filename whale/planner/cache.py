@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 
 from whale.costmodel.host_memory import within_hosts
+from whale.costmodel.runtimes import runtime_of
 from whale.costmodel.simulate import Simulation, simulate
 from whale.ir.cluster import Cluster, Device
 from whale.ir.layout import Mesh
 from whale.ir.microbatches import CoupledError
 from whale.ir.program import Assignment
+from whale.ir.stacks import STACKS, Limits
 from whale.ir.strategy import Recompute, Savers
 from whale.planner.sharding.costs import ShardingCosts
 from whale.planner.sharding.ilp import Solver
@@ -20,17 +24,20 @@ from whale.planner.tables.cuts import Cuts
 from whale.planner.tables.folding import WHOLE_LABEL, Folding, Labels
 from whale.planner.tables.pricing import Pricing, VariablePrice
 from whale.planner.tables.ranges import Band, Path, Spans
-from whale.planner.tables.seats import Seat, Seating
+from whale.planner.tables.seats import Seat, Seating, joined
 from whale.planner.tables.unit_costs import Tables
 
 _FEW_OPS = 64
 
 
 class SearchCache:
-    def __init__(self, folding: Folding, cluster: Cluster) -> None:
+    def __init__(self, folding: Folding, cluster: Cluster, family: str | None = None) -> None:
+        """`family` is that of the model's config."""
         self.folding, self.structure, self.cluster = folding, folding.structure, cluster
         self.batch_size = self.structure.graph.batch_size
         self.is_small = len(folding.ops) <= _FEW_OPS
+        stack = STACKS.get(runtime_of(cluster).stack or "")
+        self.limits = stack and Limits(stack, self.structure, family)
         self.seating = Seating(cluster)
         self.pricing = Pricing(folding)
         self.tables = Tables(self.pricing)
@@ -43,6 +50,9 @@ class SearchCache:
         self.transfers_s: dict[object, np.ndarray] = {}
         self.second_holder: dict[object, VariablePrice] = {}
         self.even_path: dict[object, Path] = {}
+        self.layout_paths: dict[object, list[Path]] = {}
+        self.replicas: dict[object, Any] = {}
+        self.pools: dict[object, Any] = {}
         self.fastest: dict[object, list[Labels]] = {}
         self.least_step_s: dict[object, tuple[float, float]] = {}
         self._solvers: dict[object, Solver] = {}
@@ -55,7 +65,7 @@ class SearchCache:
 
     def alone(self, group: int, devices_used: int) -> Seat:
         """One device of a group of nodes."""
-        return self.seating.seats(Mesh.of(self.cluster.devices_of(group)), devices_used)[0]
+        return self.seating.seats(Mesh.of(self.cluster.devices_of(group)[:1]), devices_used)[0]
 
     def least_s(self, seat: Seat) -> np.ndarray:
         """For each unit, a lower bound on the time that devices of this kind spend on it in a step, together."""
@@ -71,21 +81,22 @@ class SearchCache:
         return np.array([1 / (column @ self.folding.copies or 1) for column in columns])
 
     @cached_property
-    def kinds(self) -> list[tuple[int, ...]]:
+    def kinds(self) -> list[Sequence[int]]:
         """The devices of each kind: the fastest kind first, and in it the best connected nodes."""
-        groups, found = self.cluster.groups, dict[Device, list[int]]()
+        groups, found = self.cluster.groups, dict[Device, list[range]]()
         order = sorted(
             range(len(groups)), key=lambda g: (-self.speeds[g], -groups[g].devices, -groups[g].network.bytes_per_s)
         )
         for group in order:
-            found.setdefault(groups[group].device, []).extend(self.cluster.devices_of(group))
-        return [tuple(devices) for devices in found.values()]
+            found.setdefault(groups[group].device, []).append(self.cluster.devices_of(group))
+        return list(map(joined, found.values()))
 
-    def _sample_bytes(self, recompute: Recompute) -> float:
+    def _sample_bytes(self, recompute: Recompute, attention_blocks: bool = False) -> float:
         """What one sample keeps between its two passes, if no device holds a copy of what another does."""
         rows = self.batch_size if self.micro_batch_obstacle else 1
         labels = (WHOLE_LABEL,) * len(self.folding.leaders)
-        return self.tables.table(self.alone(0, 1), rows, labels, Savers(recompute)).kept_batch_bytes / rows
+        savers = Savers(recompute, attention_blocks=attention_blocks)
+        return self.tables.table(self.alone(0, 1), rows, labels, savers).kept_batch_bytes / rows
 
     def solver(self, seat: Seat, rows: int, savers: Savers) -> Solver:
         """A large graph has one template for all meshes and sizes, since its tables only guide the solver."""
@@ -115,4 +126,5 @@ class SearchCache:
         """The work done so far, in rough microseconds. It is counted and not timed, so a search always ends alike."""
         ops, solvers = len(self.folding.ops), self._solvers.values()
         solving = sum(150 * ops + 40 * solver.costs.cells * solver.solves for solver in solvers)
-        return self._effort + 50 * self.pricing.calls + 20 * ops * self.tables.lowerings + solving
+        tables = 50 * self.pricing.calls + 20 * ops * self.tables.lowerings
+        return self._effort + tables + solving + self.seating.devices_seated

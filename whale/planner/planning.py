@@ -17,10 +17,11 @@ from whale.ir.binding import bind
 from whale.ir.plan import Aim, Plan
 from whale.ir.strategy import Strategy
 from whale.planner.problem import Problem
-from whale.planner.report import explain, tradeoffs
+from whale.planner.report import explain, room, tradeoffs
 from whale.planner.report.document import alternative, is_uniform_hybrid, make_plan
 from whale.planner.report.remedies import find_remedies, require_fit
-from whale.planner.search.branch_and_bound import Search
+from whale.planner.search.branch_and_bound import Search, has_room
+from whale.planner.search.mesh_levels import Tree
 
 __all__ = ["Planner", "require_fit"]
 
@@ -58,16 +59,18 @@ class Planner:
         tree = problem.tree(pins)
         search = problem.search(tree, aim)
         if search.run(deadline) is None:
-            self._fall_back(search, pins, aim, deadline)
+            tree, search = self._fall_back(tree, search, aim, deadline)
         is_free = pins == Strategy() and problem.annotated is None
         problem.progress("Pricing the baselines")
-        baselines = dict(problem.baselines)
+        baselines = dict(problem.baselines if deadline == inf else problem.find_baselines(deadline))
         is_known = is_free and aim == Aim(frontier=aim.frontier) and is_uniform_hybrid(search.ranked[0].simulation)
-        if hybrid := search.best if is_known else problem.uniform_hybrid(deadline):
+        has_time = time.monotonic() < deadline
+        if hybrid := search.best if is_known else problem.uniform_hybrid(deadline) if has_time else None:
             baselines["uniform hybrid"] = hybrid
         # A baseline is a plan too, so the answer is never worse than one.
         for baseline in baselines.values() if is_free else ():
-            search.offer(baseline)
+            if not problem.outside(baseline):
+                search.offer(baseline)
         for _ in range(_RUNNERS_UP + 1):
             if (
                 len(self._runners_up(search, baselines)) >= _RUNNERS_UP
@@ -84,6 +87,7 @@ class Planner:
         if is_free:
             notes += explain.left_out(best, baselines["data parallel"], cluster, aim)
         notes += self._batch_notes(best, pins, deadline) + tradeoffs.notes(aim, cluster)
+        notes += room.notes(problem, tree, best, aim, deadline)
         frontier = tradeoffs.frontier([best, *sized], cluster) if aim.frontier else ()
         effort = documents.Search(0, search.gap, len(tree.stage_levels.seen), aim, pins.text)
         plan = self._finish(best, notes, baselines, effort)
@@ -96,17 +100,21 @@ class Planner:
         close = (found for value, found in search.ranked[1:] if value <= _RUNNER_UP_LIMIT * search.value)
         return [found for found in close if found not in baselines.values()]
 
-    def _fall_back(self, search: Search, pins: Strategy, aim: Aim, deadline: float) -> None:
+    def _fall_back(self, tree: Tree, search: Search, aim: Aim, deadline: float) -> tuple[Tree, Search]:
         """The search has found nothing so far. Go on from the leanest plan, or say what is in the way."""
-        problem = self._problem
+        problem, pins = self._problem, tree.pins
         leanest = problem.leanest(pins)
         if not leanest.estimate.fits:
             problem.progress("Looking for remedies")
             closest = make_plan(problem, leanest, documents.Search(0, None, 0))
             require_fit(closest, True, find_remedies(problem, pins))
+        if not has_room(leanest, tree.margin):  # leave as much free as any plan does
+            tree = problem.with_margin(room.free_part(leanest) * (1 - 1e-9)).tree(pins)
+            search = problem.search(tree, aim)
         search.offer(leanest)
         if search.run(deadline, effort=3) is None:
             raise tradeoffs.out_of_reach(problem, pins, aim, leanest, deadline)
+        return tree, search
 
     def _batch_notes(self, best: Simulation, pins: Strategy, deadline: float) -> list[str]:
         """Say what rules out micro-batches, and whether BatchNorm's exact statistics cost time."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from math import gcd, inf
 
+from whale.costmodel.confidence import memory_margin
 from whale.costmodel.host_memory import fullest_host, within_hosts
 from whale.costmodel.simulate import Simulation, simulate
 from whale.errors import InputError
@@ -23,6 +24,7 @@ from whale.planner.search.branch_and_bound import Search
 from whale.planner.search.goal import Goal
 from whale.planner.search.mesh_levels import Tree
 from whale.planner.search.outlined import with_open_keys_off
+from whale.planner.search.rules import divisors
 from whale.planner.search.space import Arrangement
 from whale.planner.tables.folding import Folding
 
@@ -36,6 +38,7 @@ class Problem:
     batch_size: int
     local_batch_norm: bool = False
     layer_pins: tuple[LayerPin, ...] = ()
+    memory_margin: float | None = None  # the part of each device's memory that a search leaves free
     progress: Callable[[str], None] = field(default=lambda _: None, repr=False)
 
     @cached_property
@@ -45,7 +48,11 @@ class Problem:
 
     @cached_property
     def cache(self) -> SearchCache:
-        return SearchCache(self.folding, self.cluster)
+        return SearchCache(self.folding, self.cluster, (self.profile.architecture or {}).get("family"))
+
+    @property
+    def margin(self) -> float:
+        return memory_margin(self.cluster) if self.memory_margin is None else self.memory_margin
 
     @cached_property
     def annotated(self) -> Annotated | None:
@@ -59,6 +66,11 @@ class Problem:
         """The same model on another cluster. The analysis of its graph is kept."""
         other = replace(self, cluster=cluster)
         vars(other)["folding"] = self.folding
+        return other
+
+    def with_margin(self, margin: float) -> Problem:
+        other = replace(self, memory_margin=margin)
+        vars(other).update(folding=self.folding, cache=self.cache)
         return other
 
     def reusing(self, earlier: Problem | None) -> Problem:
@@ -75,7 +87,7 @@ class Problem:
         return replace(self, local_batch_norm=True)
 
     def tree(self, pins: Strategy, uniform: bool = False) -> Tree:
-        return Tree(self.cache, pins, None if uniform else self.annotated, uniform)
+        return Tree(self.cache, pins, None if uniform else self.annotated, uniform, self.margin)
 
     def search(self, tree: Tree, aim: Aim | None = None, keep: Callable[[Arrangement], bool] | None = None) -> Search:
         goal = Goal(self.cluster, aim or Aim())
@@ -91,11 +103,15 @@ class Problem:
         cluster = self.cluster
         return within_hosts(simulate(self.folding.structure, assignment, cluster), cluster)
 
+    def outside(self, simulation: Simulation) -> list[str]:
+        """The rules of the runtime's stack that a plan breaks."""
+        return self.cache.limits.broken_by(simulation.program.assignment) if self.cache.limits else []
+
     def leanest(self, pins: Strategy) -> Simulation:
         """The plan that needs the least memory. It offloads as much as the hosts can hold."""
         found = pinned.leanest(self.tree(pins))
-        lesser: tuple[Offload, ...] = ("optimizer", "none") if pins.offload is None else ()
-        for offload in lesser:
+        lesser: tuple[Offload, ...] = self.tree(pins).rules.levels("offload")[:-1]
+        for offload in reversed(lesser):
             if fullest_host(found.program, self.cluster).shortfall_bytes:
                 found = pinned.leanest(self.tree(replace(pins, offload=offload)))
         return found
@@ -103,27 +119,37 @@ class Problem:
     def named(self, strategy: Strategy) -> Simulation:
         """Price a strategy whose missing keys are off."""
         if strategy.outline:
-            tree = self.tree(with_open_keys_off(strategy, self.batch_size))
+            tree = self.with_margin(0).tree(with_open_keys_off(strategy, self.batch_size))
             return self.search(tree).run(inf) or pinned.named(tree)
         if self.annotated is None or strategy.has_degrees:
             tp, (cp, ep, etp, _) = strategy.tp or 1, strategy.division
             # Without dp, there are just the replicas that the experts need.
             others = cp * tp if etp == 1 or (etp is None and ep % tp == 0) else cp
-            strategy = replace(strategy, dp=strategy.dp or ep // gcd(ep, others), tp=tp, pp=strategy.pp or 1)
+            strategy = replace(strategy, dp=strategy.dp or ep // gcd(ep, others), tp=tp, pp=strategy.pp or 1, cp=cp)
         for key, needed in (("shard_group", "zero"), ("recompute_blocks", "recompute")):
             if getattr(strategy, key) and getattr(strategy, needed) is None:
                 raise InputError(f"{key} says how far {needed} applies, and the strategy leaves that off. Add it.")
-        return pinned.named(Tree(self.cache, strategy, self.annotated, uniform=True))
+        limits, is_open = self.cache.limits, strategy.sequence_parallel is None
+        if limits and is_open and "sequence" in dict(limits.faults(replace(strategy, sequence_parallel=False))):
+            strategy = replace(strategy, sequence_parallel=True)  # it is a part of that stack's tp
+        return pinned.named(Tree(self.cache, strategy, self.annotated, uniform=True, within_stack=False))
 
     @cached_property
     def baselines(self) -> dict[str, Simulation]:
+        return self.find_baselines(inf)
+
+    def find_baselines(self, deadline: float) -> dict[str, Simulation]:
         """One device, and even data parallelism. They may accumulate, recompute and use ZeRO, but not offload."""
-        found = {}
-        for name, dp in (("one device", 1), ("data parallel", min(self.cluster.size, self.batch_size))):
-            pins = Strategy(dp=dp, tp=1, pp=1, offload="none")
-            found[name] = self.quickly(self.tree(pins, uniform=True)) or self.named(pins)
+        found, most = {}, min(self.cluster.size, self.batch_size)
+        if self.cache.limits:
+            most = max(dp for dp in divisors(self.batch_size) if dp <= most)
+        for name, dp in (("one device", 1), ("data parallel", most)):
+            pins = Strategy(dp=dp, tp=1, pp=1, cp=1, ep=1, offload="none")
+            tree = self.tree(pins, uniform=True)
+            found[name] = self.quickly(tree, deadline) or self.named(pins)
         return found
 
     def uniform_hybrid(self, deadline: float) -> Simulation | None:
-        """The best plan with tp or pp that a strategy can name."""
-        return self.quickly(self.tree(Strategy(), uniform=True), deadline, lambda found: found.tp * found.stages > 1)
+        """The best plan with tp, pp or cp that a strategy can name."""
+        tree = self.tree(Strategy(), uniform=True)
+        return self.quickly(tree, deadline, lambda found: len(found.devices) > found.dp)

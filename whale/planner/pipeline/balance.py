@@ -85,7 +85,9 @@ def within_memory(pipeline: Pipeline, memory: Mapping[Seat, StageMemory], unseen
         shrinking_bytes = held.kept_bytes + held.passing_bytes + held.in_pass_bytes
         if axis == Axis.TP:
             shrinking_bytes += held.static_bytes
-        too_much = (held.excess_bytes(seat, held.kept_bytes) + unseen_bytes) / max(shrinking_bytes, 1)
+        too_much = (held.excess_bytes(pipeline.room_bytes(seat), held.kept_bytes) + unseen_bytes) / max(
+            shrinking_bytes, 1
+        )
         room = int(counts[seat.place[axis]] * (1 - too_much))
         most = np.where((kinds == kinds[seat.place]).any(axis=_others(axis)), np.minimum(most, room), most)
     if most.min() < 1 or most.sum() < total:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whale.planner.pipeline.candidate import Pipeline
+from whale.ir.schedule import SCHEDULES
+from whale.planner.pipeline.candidate import Pipeline, Turns
 from whale.planner.pipeline.replay import in_flight_by_turn
 from whale.planner.pipeline.spreading import cut_costs_s, most_in_flight, spread, stretches_s
 from whale.planner.tables.cuts import Cuts
@@ -50,6 +51,8 @@ class _Work(NamedTuple):
     ops_s: np.ndarray  # the ops alone, in one micro-batch
     one_s: np.ndarray  # everything, in one micro-batch
     all_s: np.ndarray  # everything, in all of them
+    forward_s: np.ndarray  # the ops' forward passes, in one micro-batch
+    recomputed: UnitCosts  # for the blocks that `recompute_blocks` names
 
 
 class StepBounds:
@@ -57,6 +60,7 @@ class StepBounds:
 
     def __init__(self, pipeline: Pipeline, exact: bool) -> None:
         self._pipeline, self._seats, self._copies = pipeline, pipeline.seats, pipeline.cache.folding.copies
+        self._exact, self._extras = exact, dict[object, np.ndarray]()
         self._has_shorter_last = pipeline.last_rows != pipeline.candidate.rows
         self._full = pipeline.micro_batches - 1 if self._has_shorter_last else pipeline.micro_batches
         self._work = {}
@@ -67,17 +71,23 @@ class StepBounds:
 
     def _work_of(self, seat: Seat, exact: bool) -> _Work:
         table, cache = self._pipeline.table(seat), self._pipeline.cache
-        ops_s, one_s = table.exact if exact else table.quick
+        ops_s, one_s, forward_s = table.exact if exact else table.quick
         all_s = self._full * one_s
         if self._has_shorter_last and not seat.is_uneven:
-            all_s += cache.least_s(seat) * (seat.samples(self._pipeline.last_rows) / cache.batch_size * seat.tp_share)
-        return _Work(table, ops_s, one_s, all_s)
+            share = seat.samples(self._pipeline.last_rows) / cache.batch_size * seat.tp_share / seat.mesh.cp
+            all_s += cache.least_s(seat) * (0 if seat.mesh.axes_for("ep") else share)
+        return _Work(table, ops_s, one_s, all_s, forward_s, self._pipeline.recomputed(seat))
 
     def _spread(self, columns: list[np.ndarray]) -> float:
         return spread(columns, list(self._seats.kinds.values()), self._copies)
 
     def _extra_s(self, cuts: Cuts, interleave: int = 1) -> np.ndarray:
         """What each stage adds to its units' time in a full micro-batch: its cut, and the calls of its two passes."""
+        if (cuts, interleave) not in self._extras:
+            self._extras[cuts, interleave] = self._find_extra_s(cuts, interleave)
+        return self._extras[cuts, interleave]
+
+    def _find_extra_s(self, cuts: Cuts, interleave: int) -> np.ndarray:
         stages, calls_s = self._pipeline.meshes * interleave, 2 * self._seats.call_s
         if self._pipeline.meshes == 1:
             return np.full(interleave, calls_s)
@@ -85,7 +95,7 @@ class StepBounds:
         is_usual = cuts.count - 1 > stages and cuts.has_weights_for(stages)
         by_stretch = []
         for stretch in self._seats.stretches:
-            (sizes, saved_s), *others = (self._work[kind].table.cut_effects(cuts) for kind in stretch.kinds)
+            (sizes, saved_s), *others = (self._work[kind].recomputed.cut_effects(cuts) for kind in stretch.kinds)
             for other in others:
                 saved_s = np.maximum(saved_s, other.saved_s)
             by_stretch.append(CutEffects(sizes if is_usual else np.zeros_like(sizes), saved_s))
@@ -113,17 +123,28 @@ class StepBounds:
             max(step_s, UpdateBound(pipeline, cuts).step_s(columns, self._full, extra_s)) if self._update_s else step_s
         )
 
-    def along_s(self, spans: Spans) -> float:
-        """The busiest mesh's time under these cuts, with its wait for the first stages of the meshes before it."""
+    def along_s(self, spans: Spans, turns: Turns, blocks: int | None) -> float:
+        """The busiest mesh's time under these cuts, with its wait for the first stages of the meshes before it.
+
+        So many `blocks` of each stage are recomputed, if not all or none.
+        """
         meshes, works = self._pipeline.meshes, self._work.values()
         ops_s = spans.sum(_least([work.ops_s for work in works]))
         one_s = spans.sum(_least([work.one_s for work in works]))
         all_s = spans.sum(_least([work.all_s for work in works]))
-        extra_s = np.maximum(self._extra_s(spans.cuts, len(one_s) // meshes), ops_s - one_s)
+        extra_s = np.maximum(self._extra_s(spans.cuts, turns.interleave), ops_s - one_s)
+        if blocks:
+            again = (work.recomputed.exact if self._exact else work.recomputed.quick for work in works)
+            more_s = _least([times.all_s - work.one_s for times, work in zip(again, works, strict=True)])
+            extra_s = extra_s + spans.sum_of_first(more_s, blocks)
+        waits_s = one_s + extra_s
+        if SCHEDULES[turns.schedule].defers:  # a third pass, which takes the place of the wait for the way back
+            waits_s = spans.sum(_least([work.forward_s for work in works]))
+            extra_s = extra_s + self._seats.call_s * (spans.first > 0)
         one_s, all_s = one_s + extra_s, all_s + extra_s * self._full
         by_mesh = self._full * one_s.reshape(-1, meshes).sum(axis=0)
         if spans.is_chain:
-            by_mesh[1:] += one_s[: meshes - 1].cumsum()
+            by_mesh[1:] += waits_s[: meshes - 1].cumsum()
         busy_s = max(by_mesh.max(), all_s.reshape(-1, meshes).sum(axis=0).max())
         return float(busy_s) + self._after_s(spans.cuts, len(one_s))
 
@@ -138,10 +159,11 @@ class StepBounds:
         allowed = (steps_s - self._after_s(cuts, len(own_s))) / full
         waits = cuts.counts @ _least([work.one_s for work in self._work.values()]) / full
         totals = {}  # each is a sum over the units before each cut
-        for kind, (table, _, one_s, _) in self._work.items():
-            times, static, kept = np.array([one_s, table.static_bytes, table.kept_bytes]) @ cuts.counts.T
+        for kind, work in self._work.items():
+            table = work.recomputed
+            times, static, kept = np.array([work.one_s, table.static_bytes, table.kept_bytes]) @ cuts.counts.T
             reducing = (full - 1) * times + cuts.counts @ table.reduce_s  # as in `UpdateBound`
-            totals[kind] = times, times - waits, reducing, static, kept, table.seat.room_bytes
+            totals[kind] = times, times - waits, reducing, static, kept, self._pipeline.room_bytes(table.seat)
         reach = np.zeros(len(steps_s), dtype=int)  # for each step time, the cut at which the stages so far end
         for stage, (kind, taken_s) in enumerate(zip(self._seats.by_mesh, own_s.tolist(), strict=True)):
             times, starts, reducing, static, kept, room = totals[kind]
@@ -156,21 +178,33 @@ class StepBounds:
         return float(steps_s[max(too_short - 1, 0)])
 
 
-def least_excess_bytes(pipeline: Pipeline, spans: Spans) -> float:
-    """How far the first mesh's variables and activations alone are over its memory."""
-    candidate, meshes, seat = pipeline.candidate, pipeline.meshes, pipeline.seats.by_mesh[0][0]
-    table = pipeline.table(seat)
-    in_flight = in_flight_by_turn(candidate.schedule, candidate.interleave, meshes, pipeline.micro_batches, 0)
-    kept_bytes = (in_flight @ spans.sum(table.kept_bytes)[::meshes]).max()
-    return float(spans.sum(table.static_bytes)[::meshes].sum() + kept_bytes - seat.room_bytes)
+def least_excess_bytes(pipeline: Pipeline, spans: Spans, turns: Turns, blocks: np.ndarray | None = None) -> np.ndarray:
+    """How far the first mesh's variables and activations alone are over its memory, for each count of `blocks`."""
+    meshes, seat = pipeline.meshes, pipeline.seats.by_mesh[0][0]
+    in_flight = in_flight_by_turn(*turns, meshes, pipeline.micro_batches, 0)
+    kept_bytes = (pipeline.kept_bytes(seat, spans, blocks)[..., ::meshes] @ in_flight.T).max(axis=-1)
+    return spans.sum(pipeline.table(seat).static_bytes)[::meshes].sum() + kept_bytes - pipeline.room_bytes(seat)
+
+
+def most_blocks(pipeline: Pipeline, turns: Turns) -> int:
+    """With more blocks than this recomputed in each stage, nearly all would be."""
+    return -(-len(pipeline.cache.structure.blocks) // (pipeline.meshes * turns.interleave))
+
+
+def fewest_blocks(pipeline: Pipeline, spans: Spans, turns: Turns) -> int | None:
+    """How many of each stage's blocks must be recomputed at least, if any number is enough."""
+    counts = np.arange(1, most_blocks(pipeline, turns) + 1)
+    fits = least_excess_bytes(pipeline, spans, turns, counts[:, None]) <= 0
+    return int(counts[fits][0]) if fits.any() else None
 
 
 def fullness(pipeline: Pipeline, activations: bool) -> float:
     """The least part of its memory that the fullest stage needs. Above 1, only an interleaved plan could fit."""
-    by_kind = {kind: pipeline.table(kind[0]) for kind in pipeline.seats.kinds}
+    by_kind = {kind: pipeline.recomputed(kind[0]) for kind in pipeline.seats.kinds}
     tables = [by_kind[kind] for kind in pipeline.seats.by_mesh]
     columns = np.array([table.static_bytes for table in tables])
     if activations:
         in_flight = most_in_flight(pipeline.candidate.schedule, pipeline.meshes, pipeline.micro_batches)
         columns += in_flight[:, None] * np.array([table.kept_bytes for table in tables])
-    return spread(columns, np.array([max(table.seat.room_bytes, 1) for table in tables]), pipeline.cache.folding.copies)
+    rooms = np.array([max(pipeline.room_bytes(table.seat), 1) for table in tables])
+    return spread(columns, rooms, pipeline.cache.folding.copies)

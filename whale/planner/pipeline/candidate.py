@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,19 @@ from whale.planner.cache import SearchCache
 from whale.planner.tables.cuts import Cuts
 from whale.planner.tables.folding import Labels
 from whale.planner.tables.pricing import VariablePrice, variable_price
+from whale.planner.tables.ranges import Ranges
 from whale.planner.tables.seats import Seat
 from whale.planner.tables.unit_costs import UnitCosts
+
+
+class Turns(NamedTuple):
+    schedule: ScheduleName
+    interleave: int
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each stage waits for a whole micro-batch's passes on all those before it."""
+        return self.interleave == 1 and not SCHEDULES[self.schedule].defers
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,9 @@ class Candidate:
     savers: Savers
     schedule: ScheduleName = DEFAULT_SCHEDULE
     interleave: int = 1
-    interleaves: tuple[int, ...] = field(default=(1,), compare=False)  # those that are still to be tried
+    is_partial: bool = False  # its `recompute_blocks` is only the fewest, and rises until the plan fits
+    margin: float = 0.0  # the part of each device's memory that it must leave free
+    turns: tuple[Turns, ...] = field(default=(), compare=False)  # those that are still to be tried
     shifts: int = field(default=0, compare=False)  # how often its shares have given way to memory
 
 
@@ -46,13 +60,35 @@ class Pipeline:
         seats = (seat for kind in self.seats.kinds for seat in kind)
         if all(seat.samples(self.last_rows) == seat.samples(candidate.rows) for seat in seats):
             self.last_rows = candidate.rows
-        self._tables: dict[tuple[Seat, int], UnitCosts] = {}
+        self._tables: dict[tuple[Seat, int, bool], UnitCosts] = {}
 
     def table(self, seat: Seat, last: bool = False) -> UnitCosts:
+        """Under `recompute_blocks`, that of the blocks which are not recomputed."""
+        return self._table(seat, last, not self.candidate.savers.recompute_blocks)
+
+    def recomputed(self, seat: Seat, last: bool = False) -> UnitCosts:
+        """That of the other blocks. Without `recompute_blocks` the two are the same."""
+        return self._table(seat, last, True)
+
+    def _table(self, seat: Seat, last: bool, recomputes: bool) -> UnitCosts:
         candidate, rows = self.candidate, self.last_rows if last else self.candidate.rows
-        if (seat, rows) not in self._tables:
-            self._tables[seat, rows] = self.cache.tables.table(seat, rows, candidate.labels, candidate.savers)
-        return self._tables[seat, rows]
+        if (key := (seat, rows, recomputes)) not in self._tables:
+            savers = candidate.savers
+            if savers.recompute_blocks:
+                savers = replace(savers, recompute=savers.recompute if recomputes else "none", recompute_blocks=None)
+            self._tables[key] = self.cache.tables.table(seat, rows, candidate.labels, savers)
+        return self._tables[key]
+
+    def room_bytes(self, seat: Seat) -> float:
+        return seat.room_bytes(self.candidate.margin)
+
+    def kept_bytes(self, seat: Seat, ranges: Ranges, blocks: int | np.ndarray | None = None) -> np.ndarray:
+        """What each range keeps for a micro-batch. `blocks` takes the place of the candidate's `recompute_blocks`."""
+        kept, blocks = self.table(seat).kept_bytes, self.candidate.savers.recompute_blocks if blocks is None else blocks
+        if blocks is None:
+            return ranges.sum(kept)
+        least = self.recomputed(seat).kept_bytes  # both tables count the input of the first block that is kept
+        return ranges.sum(kept) + ranges.sum_of_first(least - kept, blocks) - least.max()
 
     def assignment(self, starts: tuple[int, ...]) -> Assignment:
         candidate = self.candidate

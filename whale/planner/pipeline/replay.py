@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
 
-from whale.ir.schedule import ScheduleName, make_schedule, pass_order, warm_up
+from whale.ir.schedule import SCHEDULES, ScheduleName, make_schedule, pass_order, warm_up
 from whale.planner.pipeline.candidate import Pipeline
 from whale.planner.pipeline.stage_costs import StageMemory, StageTimes, stage_costs
 from whale.planner.tables.ranges import Spans
 from whale.planner.tables.seats import Seat
 
 _MOST_ACTIONS = 4_000  # with more, the bubble is too small to be worth following
-_FIELDS = StageTimes._fields
+_FIELDS = (*StageTimes._fields, "weights_s", "last_weights_s")
 
 
 class Replay:
@@ -22,8 +23,9 @@ class Replay:
         self._costs, self._linked = stage_costs(pipeline, spans), tuple(spans.is_linked.tolist())
         rows = {costs: np.array(costs.times).T.tolist() for costs in dict.fromkeys(self._costs)}
         self._times = [rows[costs][stage] for stage, costs in enumerate(self._costs)]  # by stage, then by field
-        self._by_mesh = np.reshape(self._times, (-1, pipeline.meshes, len(_FIELDS))).sum(axis=0)
+        self._by_mesh = np.reshape(self._times, (-1, pipeline.meshes, len(StageTimes._fields))).sum(axis=0)
         self._update_s = StageTimes(*self._by_mesh.T).update_s.max() + pipeline.seats.once_s
+        self._defers = SCHEDULES[pipeline.candidate.schedule].defers
         self.actions = min(2 * pipeline.micro_batches * pipeline.stages, _MOST_ACTIONS)
 
     def busiest_s(self) -> float:
@@ -33,6 +35,8 @@ class Replay:
             if not self._linked[mesh]:
                 fill_s = drain_s = 0.0
             busy_s = total.busy_s(self._pipeline.micro_batches)
+            if self._defers:  # it fills the way back with the weights' gradients
+                drain_s = 0.0
             longest_s = max(longest_s, fill_s + busy_s + max(drain_s, total.reduce_s))
             first = StageTimes._make(self._times[mesh])  # of the mesh's stages
             fill_s, drain_s = fill_s + first.forward_s, max(drain_s, first.reduce_s) + first.last_backward_s
@@ -40,9 +44,10 @@ class Replay:
 
     def step_s(self) -> float:
         pipeline = self._pipeline
-        if 2 * pipeline.micro_batches * pipeline.stages > _MOST_ACTIONS:
+        is_mixed = any(len(seats) > 1 for seats in pipeline.seats.kinds)
+        if 2 * pipeline.micro_batches * pipeline.stages > _MOST_ACTIONS or (self._defers and is_mixed):
             return self.busiest_s()
-        seconds = [part for times in self._times for part in times]
+        seconds = [part for times in self._with_weights() for part in times]
         ends, free_s = [0.0], [0.0] * pipeline.meshes
         for mesh, work, needed in _order(
             pipeline.candidate.schedule, self._linked, pipeline.meshes, pipeline.micro_batches
@@ -52,6 +57,19 @@ class Replay:
             ends.append(end_s)
         free_s[0] += StageTimes._make(self._times[0]).reduce_s
         return float(max(free_s) + self._update_s)
+
+    def _with_weights(self) -> Iterator[list[float]]:
+        """Each stage's `_FIELDS`. Where the schedule puts off the weights' gradients, they leave the backward pass."""
+        deferring = dict.fromkeys(self._costs[1:] if self._defers else ())
+        put_off = {costs: np.array([costs.put_off_s(False), costs.put_off_s(True)]).T.tolist() for costs in deferring}
+        call_s = self._pipeline.seats.call_s
+        for stage, (row, costs) in enumerate(zip(self._times, self._costs, strict=True)):
+            if costs in put_off:
+                times, (full_s, last_s) = StageTimes._make(row), put_off[costs][stage]
+                backward = {"backward_s": times.backward_s - full_s, "last_backward_s": times.last_backward_s - last_s}
+                yield [*times._replace(**backward), full_s + call_s, last_s + call_s]
+            else:
+                yield [*row, 0.0, 0.0]
 
     def excess_bytes(self) -> float:
         """How far the fullest device is over its capacity."""
@@ -70,7 +88,9 @@ class Replay:
                 own = np.array([by_stage[self._costs[stage], seat][stage] for stage in stages])
                 each, most = StageMemory(*own.T), StageMemory(*own.max(axis=0).tolist())
                 together = most._replace(static_bytes=each.static_bytes.sum())
-                worst = max(worst, together.excess_bytes(seat, (in_flight @ each.kept_bytes).max()))
+                worst = max(
+                    worst, together.excess_bytes(pipeline.room_bytes(seat), (in_flight @ each.kept_bytes).max())
+                )
         return float(worst)
 
     def first_memory(self) -> dict[Seat, StageMemory]:
@@ -90,7 +110,7 @@ def _order(name: ScheduleName, linked: tuple[bool, ...], meshes: int, micro_batc
     for action in make_schedule(name, sources, meshes, micro_batches).walk():
         kind, stage, micro_batch = action
         other = stage - 1 if kind == "forward" else stage + 1
-        waits = kind != "reduce" and 0 <= other < len(linked) and linked[max(stage, other)]
+        waits = kind in ("forward", "backward") and 0 <= other < len(linked) and linked[max(stage, other)]
         field = f"last_{kind}_s" if micro_batch == micro_batches - 1 and kind != "reduce" else f"{kind}_s"
         work = len(_FIELDS) * stage + _FIELDS.index(field)
         found.append((stage % meshes, work, numbers[kind, other, micro_batch] if waits else 0))
@@ -101,6 +121,8 @@ def _order(name: ScheduleName, linked: tuple[bool, ...], meshes: int, micro_batc
 @lru_cache(maxsize=4096)
 def in_flight_by_turn(name: ScheduleName, interleave: int, meshes: int, micro_batches: int, mesh: int) -> np.ndarray:
     """How many micro-batches each of a mesh's stages holds, before each of the first rounds' backward passes."""
+    if SCHEDULES[name].fills_waits and (interleave == 1 or micro_batches % meshes == 0):
+        micro_batches = min(micro_batches, 6 * meshes)  # later rounds repeat these
     forward, backward = pass_order(micro_batches, meshes, interleave)
     ahead = warm_up(name, mesh, meshes, interleave, micro_batches)
     passes = np.arange(min(len(forward) - ahead + 1, 2 * interleave * meshes))

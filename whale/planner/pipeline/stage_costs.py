@@ -13,7 +13,6 @@ from whale.planner.pipeline.candidate import Pipeline
 from whale.planner.tables.pricing import VariablePrice
 from whale.planner.tables.ranges import Ranges
 from whale.planner.tables.seats import Seat
-from whale.planner.tables.unit_costs import UnitCosts
 
 
 class StageTimes(NamedTuple):
@@ -36,10 +35,10 @@ class StageMemory(NamedTuple):
     in_pass_bytes: Amount  # these two are its `Temporaries`, with the spare bytes
     after_passes_bytes: Amount
 
-    def excess_bytes(self, seat: Seat, in_flight_bytes: Amount) -> Amount:
+    def excess_bytes(self, room_bytes: float, in_flight_bytes: Amount) -> Amount:
         """How far over its capacity a device is, if its micro-batches in flight keep so much."""
         needed = Temporaries(self.in_pass_bytes, self.after_passes_bytes)
-        return self.static_bytes + needed.peak_bytes(in_flight_bytes + self.passing_bytes) - seat.room_bytes
+        return self.static_bytes + needed.peak_bytes(in_flight_bytes + self.passing_bytes) - room_bytes
 
 
 class StageCosts:
@@ -67,15 +66,22 @@ class StageCosts:
     def memory(self) -> dict[Seat, StageMemory]:
         return {seat: self._memory(seat) for seat in self._seats}
 
+    def put_off_s(self, last: bool) -> np.ndarray:
+        """The part of a backward pass that makes the weights' gradients, on the first seat."""
+        return self._ranges.sum(self._pipeline.table(self._seats[0], last).put_off_s)
+
     def excess_bytes(self, in_flight: int) -> np.ndarray:
-        by_seat = (held.excess_bytes(seat, in_flight * held.kept_bytes) for seat, held in self.memory.items())
+        room_bytes = self._pipeline.room_bytes
+        by_seat = (
+            held.excess_bytes(room_bytes(seat), in_flight * held.kept_bytes) for seat, held in self.memory.items()
+        )
         return reduce(np.maximum, by_seat)
 
     def _times(self, seat: Seat) -> StageTimes:
         ranges, tied = self._ranges, self._tied_weights(seat)
         table, last = self._pipeline.table(seat), self._pipeline.table(seat, last=True)
-        passes = self._passes(table, tied.pass_s)
-        last_forward_s, last_backward_s = passes if last is table else self._passes(last, tied.pass_s)
+        passes = self._passes(seat, False, tied.pass_s)
+        last_forward_s, last_backward_s = passes if last is table else self._passes(seat, True, tied.pass_s)
         reduce_s = ranges.sum(table.reduce_s) + tied.reduce_s
         if self._stage:
             reduce_s = reduce_s + seat.site.call_s
@@ -86,9 +92,12 @@ class StageCosts:
             *passes, last_forward_s, last_backward_s, reduce_s, ranges.sum(table.update_s) + tied.update_s
         )
 
-    def _passes(self, table: UnitCosts, tied_s: float) -> tuple[np.ndarray, np.ndarray]:
-        pipeline, ranges, call_s = self._pipeline, self._ranges, table.seat.site.call_s
+    def _passes(self, seat: Seat, last: bool, tied_s: float) -> tuple[np.ndarray, np.ndarray]:
+        pipeline, ranges, call_s = self._pipeline, self._ranges, seat.site.call_s
+        table, recomputed = pipeline.table(seat, last), pipeline.recomputed(seat, last)
         forward_s, backward_s = ranges.sum(table.forward_s) + call_s, ranges.sum(table.backward_s) + (call_s + tied_s)
+        if blocks := pipeline.candidate.savers.recompute_blocks:
+            backward_s = backward_s + ranges.sum_of_first(recomputed.backward_s - table.backward_s, blocks)
         if pipeline.stages > 1:
             backward_s = backward_s - table.unreplayed_s[ranges.cuts.positions][ranges.last]
         if self._stage == 0:
@@ -101,7 +110,7 @@ class StageCosts:
             nothing = np.zeros_like(sent_s)
             return np.maximum(own_s + ranges.crossing(nothing, -saved_s), ranges.crossing(sent_s, nothing))
 
-        sent, saved = pipeline.transfers_s(self._stage, table, ranges.cuts), table.bridges_s(ranges.cuts)
+        sent, saved = pipeline.transfers_s(self._stage, table, ranges.cuts), recomputed.bridges_s(ranges.cuts)
         forward_s, backward_s = map(with_transfers, (forward_s, backward_s), sent, saved)
         return forward_s, backward_s
 
@@ -118,7 +127,7 @@ class StageCosts:
             reduces=seat.mesh.dp * seat.mesh.cp > 1 and table.savers.zero < 2,
             is_one_function=pipeline.stages == pipeline.micro_batches == 1,
         )
-        spare = spare_bytes(seat.site, working_bytes) / seat.site.waste
+        spare = spare_bytes(seat.site, working_bytes) / seat.site.waste * (1 - pipeline.candidate.margin)
         most = (
             ranges.most
             if memory.remakes_by_unit(pipeline.cache.structure.graph, table.savers)
@@ -126,7 +135,7 @@ class StageCosts:
         )
         return StageMemory(
             static_bytes=ranges.sum(table.static_bytes) + self._tied_weights(seat).static_bytes,
-            kept_bytes=ranges.sum(table.kept_bytes),
+            kept_bytes=pipeline.kept_bytes(seat, ranges),
             passing_bytes=most(table.passing_bytes),
             in_pass_bytes=needed.in_pass_bytes + spare,
             after_passes_bytes=needed.after_passes_bytes + spare,

@@ -26,17 +26,18 @@ def bottleneck(simulation: Simulation, cluster: Cluster) -> str:
     number = simulation.stages.index(busiest)
     compute, communication, idle = (s / step_s for s in (busiest.compute_s, busiest.communication_s, busiest.bubble_s))
     count = len(assignment.micro_batches(simulation.program.graph.batch_size))
-    mesh = assignment.meshes[number]
+    mesh, is_interleaved = assignment.meshes[number], assignment.interleave > 1
+    group, groups = ("group of devices", "device groups") if is_interleaved else ("stage", "meshes")
     if max(communication, idle) < _SMALL:
         cause = "Compute"
     elif idle > communication:
-        cause = f"The pipeline's bubble, with {counted(count, 'micro-batch', 'micro-batches')} on {meshes} meshes"
+        cause = f"The pipeline's bubble, with {counted(count, 'micro-batch', 'micro-batches')} on {meshes} {groups}"
     elif len(simulation.devices) == 1:
         cause = "Transfers to the host"
     else:
         nodes = len(set(map(cluster.node_of, mesh.devices if meshes == 1 else simulation.devices)))
         cause = f"Communication {f'among {nodes} nodes' if nodes > 1 else 'inside one node'}"
-    subject = f"the busiest stage, number {number}," if meshes > 1 else "a device"
+    subject = f"the busiest {group}, number {number}," if meshes > 1 else "a device"
     text = f"{cause}: {subject} computes for {compute:.0%} of a step and communicates for {communication:.0%}"
     text += f", and waits for {idle:.0%}." if meshes > 1 else "."
     savers = assignment.savers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import time
 from collections.abc import Callable, Iterable
@@ -11,7 +12,6 @@ from typing import NamedTuple
 
 from whale.costmodel.shared_cores import least_part
 from whale.costmodel.simulate import Simulation
-from whale.ir.layout import Mesh
 from whale.planner.search.branch import Branch, Level
 from whale.planner.search.goal import Goal
 from whale.planner.search.mesh_levels import Tree
@@ -23,6 +23,7 @@ _EXTRA_EFFORT = 1.5e5  # the same, for other cuts and shardings of candidates th
 _PATIENCE = 10  # without a good gap, it goes on for so many times as long
 _DIVE_EFFORT = 2e5
 _HASTES = (0.98, 0.95, 0.9, 0.7)  # a dive multiplies a bound by one of these for each level that it has come down
+_SAMPLED_DEVICES = 64  # enough to tell one order of a cluster's kinds from another
 _TIE = 1 - 1e-9
 
 
@@ -42,7 +43,7 @@ class Search:
     def __init__(
         self, tree: Tree, arrangements: Iterable[Arrangement], goal: Goal, progress: Callable[[str], None]
     ) -> None:
-        self._cache, self._goal, self._progress = tree.cache, goal, progress
+        self._cache, self._goal, self._progress, self._margin = tree.cache, goal, progress, tree.margin
         self._order = count()
         self._open: list[_Node] = []
         self._extra: list[_Node] = []  # opened only when no other branch could be better
@@ -51,13 +52,18 @@ class Search:
         self.value = inf
         self.best: Simulation | None = None
         self.ran_out_of_time = False
-        has_shared_cores = bool(tree.cache.cluster.groups[0].shared_cores)
+        self._deadline = inf
+        self._terms = functools.cache(lambda devices: (goal.rate(devices), goal.longest_s(devices)))
         for arrangement in arrangements:
-            # The tree's bounds leave out that CPU stages use the cores of those that wait.
-            part = least_part(tree.cache.cluster, arrangement.meshes) if has_shared_cores else 1.0
-            self._rates[arrangement] = goal.rate(arrangement.devices) * part, goal.longest_s(arrangement.devices) / part
-            for root in tree.roots(arrangement):
-                self._push(root, arrangement, 0.0)
+            self.add(arrangement, tree.roots(arrangement))
+
+    def add(self, arrangement: Arrangement, roots: Iterable[Branch]) -> None:
+        # The tree's bounds leave out that CPU stages use the cores of those that wait.
+        cluster, (rate, longest_s) = self._cache.cluster, self._terms(arrangement.devices)
+        part = least_part(cluster, arrangement.meshes) if cluster.groups[0].shared_cores else 1.0
+        self._rates[arrangement] = rate * part, longest_s / part
+        for root in roots:
+            self._push(root, arrangement, 0.0)
 
     @property
     def bound(self) -> float:
@@ -74,7 +80,7 @@ class Search:
 
     def run(self, deadline: float = inf, effort: float = 1.0) -> Simulation | None:
         """Search until the best plan is proved, or has a good gap after `effort` times the usual work."""
-        start, extra = self._cache.effort, 0.0
+        start, extra, self._deadline = self._cache.effort, 0.0, deadline
         budget = effort * _EFFORT * (1 + len(self._cache.structure.graph.ops) / 10_000)
         next_dive, has_looked = budget / 2, False
         while self.bound < self.value * _TIE:
@@ -100,7 +106,7 @@ class Search:
                     extra += self._cache.effort - before
         return self.best
 
-    def dive(self, effort: float = _DIVE_EFFORT, better: bool = False) -> bool:
+    def dive(self, effort: float = _DIVE_EFFORT, better: bool = False, deadline: float = inf) -> bool:
         """Look for a `better` plan, or else for one in an arrangement that has none yet. Return whether it found one.
 
         Branches that have come further down count as better than their bounds, and the more so the longer it takes.
@@ -111,13 +117,19 @@ class Search:
             return self.value < value if better else len(self.found) > known
 
         def is_useless(node: _Node) -> bool:
-            return node.value >= value if better else known > 0 and _key(node.arrangement.meshes) in self.found
+            return node.value >= value if better else known > 0 and _key(node.arrangement) in self.found
+
+        def goes_on(stop: float, haste: float) -> bool:
+            """After the deadline, only a search without any plan does, and then in the greatest haste."""
+            is_late = time.monotonic() > min(deadline, self._deadline)
+            self.ran_out_of_time |= is_late
+            return self._cache.effort < stop and (not is_late or (not known and haste == _HASTES[-1]))
 
         for haste in _HASTES:
             stop, aside = self._cache.effort + effort / len(_HASTES), []
             waiting = [(node.value * haste**node.branch.level, node.order, node) for node in self._open]
             heapq.heapify(waiting)
-            while waiting and not has_found() and self._cache.effort < stop:
+            while waiting and not has_found() and goes_on(stop, haste):
                 self._open, (_, _, node) = [], heapq.heappop(waiting)
                 if is_useless(node):
                     aside.append(node)
@@ -143,24 +155,38 @@ class Search:
             self._progress(f"Trying dp={arrangement.dp}, tp={arrangement.tp}, pp={arrangement.stages}")
         if branch.leaf:
             simulation = self._cache.simulate(branch.leaf)
-            if simulation.estimate.fits:
+            if has_room(simulation, self._margin):
                 return self.offer(simulation)
-            argument = simulation.excess_bytes
+            argument = excess_bytes(simulation, self._margin)
         for child in branch.expand(argument):
             # A branch back up the tree changes a saver or the shares, so its parent's bound says nothing of it.
             self._push(child, arrangement, 0.0 if child.level <= Level.EXACT <= branch.level else node.value)
         return None
 
     def offer(self, simulation: Simulation) -> None:
-        """Keep a plan if it fits, meets the goal's limits and is the best of its arrangement."""
+        """Keep a plan if it leaves the margin, meets the goal's limits and is the best of its arrangement."""
         step_s, devices = simulation.estimate.step_time_s, simulation.devices
-        key, value = _key(simulation.program.assignment.meshes), step_s * self._goal.rate(devices)
-        is_allowed = simulation.estimate.fits and step_s <= self._goal.longest_s(devices)
+        key, value = _key(Arrangement.of(simulation.program.assignment.meshes)), step_s * self._goal.rate(devices)
+        is_allowed = has_room(simulation, self._margin) and step_s <= self._goal.longest_s(devices)
         if is_allowed and (key not in self.found or value < self.found[key].value * _TIE):
             self.found[key] = Found(value, simulation)
             if value < self.value * _TIE:
                 self.value, self.best = value, simulation
 
 
-def _key(meshes: Iterable[Mesh]) -> object:
-    return tuple((mesh.devices, mesh.shape) for mesh in dict.fromkeys(meshes))
+def excess_bytes(simulation: Simulation, margin: float) -> float:
+    """How far the fullest device reaches into the margin."""
+    memories = (stage.memory for stage in simulation.stages)
+    return max(memory.peak_bytes - memory.capacity_bytes * (1 - margin) for memory in memories)
+
+
+def has_room(simulation: Simulation, margin: float) -> bool:
+    return simulation.estimate.fits and excess_bytes(simulation, margin) <= 0
+
+
+def _key(arrangement: Arrangement) -> object:
+    """Equal for plans on the same meshes, however those share out their experts and their state."""
+    sizes = ((len(group.devices) // group.mesh_size, (group.dp, group.tp)) for group in arrangement.groups)
+    shapes = tuple(shape for count, shape in sizes for _ in range(count))
+    devices = arrangement.devices
+    return len(devices), tuple(devices[:: len(devices) // _SAMPLED_DEVICES + 1]), shapes

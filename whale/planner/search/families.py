@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import product
 from math import inf, prod
 
@@ -19,12 +19,20 @@ from whale.planner.tables.seats import Seat
 _FEW_SHARDINGS = 256  # up to this many in a small graph, every one is tried
 _WORTHWHILE = 0.995  # of data parallelism's time
 _BACKWARD = 2 / 3  # of both passes, roughly
+_USUAL_BYTES = 2**35  # of activations on a device
 _TEMPORARIES = 0.1  # of a device's memory, which a sharding that is short of memory leaves free
 
 
 def every_weight(folding: Folding, ways: int) -> Allowed:
     """What `tp` means: each weight that can be split is."""
     return tuple(folding.weight_labels(at, ways) or (WHOLE_LABEL,) for at in range(len(folding.leaders)))
+
+
+def as_in_stack(folding: Folding, splits: Mapping[int, str], ways: int) -> Allowed:
+    """A stack's one sharding. A weight with too few parts for it splits as it can."""
+    labels = (folding.options[at].index(splits[leader]) for at, leader in enumerate(folding.leaders))
+    pairs = zip(labels, every_weight(folding, ways), strict=True)
+    return tuple((label,) if label == WHOLE_LABEL or label in others else others for label, others in pairs)
 
 
 def any_split(folding: Folding, ways: int) -> Allowed:
@@ -40,7 +48,7 @@ class Family:
     """The shardings that some allowed labels give on an arrangement's widest mesh. Every stage takes the same one."""
 
     def __init__(self, cache: SearchCache, arrangement: Arrangement, allowed: Allowed, savers: Savers) -> None:
-        """`savers` has those that change where ops are placed."""
+        """`savers` has those that change where ops are placed, and `tp_overlap`."""
         self._cache, self._arrangement, self._allowed, self.savers = cache, arrangement, allowed, savers
         self.is_enumerable = cache.is_small and 1 < prod(map(len, allowed)) <= _FEW_SHARDINGS
         self.is_hybrid = any(BATCH_LABEL in labels for labels in allowed)
@@ -66,7 +74,7 @@ class Family:
             costs = self._costs(seat, self._cache.batch_size)
             cells, slowest_bridge_s = costs.least_s(seat, self._allowed)
             known[key] = costs.relaxation.least(cells), slowest_bridge_s
-        return self._stage_s(*known[key], crossing) / (self._arrangement.dp * self._arrangement.meshes[0].cp)
+        return self._stage_s(*known[key], crossing) / (self._arrangement.dp * self._arrangement.division.cp)
 
     def everything(self, rows: int, crossing: int) -> Iterator[tuple[Labels, float]]:
         """Each sharding, with a lower bound on the average stage's passes in one micro-batch."""
@@ -89,11 +97,10 @@ class Family:
         return cache.fastest[key]
 
     def _usual_rows(self, seat: Seat) -> int:
-        """The power of two that a replica would take if the whole cluster were replicas like it."""
-        cache, tp = self._cache, seat.mesh.tp
-        share = cache.batch_size / max(cache.cluster.size // tp, 1)
-        fitting = tp * seat.room_bytes / (cache.sample_bytes("none") or 1)
-        return 1 << max(int(min(share, fitting)).bit_length() - 1, 0)
+        """The power of four that a replica would take. A larger cluster must choose alike, so its size has no say."""
+        share = self._cache.batch_size / self._arrangement.dp
+        fitting = seat.mesh.tp * _USUAL_BYTES / (self._cache.sample_bytes("none") or 1)
+        return 1 << max(int(min(share, fitting)).bit_length() - 1, 0) // 2 * 2
 
     def _solve(self, seat: Seat, rows: int, worthwhile: bool) -> Iterator[Labels | None]:
         cache, solver = self._cache, self._cache.solver(seat, rows, self.savers)
@@ -122,7 +129,7 @@ class Family:
         kept = zip(self._allowed, fastest, cache.folding.is_repeated, strict=True)
         barred = costs.barred(tuple((label,) if is_repeated else labels for labels, label, is_repeated in kept))
         activation_bytes = cache.sample_bytes("full") * rows / len(seat.mesh.devices)
-        sizes, budget = variables.static_bytes, (1 - _TEMPORARIES) * seat.room_bytes * self._arrangement.stages
+        sizes, budget = variables.static_bytes, (1 - _TEMPORARIES) * seat.room_bytes() * self._arrangement.stages
         if cache.micro_batch_obstacle:
             budget -= activation_bytes
         if sizes[relaxation.cells_of(fastest)].sum() > budget >= relaxation.least(sizes + barred):

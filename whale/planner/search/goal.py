@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
+import numpy as np
+
+from whale.inputs.failures import goodput
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim
 
@@ -20,7 +23,9 @@ def price_per_hour(cluster: Cluster, devices: Sequence[int]) -> float | None:
     """A node is paid for in full if any of its devices is used."""
     if not has_prices(cluster):
         return None
-    return sum(cluster.group_of(node).price_per_hour or 0.0 for node in sorted(set(map(cluster.node_of, devices))))
+    numbers = np.arange(devices.start, devices.stop) if isinstance(devices, range) else np.array(devices)
+    counts = np.bincount(cluster.group_indices(np.unique(cluster.nodes(numbers)))).tolist()
+    return sum((group.price_per_hour or 0.0) * count for group, count in zip(cluster.groups, counts, strict=False))
 
 
 @dataclass(frozen=True)
@@ -43,4 +48,5 @@ class Goal:
         """The slowest step on these devices that keeps to the deadline and the budget."""
         price = price_per_hour(self.cluster, devices) if self.aim.budget is not None else None
         affordable_s = self.aim.budget / price * HOUR_S if self.aim.budget is not None and price else inf
-        return min(affordable_s, self.aim.deadline_s or inf) / (self.aim.steps or 1)
+        longest_s = min(affordable_s, self.aim.deadline_s or inf) / (self.aim.steps or 1)
+        return longest_s * goodput(self.aim, len(devices)) if longest_s < inf else inf

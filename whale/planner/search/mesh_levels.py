@@ -13,28 +13,26 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
-
 from whale.ir.axes import UNDIVIDED
 from whale.ir.layout import Mesh
 from whale.ir.schedule import SCHEDULES
-from whale.ir.strategy import KEYS, Recompute, Savers, Strategy, placing
+from whale.ir.strategy import Recompute, Savers, Strategy, placing
 from whale.planner.cache import SearchCache
 from whale.planner.pipeline import balance
 from whale.planner.pipeline.bounds import UpdateBound
-from whale.planner.pipeline.candidate import Candidate, Pipeline
-from whale.planner.pipeline.spreading import bubble_factor, cut_costs_s, most_in_flight, stretches_s
+from whale.planner.pipeline.candidate import Candidate, Pipeline, Turns
 from whale.planner.search import families, space
 from whale.planner.search.annotated import Annotated
 from whale.planner.search.branch import Branch, Level
 from whale.planner.search.families import Family
-from whale.planner.search.floor import ComputeFloor
+from whale.planner.search.floor import ComputeFloor, ReplicaFloor, SampleFloor
 from whale.planner.search.outlined import outlined
+from whale.planner.search.rules import INTERLEAVES, Rules, degrees
 from whale.planner.search.space import Arrangement
 from whale.planner.search.stage_levels import StageLevels
+from whale.planner.sharding.costs import Allowed
 from whale.planner.tables.folding import Labels
 
-_INTERLEAVES = (2, 3, 4, 6, 8)
 _REBALANCING_GAIN = 0.9  # other shares are tried for a mesh that would be the best if they saved it this much
 
 
@@ -45,31 +43,50 @@ class _Chosen(NamedTuple):
     floor: ComputeFloor
     family: Family
     rows: int = 0
-    recompute: Recompute = "none"  # the least that could fit
+    savers: Savers = Savers()  # the weakest that could fit
+    is_partial: bool = False
+    turns: tuple[Turns, ...] = ()
+
+
+@functools.cache
+def _saving(savers: Savers, recompute: Recompute, attention_blocks: bool) -> Savers:
+    return replace(savers, recompute=recompute, attention_blocks=attention_blocks)
 
 
 class Tree:
-    def __init__(self, cache: SearchCache, pins: Strategy, annotated: Annotated | None, uniform: bool = False) -> None:
-        """With `uniform`, it holds only the plans that a strategy can name."""
-        self.cache, self.pins, self._uniform = cache, pins, uniform
+    def __init__(
+        self,
+        cache: SearchCache,
+        pins: Strategy,
+        annotated: Annotated | None,
+        uniform: bool = False,
+        margin: float = 0.0,
+        within_stack: bool = True,
+    ) -> None:
+        """With `uniform`, it holds only the plans that a strategy can name. Its plans leave `margin` of each device's
+        memory free. A stack's sharding and cuts are its default even if it need not stay `within_stack`."""
+        self.cache, self.pins, self._uniform, self.margin = cache, pins, uniform, margin
         self.annotated = None if pins.has_degrees else annotated
+        self.rules = Rules(cache, pins, within_stack and not (self.annotated or pins.outline))
         stages = len(self.annotated.cuts) - 1 if self.annotated else (pins.pp or 1) * (pins.interleave or 1)
         cache.structure.check_stages(stages)
         if not self.annotated:
             space.check_pins(cache.structure, cache.cluster, pins)
         self._balanced_meshes: dict[object, tuple[Mesh, ...]] = {}
         self._takes_shares = functools.cache(self._is_mixed_alike)
-        self.row_counts = functools.cache(self._row_counts)
-        self._every_weight = functools.cache(partial(families.every_weight, cache.folding))
+        self._even_rows = functools.cache(self._find_even_rows)
+        self._turns = functools.cache(self.rules.turns)
+        self._every_weight = functools.cache(self._find_every_weight)
         self._any_split = functools.cache(partial(families.any_split, cache.folding))
-        self.stage_levels = StageLevels(cache, pins, self.annotated, balances=not uniform)
+        self._placings = functools.cache(self._find_placings)
+        self.stage_levels = StageLevels(cache, self.rules, self.annotated, balances=not (uniform or self.rules.limits))
 
     def arrangements(self, every_size: bool = False) -> list[Arrangement]:
         cache = self.cache
         if self.annotated:
             only = [self.annotated.arrangement(cache.cluster, tuple(chain(*cache.kinds)), self.pins)]
             return outlined(only, self.pins.outline, cache.cluster) if self.pins.outline else only
-        found = space.Space(cache.structure, cache.cluster, cache.kinds, self.pins)
+        found = space.Space(cache.structure, cache.cluster, cache.kinds, self.rules)
         if outline := self.pins.outline:
             return outlined(found.everything(True), outline, cache.cluster)
         return list(found.uniform()) if self._uniform else found.everything(every_size)
@@ -78,7 +95,7 @@ class Tree:
         """A pipeline across CPU hosts also tries receiving ahead, whose overlap has been measured only there."""
         cluster, trees = self.cache.cluster, [self]
         on_cpus = all(group.device.kind == "cpu" for group in cluster.groups)
-        is_open = on_cpus and not self.pins.schedule and arrangement.stages > 1
+        is_open = on_cpus and not (self.pins.schedule or self.rules.limits) and arrangement.stages > 1
         if is_open and len({cluster.node_of(mesh.devices[0]) for mesh in arrangement.meshes}) > 1:
             trees += self._receiving_ahead
         return [tree._root(arrangement) for tree in trees]
@@ -87,31 +104,68 @@ class Tree:
     def _receiving_ahead(self) -> list[Tree]:
         pins = replace(self.pins, interleave=self.pins.interleave or 1)
         names = (name for name, kind in SCHEDULES.items() if kind.receives_ahead)
-        return [Tree(self.cache, replace(pins, schedule=name), self.annotated, self._uniform) for name in names]
+        return [
+            Tree(self.cache, replace(pins, schedule=name), self.annotated, self._uniform, self.margin) for name in names
+        ]
 
     def _root(self, arrangement: Arrangement) -> Branch:
-        floor = ComputeFloor(self.cache, arrangement)
-        self.cache.spend(100)
+        floor = ComputeFloor(self.cache, arrangement, self.stage_levels.has_whole_blocks(arrangement.stages))
+        self.cache.spend(25)
         bound_s = floor.step_s + 2 * floor.call_s + floor.once_s
         return Branch(bound_s, partial(self._families, arrangement, floor), Level.ARRANGEMENT)
 
+    def divided(self, arrangement: Arrangement) -> list[Arrangement]:
+        """The same meshes, with each way to share out the experts."""
+        is_closed = self.annotated or self.pins.outline or len(arrangement.groups) > 1
+        if is_closed or not self.cache.structure.fewest_experts:
+            return [arrangement]
+        found = self.rules.divisions(arrangement.dp, arrangement.tp, arrangement.stages, arrangement.division)
+        return list(map(arrangement.divided, found))
+
     def families(self, arrangement: Arrangement) -> list[Family]:
-        cache, pins, tp, allowed = self.cache, self.pins, arrangement.tp, []
+        cache, pins, tp = self.cache, self.pins, arrangement.tp
+        placings = self._placings(tp, arrangement.division.cp)
         if self.annotated:
-            allowed.append(self.annotated.allowed(cache.folding, arrangement))
+            allowed = [self.annotated.allowed(cache.folding, arrangement)]
+        elif pins.outline and pins.outline.shapes:
+            allowed = [self._any_split(tp) if pins.outline.is_hybrid else self._every_weight(tp)]
         else:
-            if pins.tp or tp <= space.widest_tp(cache.cluster):
-                allowed.append(self._every_weight(tp))
-            is_open = not (self._uniform or pins.dp or pins.tp or pins.micro_batch_size)
-            is_open &= pins.division == UNDIVIDED
+            allowed = [self._every_weight(tp)] if pins.tp or tp <= space.widest_tp(cache.cluster) else []
+            is_open = not (self._uniform or self.rules.limits or pins.dp or pins.tp or pins.micro_batch_size)
+            is_open &= arrangement.division == UNDIVIDED
             if is_open and tp > 1 and arrangement.stages == 1 and (cache.is_small or self._is_full(arrangement)):
                 allowed.append(self._any_split(tp))
-            if pins.outline and pins.outline.shapes:
-                allowed = [self._any_split(tp) if pins.outline.is_hybrid else self._every_weight(tp)]
-        found = [Family(cache, arrangement, labels, placing(pins.savers(), "ops")) for labels in allowed]
-        if pins.sequence_parallel is None and 1 < tp <= self._sequence_parts and found and not found[0].is_hybrid:
-            found.append(Family(cache, arrangement, allowed[0], replace(found[0].savers, sequence_parallel=True)))
+        found = [Family(cache, arrangement, labels, savers) for savers in placings[:1] for labels in allowed]
+        if found and not found[0].is_hybrid:
+            found += [Family(cache, arrangement, allowed[0], savers) for savers in placings[1:]]
         return found
+
+    def _find_every_weight(self, tp: int) -> Allowed:
+        limits, folding = self.cache.limits, self.cache.folding
+        if limits and tp > 1 and limits.splits:
+            return families.as_in_stack(folding, limits.splits, tp)
+        return families.every_weight(folding, tp)
+
+    def _find_placings(self, tp: int, cp: int) -> list[Savers]:
+        """The ways to place the ops on such a mesh. tp_overlap is never slower, so it is on wherever it can be."""
+        pins, rules = self.pins, self.rules
+        found = [replace(placing(pins.savers(), "ops"), tp_overlap=bool(pins.tp_overlap))]
+        if pins.sequence_parallel is None and 1 < tp <= self._sequence_parts:
+            found.append(replace(found[0], sequence_parallel=True))
+        if cp > 1 and pins.cp_mode is None and rules.deals_heads(tp * cp):
+            found += [replace(savers, cp_mode="all_to_all") for savers in found]
+        if cp > 1 and pins.cp_mode == "all_to_all" and not (pins.cp and pins.tp) and not rules.deals_heads(tp * cp):
+            return []
+
+        def allows(savers: Savers) -> bool:
+            keys = {name: getattr(savers, name) for name in ("sequence_parallel", "cp_mode", "tp_overlap")}
+            return rules.allows(tp=tp, cp=cp, **keys)
+
+        groups = self.cache.cluster.groups
+        on_nvlink = all(group.link.kind == "nvlink" and group.island % tp == 0 for group in groups)
+        if rules.limits and pins.tp_overlap is None and tp > 1 and on_nvlink:
+            found = [other if allows(other := replace(savers, tp_overlap=True)) else savers for savers in found]
+        return list(filter(allows, found))
 
     def _is_full(self, arrangement: Arrangement) -> bool:
         """Whether it has whole nodes, or all the replicas that the batch allows."""
@@ -127,7 +181,7 @@ class Tree:
         reaches = any(structure.dimensions.factor(index, sequence) is not None for index in ops)
         return structure.dimensions.parts[sequence] if sequence and reaches else 1
 
-    def _row_counts(self, arrangement: Arrangement) -> list[int]:
+    def row_counts(self, arrangement: Arrangement) -> list[int]:
         """Samples in a micro-batch, over all replicas, from the most to the fewest."""
         cache, dp = self.cache, arrangement.dp
         outline = self.pins.outline
@@ -138,86 +192,99 @@ class Tree:
             return [rows]
         if cache.micro_batch_obstacle:
             return [cache.batch_size]
-        counts = {size * dp for size in space.micro_batch_sizes(-(-cache.batch_size // dp))}
-        if self._takes_shares(arrangement):
-            counts |= balance.fitting_rows(arrangement.meshes[0], cache.seating, cache.speeds, cache.batch_size)
-        return sorted({min(rows, cache.batch_size) for rows in counts}, reverse=True)
+        if not self._takes_shares(arrangement):
+            return self._even_rows(dp)
+        fitting = balance.fitting_rows(arrangement.meshes[0], cache.seating, cache.speeds, cache.batch_size)
+        return sorted({*self._even_rows(dp), *(min(rows, cache.batch_size) for rows in fitting)}, reverse=True)
 
-    def _families(self, arrangement: Arrangement, floor: ComputeFloor, _: float) -> Iterator[Branch]:
-        for family in self.families(arrangement):
-            bound_s = floor.step_s
-            if arrangement.tp > 1 and floor.has_equal_stages and not family.is_hybrid:
-                bound_s = max(bound_s, family.least_step_s(self._most_crossing(arrangement)))
-            yield Branch(bound_s, partial(self._sizes, _Chosen(arrangement, floor, family), bound_s), Level.FAMILY)
+    def _find_even_rows(self, dp: int) -> list[int]:
+        batch_size = self.cache.batch_size
+        sizes = space.micro_batch_sizes(-(-batch_size // dp))
+        allowed = (size for size in sizes if self.rules.allows(dp=dp, micro_batch_size=size))
+        return sorted({min(size * dp, batch_size) for size in allowed}, reverse=True)
+
+    def _families(self, undivided: Arrangement, floor: ComputeFloor, _: float) -> Iterator[Branch]:
+        for arrangement in self.divided(undivided):
+            for family in self.families(arrangement):
+                bound_s = floor.step_s
+                self.cache.spend(30)
+                is_solved = arrangement.tp > 1 and not self.rules.limits and arrangement.division == UNDIVIDED
+                if is_solved and floor.has_equal_stages and not family.is_hybrid:
+                    bound_s = max(bound_s, family.least_step_s(self._most_crossing(arrangement)))
+                yield Branch(bound_s, partial(self._sizes, _Chosen(arrangement, floor, family), bound_s), Level.FAMILY)
 
     def _most_crossing(self, arrangement: Arrangement) -> int:
         """How many tensors may cross between one mesh and the next, over all turns. A shared weight counts too."""
         stages = arrangement.stages
-        interleave = self.pins.interleave or min(_INTERLEAVES[-1], len(self.cache.structure.segments) // stages)
+        interleave = self.pins.interleave or min(INTERLEAVES[-1], len(self.cache.structure.segments) // stages)
         shared = sum(map(len, self.cache.folding.shared.values()))
         return (self.stage_levels.cuts(stages).most_crossing + shared) * max(1, 2 * interleave - 1)
 
     def _sizes(self, chosen: _Chosen, least_s: float, _: float) -> Iterator[Branch]:
         """A branch for each size of micro-batch whose activations could fit. `least_s` is the family's bound."""
-        cache, (arrangement, floor, family, *_rest) = self.cache, chosen
-        stages, schedule = arrangement.stages, self.pins.schedule_or_default
-        levels = [self.pins.recompute] if self.pins.recompute else KEYS["recompute"].choices
-        cuts, seats, rooms = (
-            self.stage_levels.cuts(stages),
-            cache.seating.of_pipeline(arrangement.meshes),
-            floor.rooms(),
-        )
+        arrangement, floor, found = chosen.arrangement, chosen.floor, list[Branch]()
+        bounds, sizes = self._floor(chosen), self.row_counts(arrangement)
+        is_open = floor.has_equal_stages and self.stage_levels.chooses_cuts
+        base = self.weakest(arrangement, chosen.family.savers)
+        for rows in reversed(sizes):
+            may_be_partial = rows == sizes[-1] or arrangement.stages == 1
+            if not (starts := list(self._starts(bounds, base, rows, may_be_partial))):
+                break
+            turns = self._turns(arrangement.stages, rows, is_open)
+            calls_s = 2 * floor.call_s * -(-self.cache.batch_size // rows) + floor.once_s
+            for savers, is_partial in starts if turns else ():
+                bound_s = max(least_s + calls_s, bounds.step_s(savers, rows, turns, is_partial))
+                sized = chosen._replace(rows=rows, savers=savers, is_partial=is_partial, turns=turns)
+                found.append(Branch(bound_s, partial(self._shardings, sized), Level.SIZE))
+        return reversed(found)
+
+    def weakest(self, arrangement: Arrangement, placed: Savers) -> Savers:
+        """The pinned savers, with the open ones as weak as the stack allows."""
+        savers = self.pins.savers(placed)
+        if not self.rules.limits and not self.pins.shard_group:
+            return savers
+        keys = degrees(arrangement.dp, arrangement.tp, arrangement.stages, arrangement.division)
+        levels = (zero for zero in self.rules.levels("zero") if zero or not self.pins.shard_group)
+        allowed = (zero for zero in levels if self.rules.allows(**keys, zero=zero, offload=savers.offload))
+        return replace(savers, zero=next(allowed, savers.zero))
+
+    def _starts(
+        self, bounds: SampleFloor | ReplicaFloor, base: Savers, rows: int, may_be_partial: bool
+    ) -> Iterator[tuple[Savers, bool]]:
+        """The weakest savers of activations that could fit, each with whether it recomputes only some blocks."""
+        rules, schedule = self.rules, self.pins.schedule_or_default
+        for in_blocks in rules.levels("attention_blocks"):
+            options = (_saving(base, level, in_blocks) for level in rules.levels("recompute"))
+            if savers := next((found for found in options if bounds.could_fit(found, rows, schedule)), None):
+                yield savers, False
+                if savers.recompute == "none":
+                    return
+                if may_be_partial and rules.tries_partial:
+                    yield replace(savers, recompute="full", recompute_blocks=1), True
+
+    def _floor(self, chosen: _Chosen) -> SampleFloor | ReplicaFloor:
+        cache, levels, (arrangement, floor, family, *_rest) = self.cache, self.stage_levels, chosen
         labels = None if cache.is_small or family.is_hybrid else family.fastest(cache.batch_size)[0]
+        cuts = levels.cuts(arrangement.stages) if levels.chooses_cuts else None
+        is_alike = floor.has_equal_stages and len(arrangement.groups) == 1 and not cache.micro_batch_obstacle
+        if labels and cuts and is_alike and (self.rules.limits or arrangement.division != UNDIVIDED):
+            zero, offload = (self.rules.levels(name)[-1] for name in ("zero", "offload"))
+            leanest = replace(family.savers, offload=offload) if zero < 2 and offload == "optimizer" else None
+            whole_blocks = levels.has_whole_blocks(arrangement.stages)
+            return ReplicaFloor(cache, arrangement, floor, labels, cuts, leanest, whole_blocks)
         updates = self._update_bounds(arrangement, labels, family.savers) if labels else []
-
-        @functools.cache
-        def one_sample(recompute: Recompute, interleave: int) -> tuple[list[np.ndarray], np.ndarray]:
-            """Each unit's least time on each stretch of meshes, and what each stage adds to that."""
-            savers = replace(family.savers, recompute=recompute)
-            columns, effects = floor.stretches(labels, savers, cuts, self._takes_shares(arrangement))
-            extra_s = cut_costs_s(seats, effects, schedule)
-            return columns, np.minimum(
-                extra_s if cuts.has_weights_for(stages * interleave) else 0, extra_s * interleave
-            )
-
-        for rows in self.row_counts(arrangement):
-            micro_batches, full = -(-cache.batch_size // rows), cache.batch_size // rows
-            room_bytes = (rooms / most_in_flight(schedule, stages, micro_batches)).sum()
-            recompute = next((level for level in levels if cache.sample_bytes(level) * rows <= room_bytes), None)
-            if recompute is None:
-                continue
-            sized, bound_s = chosen._replace(rows=rows, recompute=recompute), least_s + 2 * floor.call_s * micro_batches
-            interleave = max(self._interleaves(sized))
-            if self.stage_levels.chooses_cuts and (floor.has_equal_stages or interleave == 1):
-                columns, extra_s = one_sample(recompute, interleave)
-                columns, extra_s = [rows * column for column in columns], rows * extra_s + 2 * floor.call_s
-                if updates and micro_batches > 1:  # ZeRO-1 accumulates the same whole gradients
-                    columns = [a + b for a, b in zip(columns, updates[0].accumulate_s, strict=True)]
-                piped_s = stretches_s(cuts, columns, seats.lengths, full, extra_s)
-                bound_s = max(bound_s, piped_s / bubble_factor(stages, full) if interleave > 1 else piped_s)
-                if updates:
-                    ended_s = (max(bound_s + found.after_s, found.step_s(columns, full, extra_s)) for found in updates)
-                    bound_s = min(ended_s) - floor.once_s
-            cache.spend(120)
-            yield Branch(bound_s + floor.once_s, partial(self._shardings, sized), Level.SIZE)
+        return SampleFloor(cache, arrangement, floor, labels, cuts, self._takes_shares(arrangement), updates)
 
     def _update_bounds(self, arrangement: Arrangement, labels: Labels, savers: Savers) -> list[UpdateBound]:
         """One for each level of ZeRO that is always tried. Only a mixed cluster has so many plans that this pays."""
         cache = self.cache
-        if len(cache.kinds) == 1 or not self.stage_levels.chooses_cuts:
+        if len(cache.kinds) == 1 or self.rules.limits or not self.stage_levels.chooses_cuts:
             return []
         cache.spend(300)
         rows = self.row_counts(arrangement)[-1]
         levels = dict.fromkeys(self.pins.savers(found) for found in (savers, replace(savers, zero=1)))
         pipelines = (Pipeline(cache, Candidate(arrangement.meshes, rows, labels, found)) for found in levels)
         return [UpdateBound(pipeline, self.stage_levels.cuts(arrangement.stages)) for pipeline in pipelines]
-
-    def _interleaves(self, chosen: _Chosen) -> tuple[int, ...]:
-        stages, micro_batches = chosen.arrangement.stages, -(-self.cache.batch_size // chosen.rows)
-        is_possible = 1 < stages <= micro_batches and chosen.floor.has_equal_stages and self.stage_levels.chooses_cuts
-        if self.pins.interleave or not is_possible:
-            return (self.pins.interleave or 1,)
-        return 1, *(count for count in _INTERLEAVES if stages * count <= len(self.cache.structure.segments))
 
     def _shardings(self, chosen: _Chosen, _: float) -> Iterator[Branch]:
         for labels in chosen.family.fastest(
@@ -239,10 +306,8 @@ class Tree:
         arrangement, family, schedule = chosen.arrangement, chosen.family, self.pins.schedule_or_default
         if family.is_hybrid and not (self.annotated or families.splits_a_weight(labels)):
             return  # data parallelism, which another arrangement covers
-        savers = self.pins.savers(replace(family.savers, recompute=chosen.recompute))
-        even = Candidate(
-            arrangement.meshes, chosen.rows, labels, savers, schedule, interleaves=self._interleaves(chosen)
-        )
+        meshes, savers, margin = arrangement.meshes, chosen.savers, self.margin
+        even = Candidate(meshes, chosen.rows, labels, savers, schedule, 1, chosen.is_partial, margin, chosen.turns)
         if not self._takes_shares(arrangement):
             yield from self.stage_levels.branch(even)
             return
@@ -253,7 +318,7 @@ class Tree:
 
     def _is_mixed_alike(self, arrangement: Arrangement) -> bool:
         """Whether its meshes mix kinds of device, and all in the same way unless the user chose them."""
-        if arrangement.meshes[0].roles:
+        if self.rules.limits or arrangement.division != UNDIVIDED:
             return False
         if self._uniform or len(self.cache.kinds) == 1 or (len(arrangement.groups) > 1 and not self.annotated):
             return False
@@ -266,7 +331,7 @@ class Tree:
         if (key := (candidate.meshes, candidate.labels, placing(candidate.savers, "ops"))) not in self._balanced_meshes:
             batch_size = self.cache.batch_size
             rows = batch_size if self.cache.micro_batch_obstacle else min(2 * candidate.meshes[0].dp, batch_size)
-            trial = replace(candidate, rows=rows, savers=candidate.savers.without("recompute"))
+            trial = replace(candidate, rows=rows, savers=candidate.savers.without("recompute", "recompute_blocks"))
             self._balanced_meshes[key] = balance.trials(self.cache, trial, 2)[-1]
         return self._balanced_meshes[key]
 

@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError
-from whale.ir.strategy import KEYS, Savers
+from whale.ir.strategy import Savers
 from whale.planner.pipeline.bounds import StepBounds
-from whale.planner.pipeline.candidate import Candidate, Pipeline
+from whale.planner.pipeline.candidate import Candidate, Pipeline, Turns
 from whale.planner.pipeline.replay import Replay
 from whale.planner.pipeline.spreading import most_in_flight
 from whale.planner.pipeline.stage_dp import StageDP
 from whale.planner.search.mesh_levels import Tree
 from whale.planner.search.space import Arrangement
-from whale.planner.search.stage_levels import SLACKS, has_replicas
+from whale.planner.search.stage_levels import SLACKS
+from whale.planner.search.stronger import has_replicas
 from whale.planner.tables.folding import Labels
 from whale.planner.tables.ranges import Spans
 
@@ -44,6 +45,11 @@ def named(tree: Tree) -> Simulation:
 
 
 def _has_choice_of_cuts(tree: Tree, pipeline: Pipeline) -> bool:
+    """A stack has cuts of its own, though the search for its leanest plan may choose others that it takes."""
+    limits = tree.rules.limits
+    is_free = limits is not None and limits.stack.takes_any_counts
+    if tree.stage_levels.has_whole_blocks(pipeline.stages) and not is_free:
+        return False
     return pipeline.candidate.interleave == 1 and tree.stage_levels.cuts(pipeline.stages).count - 1 > pipeline.stages
 
 
@@ -57,7 +63,7 @@ def _fastest_cuts(tree: Tree, pipeline: Pipeline) -> Spans | None:
             for slack in SLACKS:
                 if path := StageDP(pipeline, cuts, least_s * slack, fit).cut().path:
                     return Spans(cuts, path)
-    return tree.stage_levels.even_spans(pipeline, pipeline.candidate.interleave)
+    return next(iter(tree.stage_levels.even.spans(pipeline, pipeline.candidate.interleave)), None)
 
 
 class _Lean(NamedTuple):
@@ -68,9 +74,12 @@ class _Lean(NamedTuple):
 
 def leanest(tree: Tree) -> Simulation:
     """The most model parallelism or the most devices, with the smallest micro-batches and the strongest savers."""
-    largest = sorted(tree.arrangements(), key=lambda found: (-len(found.devices), found.stages, found.tp))
+    everything = tree.arrangements()
+    allowed = [found for found in everything if _has_schedule(tree, found)]
+    largest = sorted(allowed or everything, key=lambda found: (-len(found.devices), found.stages, found.tp))
     split_most = sorted(largest, key=lambda found: -len(found.devices) / found.dp)
-    arrangements = dict.fromkeys(split_most[:_LEANEST] + largest[:_LEANEST])
+    firsts = dict.fromkeys(split_most[:_LEANEST] + largest[:_LEANEST])
+    arrangements = [divided for found in firsts for divided in tree.divided(found)[-1:]]
     tried = sorted(
         (found for each in arrangements for found in _lean(tree, each)), key=lambda found: found.excess_bytes
     )
@@ -80,20 +89,36 @@ def leanest(tree: Tree) -> Simulation:
     return min(simulations, key=lambda found: found.excess_bytes)
 
 
+def _has_schedule(tree: Tree, arrangement: Arrangement) -> bool:
+    turns = Turns(tree.pins.schedule_or_default, tree.pins.interleave or 1)
+    return any(tree.rules.takes(arrangement.stages, rows, turns) for rows in tree.row_counts(arrangement)[-1:])
+
+
+def _strongest(tree: Tree, candidate: Candidate) -> Candidate:
+    """With each saver of variables, and attention's blocks, at the highest level that is open."""
+    for name in ("zero", "offload", "attention_blocks")[0 if has_replicas(candidate) else 1 :]:
+        levels = reversed(tree.rules.levels(name))
+        others = [replace(candidate, savers=replace(candidate.savers, **{name: level})) for level in levels]
+        candidate = next(filter(tree.stage_levels.stronger.allows, others), candidate)
+    return candidate
+
+
 def _lean(tree: Tree, arrangement: Arrangement) -> Iterator[_Lean]:
-    rows, levels = tree.row_counts(arrangement)[-1], tree.stage_levels
+    rows, levels = (tree.row_counts(arrangement) or [arrangement.dp])[-1], tree.stage_levels
     family = max(tree.families(arrangement), key=lambda f: (not f.is_hybrid, len(f.savers.in_use())), default=None)
     if family is None:
         return
     for labels in family.fastest(rows)[-1:]:
-        shared = has_replicas(_candidate(tree, arrangement, rows, labels, family.savers))
-        strongest = replace(family.savers, zero=3 if shared else 0, offload="all" if levels.can_offload else "none")
-        variants = (replace(strongest, recompute=level) for level in KEYS["recompute"].choices)
-        for candidate in dict.fromkeys(_candidate(tree, arrangement, rows, labels, savers) for savers in variants):
+        strongest = _strongest(
+            tree, _candidate(tree, arrangement, rows, labels, tree.weakest(arrangement, family.savers))
+        )
+        for level in tree.rules.levels("recompute"):
+            candidate = replace(strongest, savers=replace(strongest.savers, recompute=level))
             pipeline = Pipeline(tree.cache, candidate)
             cuts, is_open = levels.cuts(pipeline.stages), _has_choice_of_cuts(tree, pipeline)
             excess_bytes, path = StageDP(pipeline, cuts, inf, fit=False).leanest() if is_open else (inf, ())
             if path:
                 yield _Lean(excess_bytes, pipeline, Spans(cuts, path))
-            elif spans := levels.even_spans(pipeline, candidate.interleave):
+                continue
+            for spans in levels.even.spans(pipeline, candidate.interleave):
                 yield _Lean(Replay(pipeline, spans).excess_bytes(), pipeline, spans)

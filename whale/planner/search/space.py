@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, combinations, product
-from math import isqrt
+from itertools import accumulate, chain, combinations, product
+from math import prod
 from typing import NamedTuple
 
 from whale.errors import InputError
@@ -16,17 +16,23 @@ from whale.ir.cluster import Cluster
 from whale.ir.layout import Mesh
 from whale.ir.strategy import Strategy
 from whale.ir.structure import Structure
+from whale.planner.search.rules import Rules, divisors
+from whale.planner.tables.seats import joined
 
 MOST_STAGES = 64
 _FEW_DEVICES = 16  # up to here, every degree is tried
-_FEW_NODES = 4  # up to here, every number of whole nodes is tried
+_FEW_NODES = 8  # up to here, every number of whole nodes is tried
+_FEW_STAGES = 8  # up to here, a stack tries every number of stages
+_FEWEST_POSITIONS = 2048  # of a sequence, on each device under cp
 _FEW_KINDS = 3  # up to here, every subset of the kinds of device is tried
+
+Degrees = tuple[int, int, int, int]  # dp, tp, pp and cp
 
 
 class MeshGroup(NamedTuple):
     """Devices that form one or more meshes of one shape, in this order."""
 
-    devices: tuple[int, ...]
+    devices: Sequence[int]
     dp: int
     tp: int
     division: Division = UNDIVIDED
@@ -42,6 +48,11 @@ class Arrangement:
 
     groups: tuple[MeshGroup, ...]
 
+    @classmethod
+    def of(cls, meshes: Sequence[Mesh]) -> Arrangement:
+        """That of a plan's stages."""
+        return cls(tuple(MeshGroup(mesh.devices, mesh.dp, mesh.tp, mesh.division) for mesh in dict.fromkeys(meshes)))
+
     @cached_property
     def meshes(self) -> tuple[Mesh, ...]:
         return tuple(
@@ -51,8 +62,15 @@ class Arrangement:
         )
 
     @cached_property
-    def devices(self) -> tuple[int, ...]:
-        return tuple(chain(*(group.devices for group in self.groups)))
+    def devices(self) -> Sequence[int]:
+        return joined([group.devices for group in self.groups])
+
+    @property
+    def division(self) -> Division:
+        return self.groups[0].division
+
+    def divided(self, division: Division) -> Arrangement:
+        return Arrangement(tuple(group._replace(division=division) for group in self.groups))
 
     @cached_property
     def stages(self) -> int:
@@ -113,11 +131,6 @@ def widest_tp(cluster: Cluster) -> int:
     return 4 * max(4, *(group.devices for group in cluster.groups))
 
 
-def divisors(*numbers: int) -> set[int]:
-    small = ((divisor, number) for number in numbers for divisor in range(1, isqrt(number) + 1))
-    return {found for divisor, number in small if number % divisor == 0 for found in (divisor, number // divisor)}
-
-
 def micro_batch_sizes(share: int) -> list[int]:
     """A replica's samples in one micro-batch: its share's divisors, and powers of two. The largest comes first."""
     sizes = divisors(share) | {1 << shift for shift in range(share.bit_length())} | {-(-share // 2)}
@@ -127,17 +140,14 @@ def micro_batch_sizes(share: int) -> list[int]:
 class Space:
     """A mesh's tp axis takes neighbours, then its dp axis, then the stages: so heavier traffic stays nearer."""
 
-    def __init__(
-        self, structure: Structure, cluster: Cluster, kinds: Sequence[tuple[int, ...]], pins: Strategy
-    ) -> None:
+    def __init__(self, structure: Structure, cluster: Cluster, kinds: Sequence[Sequence[int]], rules: Rules) -> None:
         """`kinds` lists the devices of each kind, the fastest kind first."""
-        self._cluster, self._kinds, self._pins = cluster, kinds, pins
+        self._cluster, self._kinds, self._rules, self._pins = cluster, kinds, rules, rules.pins
         self._batch_size, self._widest = structure.graph.batch_size, widest_split(structure)
-        self._blocks = max((repeat.count for repeat in structure.repeats), default=1)
-        self._most_stages = min(max(structure.weighted_units // (pins.interleave or 1), 1), MOST_STAGES)
+        self._blocks, self._length = len(structure.blocks) or 1, structure.sequence_length
+        self._most_stages = min(max(structure.weighted_units // (self._pins.interleave or 1), 1), MOST_STAGES)
         if structure.graph.has_rounds:
             self._most_stages = 1
-        self._kind_of = {device: number for number, kind in enumerate(kinds) for device in kind}
         self._node = max(group.devices for group in cluster.groups)
 
     def uniform(self) -> Iterator[Arrangement]:
@@ -151,18 +161,22 @@ class Space:
         if count <= _FEW_KINDS:
             pools = [pool for size in range(count, 0, -1) for pool in combinations(self._kinds, size)]
         found = [arrangement for pool in pools for arrangement in self._equal_meshes(pool, every_size)]
-        found = [arrangement for arrangement in found if self._pins.has_degrees or self._is_tidy(arrangement)]
-        for pool in (pool for pool in pools if len(pool) > 1 and self._pins.division == UNDIVIDED):
+        found = [
+            arrangement for arrangement in found if count == 1 or self._pins.has_degrees or self._is_tidy(arrangement)
+        ]
+        may_differ = self._pins.division == UNDIVIDED and not self._rules.limits
+        for pool in (pool for pool in pools if len(pool) > 1 and may_differ):
             found += [*self._stages_by_kind(pool), *self._kinds_in_each_stage(pool)]
         return list({arrangement.groups: arrangement for arrangement in found}.values())
 
     def _is_tidy(self, arrangement: Arrangement) -> bool:
         """Whether each of its stages has one kind of device, or its lone mesh mixes kinds along one axis only."""
-        (group,), kind, devices = arrangement.groups, self._kind_of, arrangement.devices
+        (group,), devices = arrangement.groups, arrangement.devices
         if arrangement.stages == group.dp == 1:
             return True
         step = group.mesh_size if arrangement.stages > 1 else group.tp
-        return all(kind[devices[at]] == kind[devices[at + step - 1]] for at in range(0, len(devices), step))
+        ends = accumulate(len(kind) for kind in self._kinds if kind[0] in devices)
+        return all(end % step == 0 or end >= len(devices) for end in ends)
 
     def _pps(self, size: int) -> list[int]:
         counts = {*divisors(size, self._blocks), *range(2, size + 1 if size <= _FEW_DEVICES else 5)}
@@ -177,23 +191,57 @@ class Space:
         most = self._widest if pp == 1 else min(self._widest, widest_tp(self._cluster))
         return [self._pins.tp] if self._pins.tp else sorted(tp for tp in tps if tp <= most)
 
-    def _equal_meshes(self, pool: Sequence[tuple[int, ...]], every_size: bool) -> Iterator[Arrangement]:
-        order, division = tuple(chain(*pool)), self._pins.division
-        groups = [self._cluster.group_of(device) for device in order]
-        ends = [at for at in range(1, len(order)) if groups[at] is not groups[at - 1]] + [groups[0].devices]
-        # What a smaller cluster of these nodes would use is tried too, since more devices may be slower.
-        nodes = len(order) // self._node
-        ends += [self._node * count for count in range(1, nodes) if count <= _FEW_NODES or count.bit_count() == 1]
+    def _cps(self) -> list[int]:
+        cps = (1 << shift for shift in range(1, (self._length // _FEWEST_POSITIONS).bit_length()))
+        return [self._pins.cp] if self._pins.cp else [1, *(cp for cp in cps if self._length % (2 * cp) == 0)]
+
+    def _equal_meshes(self, pool: Sequence[Sequence[int]], every_size: bool) -> Iterator[Arrangement]:
+        order = joined(pool)
+        found = self._of_stack(order) if self._rules.limits else []
+        for dp, tp, pp, cp in found or dict.fromkeys(self._of_whale(pool, every_size)):
+            division = self._pins.division._replace(cp=cp)
+            with suppress(InputError):  # the pinned groups do not divide this mesh
+                divide(dp, tp, division)
+                yield Arrangement((MeshGroup(order[: dp * tp * pp * cp], dp, tp, division),))
+
+    def _of_stack(self, order: Sequence[int]) -> list[Degrees]:
+        """All that the stack allows. None depends on the cluster's size, so a larger one has those of a smaller."""
+        pins, blocks, least = self._pins, self._blocks, 2 if (self._pins.interleave or 1) > 1 else 1
+        counts = {*range(_FEW_STAGES + 1), *divisors(MOST_STAGES, blocks, blocks + 1, blocks + 2)}
+        most = min(self._most_stages, (blocks + 2) // (pins.interleave or 1), blocks)
+        pps = [pins.pp] if pins.pp else sorted(pp for pp in counts if least <= pp <= most)
+        dps = [pins.dp] if pins.dp else sorted(divisors(self._batch_size), reverse=True)
+        tps = [pins.tp] if pins.tp else range(1, min(self._widest, widest_tp(self._cluster)) + 1)
+        widths = [(tp, cp) for tp, cp in product(tps, self._cps()) if self._rules.allows(tp=tp, cp=cp)]
+        fitting = (
+            (dp, tp, pp, cp) for pp, (tp, cp), dp in product(pps, widths, dps) if dp * tp * pp * cp <= len(order)
+        )
+        allowed = [(dp, tp, pp, cp) for dp, tp, pp, cp in fitting if self._rules.allows(tp=tp, pp=pp, cp=cp)]
+        return [degrees for degrees in allowed if self._fills_nodes(order, prod(degrees))] or allowed
+
+    def _fills_nodes(self, order: Sequence[int], count: int) -> bool:
+        """A launcher starts as many processes on each node."""
+        node_of = self._cluster.node_of
+        return count == len(order) or node_of(order[count]) == order[count] or node_of(order[count - 1]) == order[0]
+
+    def _of_whale(self, pool: Sequence[Sequence[int]], every_size: bool) -> Iterator[Degrees]:
+        """What a smaller cluster of these nodes would use is tried too, since more devices may be slower."""
+        size, groups = sum(map(len, pool)), self._cluster.groups
+        nodes = size // self._node
+        whole = [self._node * count for count in range(1, nodes) if count <= _FEW_NODES or count.bit_count() == 1]
+        ends, at = [self._cluster.group_of(pool[0][0]).devices], 0
+        for kind in pool:
+            firsts = (self._cluster.devices_of(group)[0] for group in range(len(groups)))
+            ends += [at + kind.index(first) for first in firsts if first in kind]
+            at += len(kind)
         if every_size:
             ends += [self._node * count for count in range(1, nodes, -(-nodes // 32) or 1)]
-        for pp in self._pps(len(order)):
-            for tp in self._tps(len(order), pp):
-                replica = pp * tp * division.cp
-                if most := min(len(order) // replica, self._batch_size):
-                    for dp in self._dps(most, [end // replica for end in ends], len(order)):
-                        with suppress(InputError):  # the pinned groups do not divide this mesh
-                            divide(dp, tp, division)
-                            yield Arrangement((MeshGroup(order[: dp * replica], dp, tp, division),))
+        for most_devices in (size, *(whole[::-1] if len(pool) == 1 and not self._pins.dp else ())):
+            for pp, cp in product(self._pps(most_devices), self._cps()):
+                for tp in self._tps(most_devices, pp):
+                    if most := min(most_devices // (pp * tp * cp), self._batch_size):
+                        filling = [end // (pp * tp * cp) for end in (*ends, *whole)]
+                        yield from ((dp, tp, pp, cp) for dp in self._dps(most, filling, most_devices))
 
     def _dps(self, most: int, filling: list[int], size: int) -> list[int]:
         """`filling` has those that fill some number of whole nodes."""
@@ -203,11 +251,11 @@ class Space:
         counts = set(range(most + 1)) if size <= _FEW_DEVICES else counts
         return sorted((dp for dp in ({self._pins.dp} if self._pins.dp else counts) if 1 <= dp <= most), reverse=True)
 
-    def _tps_in_a_node(self, kind: tuple[int, ...]) -> list[int]:
+    def _tps_in_a_node(self, kind: Sequence[int]) -> list[int]:
         inside = sorted(tp for tp in divisors(self._cluster.group_of(kind[0]).devices) if tp <= self._widest)
         return [self._pins.tp] if self._pins.tp else inside
 
-    def _stages_by_kind(self, pool: Sequence[tuple[int, ...]]) -> Iterator[Arrangement]:
+    def _stages_by_kind(self, pool: Sequence[Sequence[int]]) -> Iterator[Arrangement]:
         """Each kind has stages of its own, with a tp of its own. The most memory comes first, or last."""
         ordered = sorted(pool, key=lambda kind: -self._cluster.group_of(kind[0]).device.memory_bytes)
         for dp in [self._pins.dp] if self._pins.dp else sorted(divisors(*map(len, pool)), reverse=True):
@@ -220,7 +268,7 @@ class Space:
                     groups = tuple(MeshGroup(kind[: count * dp * tp], dp, tp) for kind, tp, count in parts)
                     yield from (Arrangement(groups), Arrangement(groups[::-1]))
 
-    def _kinds_in_each_stage(self, pool: Sequence[tuple[int, ...]]) -> Iterator[Arrangement]:
+    def _kinds_in_each_stage(self, pool: Sequence[Sequence[int]]) -> Iterator[Arrangement]:
         """Each replica of the pipeline has devices of one kind, and takes a share of the batch to match."""
         for pp in self._pps(min(map(len, pool))):
             for tp in self._tps_in_a_node(pool[0]) if pp > 1 else ():

@@ -5,26 +5,28 @@ Where memory holds a candidate back, a branch leads up again, to the same candid
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from whale.ir.schedule import DEFAULT_SCHEDULE, SCHEDULES
-from whale.ir.strategy import KEYS, Strategy
 from whale.planner.cache import SearchCache
 from whale.planner.pipeline import balance
-from whale.planner.pipeline.bounds import StepBounds, fullness, least_excess_bytes
-from whale.planner.pipeline.candidate import Candidate, Pipeline
+from whale.planner.pipeline.bounds import StepBounds, fewest_blocks, fullness, least_excess_bytes, most_blocks
+from whale.planner.pipeline.candidate import Candidate, Pipeline, Turns
 from whale.planner.pipeline.replay import Replay
 from whale.planner.pipeline.spreading import most_in_flight
-from whale.planner.pipeline.stage_dp import Solution, StageDP, Windows, even_path
+from whale.planner.pipeline.stage_dp import Solution, StageDP, Windows
 from whale.planner.search.annotated import Annotated
 from whale.planner.search.branch import Branch, Level
-from whale.planner.tables.cuts import Cuts, candidate_cuts, cuts_for_layers
-from whale.planner.tables.folding import BATCH_LABEL
+from whale.planner.search.even_cuts import EvenCuts
+from whale.planner.search.rules import Rules
+from whale.planner.search.stronger import Stronger
+from whale.planner.tables.cuts import cuts_for_layers
 from whale.planner.tables.ranges import Path, Spans
 
 # The stage DP first looks only at cuts that stay within these multiples of a perfect balance.
@@ -36,60 +38,66 @@ _OTHER_SCHEDULES = [
 ]
 
 
-def has_replicas(candidate: Candidate) -> bool:
-    return any(mesh.dp * mesh.cp > 1 or (mesh.tp > 1 and BATCH_LABEL in candidate.labels) for mesh in candidate.meshes)
+class _Option(NamedTuple):
+    """One way to run a candidate."""
+
+    bound_s: float
+    turns: Turns
+    spans: Spans | None  # None if the stage DP cuts it
+    blocks: int | None  # its `recompute_blocks`
 
 
 class StageLevels:
-    def __init__(self, cache: SearchCache, pins: Strategy, annotated: Annotated | None, balances: bool) -> None:
-        self._cache, self._pins, self._balances = cache, pins, balances
-        # A CPU's host has no other memory to offload to.
-        self.can_offload = all(group.device.kind == "gpu" for group in cache.cluster.groups)
-        self._given = annotated.cuts if annotated else None
-        if pins.layers and not annotated:
-            self._given = cuts_for_layers(cache.structure, pins.layers)
+    def __init__(self, cache: SearchCache, rules: Rules, annotated: Annotated | None, balances: bool) -> None:
+        self._cache, self._rules, self._pins, self._balances = cache, rules, rules.pins, balances
+        given = annotated.cuts if annotated else None
+        if rules.pins.layers and not annotated:
+            given = cuts_for_layers(cache.structure, rules.pins.layers)
         # Only cuts that the search chooses are known to make each stage wait for the one before.
-        self.chooses_cuts = self._given is None
-        self.seen: set[Candidate] = set()
-        self._even: dict[tuple[int, int], Spans | None] = {}
-        self.cuts = functools.cache(self._cuts)
-
-    def _cuts(self, stages: int) -> Cuts:
-        structure = self._cache.structure
-        if self._given is not None:
-            return self._cache.cuts(*self._given.tolist())
-        units = candidate_cuts(structure, stages).tolist() if stages > 1 else [0, len(structure.units)]
-        return self._cache.cuts(*units)
+        self.chooses_cuts = given is None
+        self.even = EvenCuts(cache, given)
+        self.cuts, self.has_whole_blocks = self.even.cuts, self.even.has_whole_blocks
+        self.stronger = Stronger(cache, rules, may_group=not (annotated or rules.pins.outline))
+        self.seen: dict[Candidate, float] = {}  # each with its bound
+        self.held_back: dict[Candidate, None] = {}  # by memory
 
     def branch(self, candidate: Candidate, exact: bool = False) -> Iterator[Branch]:
         """The candidate's branch, unless it was seen before."""
         if candidate not in self.seen:
-            self.seen.add(candidate)
-            yield self._bounded(Pipeline(self._cache, candidate), exact)
+            yield from self._bounded(Pipeline(self._cache, candidate), exact)
 
-    def _bounded(self, pipeline: Pipeline, exact: bool) -> Branch:
-        interleaves = pipeline.candidate.interleaves
-        self._cache.spend(150 + 40 * len(interleaves))
+    def _branches(self, candidates: Iterable[Candidate]) -> Iterator[Branch]:
+        return (branch for candidate in candidates for branch in self.branch(candidate, exact=True))
+
+    def _bounded(self, pipeline: Pipeline, exact: bool) -> Iterator[Branch]:
         bounds = StepBounds(pipeline, exact)
-        least_s = [self._least_s(pipeline, bounds, interleave) for interleave in interleaves]
-        if exact:
-            return Branch(min(least_s), partial(self._schedules, pipeline, bounds, least_s), Level.EXACT)
-        return Branch(min(least_s), partial(self._priced_exactly, pipeline), Level.QUICK)
+        options = [option for turns in pipeline.candidate.turns for option in self._options(pipeline, bounds, turns)]
+        self._cache.spend(150 + 40 * len(options))
+        self.seen[pipeline.candidate] = bound_s = min((option.bound_s for option in options), default=np.inf)
+        if options and exact:
+            yield Branch(bound_s, partial(self._schedules, pipeline, bounds, options), Level.EXACT)
+        elif options:
+            yield Branch(bound_s, partial(self._priced_exactly, pipeline), Level.QUICK)
 
-    def _least_s(self, pipeline: Pipeline, bounds: StepBounds, interleave: int) -> float:
-        if interleave == 1 and self.chooses_cuts:
-            return bounds.balanced_s(self.cuts(pipeline.meshes))
-        spans = self.even_spans(pipeline, interleave)
-        return bounds.along_s(spans) if spans else np.inf
+    def _options(self, pipeline: Pipeline, bounds: StepBounds, turns: Turns) -> Iterator[_Option]:
+        candidate, limits = pipeline.candidate, self._rules.limits
+        blocks, takes_any = candidate.savers.recompute_blocks, not limits or limits.stack.takes_any_counts
+        if turns.is_plain and self.chooses_cuts and takes_any and pipeline.meshes > 1 and not candidate.is_partial:
+            yield _Option(bounds.balanced_s(self.cuts(pipeline.meshes)), turns, None, blocks)
+            return
+        for spans in self.even.spans(pipeline, turns.interleave):
+            if candidate.is_partial:  # if no number is enough, the most lead on to the other savers
+                blocks = fewest_blocks(pipeline, spans, turns) or most_blocks(pipeline, turns)
+            bound_s = bounds.along_s(spans, turns, blocks)
+            if pipeline.meshes == 1:
+                bound_s = max(bound_s, bounds.balanced_s(spans.cuts))
+            yield _Option(bound_s, turns, spans, blocks)
 
     def _priced_exactly(self, pipeline: Pipeline, _: float) -> Iterator[Branch]:
-        """ZeRO-1 may be faster as well as leaner, so it is always tried too."""
-        candidate = pipeline.candidate
-        yield self._bounded(pipeline, exact=True)
-        if self._pins.zero is None and has_replicas(candidate):
-            yield from self.branch(replace(candidate, savers=replace(candidate.savers, zero=1)), exact=True)
+        yield from self._bounded(pipeline, exact=True)
+        yield from self._branches(self.stronger.always(pipeline.candidate))
 
-    def _schedules(self, pipeline: Pipeline, bounds: StepBounds, least_s: list[float], _: float) -> Iterator[Branch]:
+    def _schedules(self, pipeline: Pipeline, bounds: StepBounds, options: list[_Option], _: float) -> Iterator[Branch]:
         candidate, cache = pipeline.candidate, self._cache
         cache.spend(100 + 5 * pipeline.meshes)
         may_shift = pipeline.meshes == 1 and len(pipeline.seats.by_mesh[0]) > 1  # its shares may yet make it fit
@@ -98,26 +106,25 @@ class StageLevels:
                 yield from self._stronger_savers(candidate, activations)
                 return
         has_choice = pipeline.meshes > 1 and pipeline.micro_batches > 1 and not self._pins.schedule
-        for interleave, bound_s in zip(candidate.interleaves, least_s, strict=True):
-            interleaved = replace(candidate, interleave=interleave)
-            variants = [pipeline if interleave == 1 else Pipeline(cache, interleaved)]
-            if has_choice and interleave == candidate.interleaves[0]:
-                others = (Pipeline(cache, replace(interleaved, schedule=name)) for name in _OTHER_SCHEDULES)
-                variants += [other for other in others if fullness(other, activations=True) <= 1]
-            for variant in variants if bound_s < np.inf else ():
-                yield Branch(bound_s, partial(self._stages, variant, bounds, bound_s), Level.SCHEDULE)
+        firsts = [option for option in options if option.turns == options[0].turns and has_choice]
+        for option, name in product(firsts, _OTHER_SCHEDULES):
+            turns = option.turns._replace(schedule=name)
+            is_new = turns != option.turns and self._rules.takes(pipeline.meshes, candidate.rows, turns)
+            if is_new and fullness(Pipeline(cache, replace(candidate, schedule=name)), activations=True) <= 1:
+                options = [*options, option._replace(turns=turns)]
+        for option in options:
+            yield Branch(option.bound_s, partial(self._stages, pipeline, bounds, option), Level.SCHEDULE)
 
-    def _stages(self, pipeline: Pipeline, bounds: StepBounds, balanced_s: float, _: float) -> Iterator[Branch]:
-        candidate = pipeline.candidate
-        if candidate.interleave > 1 or pipeline.stages == 1 or not self.chooses_cuts:
-            spans = self.even_spans(pipeline, candidate.interleave)
-            assert spans is not None
-            if pipeline.stages > 1 and least_excess_bytes(pipeline, spans) > 0:
+    def _stages(self, pipeline: Pipeline, bounds: StepBounds, option: _Option, _: float) -> Iterator[Branch]:
+        balanced_s, turns, spans, blocks = option
+        savers = replace(pipeline.candidate.savers, recompute_blocks=blocks)
+        candidate = replace(pipeline.candidate, savers=savers, **turns._asdict())
+        pipeline = pipeline if candidate == pipeline.candidate else Pipeline(self._cache, candidate)
+        if spans:
+            if pipeline.stages > 1 and least_excess_bytes(pipeline, spans, turns) > 0:
                 yield from self._stronger_savers(candidate)
             else:
-                self._cache.spend(400 + 3 * pipeline.stages)
-                replay = Replay(pipeline, spans)
-                yield Branch(replay.busiest_s(), partial(self._even_leaf, pipeline, replay), Level.CUTS)
+                yield self._replayed(pipeline, spans)
             return
         self._cache.spend(150 + 15 * pipeline.stages)
         cuts = self.cuts(pipeline.stages)
@@ -129,44 +136,28 @@ class StageLevels:
         yield Branch(bound_s, partial(self._cut, pipeline, bound_s, 0), Level.SCHEDULE)
 
     def _stronger_savers(self, candidate: Candidate, activations: bool = True) -> Iterator[Branch]:
-        """Each saver that is not pinned, one level up. Without `activations`, the variables alone do not fit."""
-        if candidate.schedule != self._pins.schedule_or_default:
+        """The branches back up. A schedule that is only tried beside another has none."""
+        if candidate.schedule not in (self._pins.schedule_or_default, *(turns.schedule for turns in candidate.turns)):
             return
-        helps = {"zero": has_replicas(candidate), "offload": self.can_offload, "recompute": activations}
-        steps = [(name, KEYS[name].stronger_than(getattr(candidate.savers, name))) for name in helps]
-        if not activations:
-            steps.append(("offload", "all"))  # which may be faster than offloading the optimizer alone
-        for name, level in steps:
-            if level and helps[name] and getattr(self._pins, name) is None:
-                savers = replace(candidate.savers, **{name: level})
-                yield from self.branch(replace(candidate, savers=savers, interleave=1), exact=True)
+        savers = replace(candidate.savers, recompute_blocks=1) if candidate.is_partial else candidate.savers
+        candidate = replace(candidate, savers=savers, schedule=self._pins.schedule_or_default, interleave=1)
+        if candidate not in self.held_back:
+            self.held_back[candidate] = None
+            yield from self._branches(self.stronger.for_memory(candidate, activations))
 
-    def even_spans(self, pipeline: Pipeline, interleave: int) -> Spans | None:
-        """The cuts that are given, or else the most even by the ops' least times. Interleaved stages take these."""
-        if (key := (id(pipeline.seats), interleave)) not in self._even:
-            self._even[key] = self._find_even_spans(pipeline, interleave)
-        return self._even[key]
+    def _replayed(self, pipeline: Pipeline, spans: Spans) -> Branch:
+        self._cache.spend(400 + 3 * pipeline.stages)
+        replay = Replay(pipeline, spans)
+        return Branch(replay.busiest_s(), partial(self._even_leaf, pipeline, replay, spans), Level.CUTS)
 
-    def _find_even_spans(self, pipeline: Pipeline, interleave: int) -> Spans | None:
-        cache, meshes, cuts = self._cache, pipeline.candidate.meshes, self.cuts(pipeline.meshes * interleave)
-        first_nodes = cache.seating.node[[mesh.devices[0] for mesh in meshes]]
-        nodes = tuple(first_nodes.tolist()) * interleave if interleave > 1 else ()
-        if cuts.count - 1 == pipeline.meshes * interleave:
-            return cache.spans(cuts, tuple(range(cuts.count)), nodes)
-        slowest = [max(kind, key=lambda seat: cache.least_s(seat).sum()) for kind in pipeline.seats.by_mesh]
-        sizes = [len(mesh.devices) / len(meshes[0].devices) for mesh in meshes]
-        speeds = tuple((seat.engine, size) for seat, size in zip(slowest, sizes, strict=True)) * interleave
-        if speeds not in cache.even_path:
-            columns = {
-                (seat.engine, size): cache.least_s(seat) / size for seat, size in zip(slowest, sizes, strict=True)
-            }
-            cache.even_path[speeds] = even_path(cuts, [columns[speed] for speed in speeds])
-        return cache.spans(cuts, path, nodes) if (path := cache.even_path[speeds]) else None
-
-    def _even_leaf(self, pipeline: Pipeline, replay: Replay, _: float) -> Iterator[Branch]:
+    def _even_leaf(self, pipeline: Pipeline, replay: Replay, spans: Spans, _: float) -> Iterator[Branch]:
         def if_too_full(excess_bytes: float) -> Iterator[Branch]:
-            yield from self._stronger_savers(pipeline.candidate)
+            candidate, blocks = pipeline.candidate, pipeline.candidate.savers.recompute_blocks or 0
+            yield from self._stronger_savers(candidate)
             yield from self._shifted(pipeline, replay, excess_bytes)
+            if candidate.is_partial and blocks < most_blocks(pipeline, Turns(candidate.schedule, candidate.interleave)):
+                more = replace(candidate, savers=replace(candidate.savers, recompute_blocks=blocks + 1))
+                yield self._replayed(Pipeline(self._cache, more), spans)
 
         self._cache.spend(300 + 30 * pipeline.stages)
         if (excess_bytes := replay.excess_bytes()) > 0:
@@ -181,7 +172,7 @@ class StageLevels:
     def _shifted(self, pipeline: Pipeline, replay: Replay, excess_bytes: float) -> Iterator[Branch]:
         """A lone mesh of mixed devices, with work moved to those that have room."""
         candidate, is_mixed = pipeline.candidate, len(pipeline.seats.by_mesh[0]) > 1
-        is_mixed &= not candidate.meshes[0].roles
+        is_mixed &= not (candidate.meshes[0].roles or candidate.is_partial)
         if self._balances and pipeline.stages == 1 and is_mixed and candidate.shifts < _MOST_SHIFTS:
             unseen_bytes = excess_bytes - replay.excess_bytes()
             if mesh := balance.within_memory(pipeline, replay.first_memory(), unseen_bytes):

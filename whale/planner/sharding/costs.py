@@ -57,7 +57,7 @@ class ShardingCosts:
     """All tables lie end to end in one array of cells. A price list's example comes with a label that yields it."""
 
     def __init__(self, pricing: Pricing, key: TemplateKey) -> None:
-        self._pricing, self._savers, folding = pricing, key.savers, pricing.folding
+        self._pricing, self._key, folding = pricing, key, pricing.folding
         self.sizes = [len(options) for options in folding.options]
         self._labels: list[Labels] = [tuple(min(k, size - 1) for size in self.sizes) for k in range(max(self.sizes))]
         self._templates = [pricing.template(key, labels) for labels in self._labels]
@@ -92,7 +92,7 @@ class ShardingCosts:
         return float(folding.copies[folding.position_of_op[op]])
 
     def _op_term(self, label: int, step: Compute) -> Term:
-        entry = self._pricing.list_instruction(self._steps, step, self._savers, (label, step))
+        entry = self._pricing.list_instruction(self._steps, step, self._templates[label], (label, step))
         return self.offsets[self._pricing.folding.decision(step.op),] + label, entry, self._copies(step.op)
 
     def _weight_terms(self) -> Iterator[Term]:
@@ -119,7 +119,7 @@ class ShardingCosts:
                 scope = tuple(sorted({maker, *group}))
                 wanted = {decision: by_decision.get(decision, []) for decision in scope}
                 for move, (label, needed) in self._moves(tensor, maker, wanted).items():
-                    entry = self._pricing.list_instruction(self._steps, move, self._savers, (label, move))
+                    entry = self._pricing.list_instruction(self._steps, move, self._templates[label], (label, move))
                     for cell in (self._offset(scope) + np.flatnonzero(needed)).tolist():
                         yield cell, entry, self._copies(first) / len(groups)
 
@@ -148,14 +148,14 @@ class ShardingCosts:
         bridges = steps[self._is_bridge[steps]]
         return _Reachable(
             barred=np.where(reached, 0, np.inf),
-            quick=QuickTimes(self._pricing, self._steps, {at: self._examples[at] for at in steps.tolist()}),
+            quick=QuickTimes(self._pricing, self._key, self._steps, {at: self._examples[at] for at in steps.tolist()}),
             steps=(steps, self._steps.part(steps)),
             bridges=(bridges, self._steps.part(bridges)),
             variables=(variables, self._variables.part(variables)),
         )
 
     def _programs(self, seat: Seat, rows: int) -> Callable[[int], Program]:
-        return cache(lambda label: self._pricing.program(seat, rows, self._labels[label], self._savers))
+        return cache(lambda label: self._pricing.program(seat, rows, self._labels[label], self._key.savers))
 
     def _timer(self, seat: Seat, rows: int) -> Callable[[tuple[int, Instruction]], object]:
         programs = self._programs(seat, rows)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -25,15 +26,27 @@ def candidate_cuts(structure: Structure, stages: int) -> np.ndarray:
     return np.array([*sorted(cut for cut in cuts if np.isfinite(crossing[cut])), count])
 
 
+def cuts_between_blocks(structure: Structure) -> list[int]:
+    """The embedding and the head may each have a stage to themselves."""
+    blocks = structure.blocks
+    cuts = {0, *(block.start for block in blocks), *(block.stop for block in blocks[-1:]), len(structure.units)}
+    return sorted(cut for cut in cuts if np.isfinite(structure.crossing_bytes[cut]))
+
+
+def starts_for_layers(structure: Structure, layers: Sequence[int]) -> list[int]:
+    """The first unit of each stage, if it has so many of the model's blocks."""
+    edges = [*(block.start for block in structure.blocks), structure.blocks[-1].stop]
+    return [0, *(edges[before] for before in accumulate(layers[:-1]))]
+
+
 def cuts_for_layers(structure: Structure, layers: Sequence[int]) -> np.ndarray:
-    """The cuts that give each stage so many of the model's repeated blocks."""
-    repeat = max(structure.repeats, key=lambda found: found.count * found.length, default=None)
-    if repeat is None or repeat.count != sum(layers):
-        found = f"{repeat.count}, from {structure.units[repeat.start].name}" if repeat else "none"
+    blocks = structure.blocks
+    if len(blocks) != sum(layers) or not blocks:
+        found = f"{len(blocks)}, from {structure.units[blocks[0].start].name}" if blocks else "none"
         raise InputError(
             f"layers adds up to {sum(layers)} repeated blocks, but the model has {found}. Make them agree."
         )
-    cuts = np.array([0, *(repeat.start + repeat.length * np.cumsum(layers[:-1], dtype=int)), len(structure.units)])
+    cuts = np.array([*starts_for_layers(structure, layers), len(structure.units)])
     if np.any(np.diff(cuts) <= 0):
         raise InputError("layers leaves a stage with nothing to do. Give it at least one block.")
     return cuts

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -57,6 +57,20 @@ class Folding:
         for variable in (variable for variable, found in self.users.items() if len(found) > 1):
             self.shared.setdefault(tuple(self.users[variable]), []).append(variable)
         self.splits = cache(self._splits)
+
+    @cached_property
+    def block_counts(self) -> np.ndarray:
+        """For each sort of block, how many of its units each position stands for."""
+        spans = {self.position[block.start : block.stop].tobytes(): block for block in self.structure.blocks}.values()
+        counts = [np.bincount(self.position[span.start : span.stop], minlength=len(self.copies)) for span in spans]
+        return np.array(counts, dtype=float).reshape(-1, len(self.copies))
+
+    @cached_property
+    def recomputed_until(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each block stops, and the start of the segment that follows; after those, the model's end."""
+        end = len(self.structure.units)
+        stops, segments = np.array([*(b.stop for b in self.structure.blocks), end]), [*self.structure.segments, end]
+        return stops, np.array(segments)[np.searchsorted(segments, stops)]
 
     def decision(self, op: int) -> int:
         return self._decision_of_op[op]

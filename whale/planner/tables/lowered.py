@@ -11,7 +11,6 @@ import numpy as np
 from whale.costmodel import memory
 from whale.ir.instructions import HOST, Compute, Instruction, Move
 from whale.ir.program import Program
-from whale.ir.strategy import Savers
 from whale.planner.tables.cuts import Cuts, Read
 from whale.planner.tables.folding import Labels
 from whale.planner.tables.price_list import PriceList
@@ -59,7 +58,7 @@ class Lowered:
         reader = 0
         for step in reversed(self.instructions):  # a bridge is paid for by the op after it
             payer = reader = step.op if isinstance(step, Compute) else reader
-            entry = pricing.list_instruction(self.steps, step, key.savers, step)
+            entry = pricing.list_instruction(self.steps, step, template, step)
             if isinstance(step, Move) and step.source.stage != HOST and step.tensor in graph.producer:
                 maker = graph.producer[step.tensor]
                 made, read = (folding.copies[folding.position_of_op[op]] for op in (maker, reader))
@@ -71,8 +70,8 @@ class Lowered:
         self.all = self.charges(self.charged.values())
         self.computes = self.charges(at for step, at in self.charged.items() if isinstance(step, Compute))
         examples = {position: entry.example for position, entry in enumerate(self.steps.entries)}
-        self.quick = QuickTimes(pricing, self.steps, examples)
-        self.floor = QuickTimes(pricing, self.steps, examples, prices_products=False)
+        self.quick = QuickTimes(pricing, key, self.steps, examples)
+        self.floor = QuickTimes(pricing, key, self.steps, examples, prices_products=False)
         self.known: dict[object, Any] = {}  # what tables with the same times have in common
         self.replaced = cache(self._replaced)
 
@@ -96,14 +95,14 @@ class Lowered:
 class Retained:
     """What the backward pass keeps, makes again and replays."""
 
-    def __init__(self, pricing: Pricing, lowered: Lowered, savers: Savers) -> None:
-        folding, graph, structure = pricing.folding, pricing.graph, pricing.structure
+    def __init__(self, pricing: Pricing, lowered: Lowered, key: TemplateKey) -> None:
+        folding, graph, structure, savers = pricing.folding, pricing.graph, pricing.structure, key.savers
         program, charges = lowered.template.with_recompute(savers.recompute), lowered.charges
         self.buffers: PriceList[memory.Buffer] = pricing.new_list()
 
         def listed(buffers: dict[memory.Buffer, int]) -> Charges:
             return charges(
-                (folding.position_of_op[op], pricing.list_buffer(self.buffers, *b)) for b, op in buffers.items()
+                (folding.position_of_op[op], pricing.list_buffer(self.buffers, key, *b)) for b, op in buffers.items()
             )
 
         def twin(buffer: memory.Buffer) -> memory.Buffer:

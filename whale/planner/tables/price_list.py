@@ -32,7 +32,7 @@ class PriceList(Generic[T]):
 
     def add(self, description: object, homes: Sequence[Home], example: T, whole_mesh: bool = False) -> int:
         """Return the position of the entry with this description. `homes` are those of its operands."""
-        kind = self._kinds.setdefault(description, len(self._kinds))
+        kind = self._kinds.setdefault((description, whole_mesh), len(self._kinds))
         if kind not in self._positions:
             depends = ON_MESH if whole_mesh else max(map(_depends, homes), default=ON_NOTHING)
             if any(home.layout[Axis.TP] != REPLICATED for home in homes):

@@ -16,12 +16,15 @@ import numpy as np
 
 from whale.costmodel.fusion import charge_of
 from whale.costmodel.hardware import Site
-from whale.costmodel.time import instruction_time, least_time
+from whale.costmodel.tasks import Kernels, describe, twin_views
+from whale.costmodel.time import dispatch_time, instruction_time, least_time
 from whale.costmodel.variable_cost import variable_cost
 from whale.ir.axes import Roles
+from whale.ir.graph import Shape
 from whale.ir.instructions import HOST, Compute, Home, Instruction, bridge
 from whale.ir.layout import REPLICATED, Axis, Mesh
 from whale.ir.program import Assignment, Program
+from whale.ir.recomputation import passes_keys
 from whale.ir.strategy import Savers, placing
 from whale.ir.structure import Structure
 from whale.planner.tables.folding import Folding, Labels
@@ -40,12 +43,20 @@ class TemplateKey(NamedTuple):
     has_tp: bool
     savers: Savers
     roles: Roles = ()
+    inner_shape: Shape = ()  # the real sizes of all axes but the first, where attention deals out its heads by them
+
+    @property
+    def has_experts(self) -> bool:
+        return any(role.experts for role in self.roles)
 
 
 @cache
-def _template_key(has_micro_batches: bool, has_dp: bool, has_tp: bool, savers: Savers, roles: Roles) -> TemplateKey:
-    savers = savers if has_tp else savers.without("sequence_parallel")
-    return TemplateKey(has_micro_batches, has_dp, has_tp, savers.lowered(), roles)
+def _template_key(has_micro_batches: bool, shape: Shape, roles: Roles, savers: Savers) -> TemplateKey:
+    has_cp, has_tp = any(role.kind == "cp" for role in roles), len(shape) > 1 and shape[Axis.TP] > 1
+    savers = savers if has_tp else savers.without("sequence_parallel", "tp_overlap")
+    savers = savers if has_cp else savers.without("cp_mode")
+    inner_shape = shape[1:] if savers.cp_mode == "all_to_all" else ()
+    return TemplateKey(has_micro_batches, shape[Axis.DP] > 1, has_tp, savers.lowered(), roles, inner_shape)
 
 
 class VariablePrice(NamedTuple):
@@ -88,6 +99,9 @@ class Pricing:
         self._tensor_kind = cache(lambda t: self._number((self.graph.tensors[t], t in self.graph.differentiated)))
         self._tp_kind = cache(lambda seat: self._number(seat.tp_key))
         self._keys = cache(self._keys_for)
+        # Under ep, the prices of the experts' ops and of their tensors depend on the whole mesh.
+        self.expert_ops = {index for unit in self.structure.units if unit.experts for index in unit.ops}
+        self._expert_tensors = {tensor for index in self.expert_ops for tensor in self.graph.ops[index].operands}
 
     def _number(self, description: object) -> int:
         """Numbers are quicker to hash than descriptions."""
@@ -112,11 +126,10 @@ class Pricing:
         return self._least[seat.engine]
 
     def template_key(self, seat: Seat, rows: int, savers: Savers) -> TemplateKey:
-        mesh = seat.mesh
-        return _template_key(rows < self.graph.batch_size, mesh.dp > 1, mesh.tp > 1, savers, mesh.roles)
+        return _template_key(rows < self.graph.batch_size, seat.mesh.shape, seat.mesh.roles, savers)
 
     def template(self, key: TemplateKey, labels: Labels) -> Program:
-        shape = (1 + key.has_dp, *[2] * len(key.roles[1:-1]), 1 + key.has_tp)
+        shape = (1 + key.has_dp, *(key.inner_shape or [*[2] * len(key.roles[1:-1]), 1 + key.has_tp]))
         mesh = Mesh(tuple(range(prod(shape))), shape, (), key.roles)
         assignment = Assignment((mesh,), (0,), self.folding.splits(labels), savers=key.savers)
         known = self._computes.setdefault(key._replace(savers=placing(key.savers, "ops")), {})
@@ -132,20 +145,27 @@ class Pricing:
     def new_list(self) -> PriceList[Any]:
         return PriceList(self._kinds)
 
-    def list_instruction(self, items: PriceList[T], step: Instruction, savers: Savers, example: T) -> int:
+    def list_instruction(self, items: PriceList[T], step: Instruction, template: Program, example: T) -> int:
+        savers, mesh = template.assignment.savers, template.meshes[0]
+        has_experts = bool(mesh.axes_for("ep"))
         if isinstance(step, Compute):
             rows = tuple(home.row_dim for home in step.homes)
             in_blocks = savers.attention_blocks and step.op in self.structure.attention_of
-            return items.add((self._op_kind[step.op], step.splits, rows, in_blocks), step.homes, example)
+            is_dealt = has_experts and step.op in self.expert_ops
+            placed = step.homes if mesh.roles else rows
+            return items.add((self._op_kind[step.op], step.splits, placed, in_blocks), step.homes, example, is_dealt)
         tensor, source, target = step
-        is_weight = tensor in self.graph.variable_of
-        crosses_replicas = source.stage != HOST and (source.layout[Axis.DP] != target.layout[Axis.DP] or is_weight)
-        description = (self._tensor_kind(tensor), source, target, savers if is_weight else savers.tp_overlap)
-        return items.add(description, (source, target), example, whole_mesh=crosses_replicas)
+        is_weight, is_dealt = tensor in self.graph.variable_of, has_experts and tensor in self._expert_tensors
+        crosses = is_weight or any(source.layout[axis] != target.layout[axis] for axis in mesh.axes_for("dp"))
+        beside = savers.tp_overlap, savers.sequence_parallel, passes_keys(template, step)
+        how = savers if is_weight else (beside, twin_views(self.graph, tensor))
+        whole_mesh = is_dealt or (crosses and source.stage != HOST)
+        return items.add((self._tensor_kind(tensor), source, target, how), (source, target), example, whole_mesh)
 
-    def list_buffer(self, items: PriceList[tuple[int, Home]], tensor: int, home: Home) -> int:
+    def list_buffer(self, items: PriceList[tuple[int, Home]], key: TemplateKey, tensor: int, home: Home) -> int:
         maker = self._op_kind.get(self.graph.producer.get(tensor, -1))
-        return items.add((self._tensor_kind(tensor), home, maker), (home,), (tensor, home))
+        is_dealt = key.has_experts and tensor in self._expert_tensors
+        return items.add((self._tensor_kind(tensor), home, maker), (home,), (tensor, home), is_dealt)
 
     def list_variable(self, items: PriceList[T], program: Program, index: int, example: T) -> int:
         variable, home = self.graph.variables[index], next(iter(program.holders(index).values())).weight
@@ -156,8 +176,8 @@ class Pricing:
     def _keys_for(self, seat: Seat, rows: int, extra: object) -> list[int]:
         """For each value of `Entry.depends`, a key that is equal wherever such an entry's price is."""
         samples = (seat.samples(rows), rows < self.graph.batch_size)
-        sizes = [(seat, rows)] * 4 if seat.mesh.roles else [(), samples, (samples, rows), (seat, rows)]
-        return [self._number((seat.engine, extra, size, tp)) for tp in (None, self._tp_kind(seat)) for size in sizes]
+        sizes, common = [(), samples, (samples, rows), (seat, rows)], (seat.engine, seat.cp_key, extra)
+        return [self._number((common, size, tp)) for tp in (None, self._tp_kind(seat)) for size in sizes]
 
     def prices(
         self, what: str, items: PriceList[T], seat: Seat, rows: int, price: Callable[[T], object], extra: object = None
@@ -186,7 +206,7 @@ class Pricing:
 def resized(home: Home, program: Program) -> Home:
     """Turn a home in a template into that in a real program."""
     layout = tuple(at._replace(parts=program.rows) if at.parts == ANY_ROWS else at for at in home.layout)
-    return home._replace(layout=layout if program.meshes[0].dp > 1 else (REPLICATED, *layout[1:]))
+    return home._replace(layout=layout if program.meshes[0].shape[Axis.DP] > 1 else (REPLICATED, *layout[1:]))
 
 
 def time_of(program: Program, site: Site, step: Instruction) -> tuple[float, float]:
@@ -198,6 +218,15 @@ def time_of(program: Program, site: Site, step: Instruction) -> tuple[float, flo
     source = program.home(tensor, 0) if is_fetched else resized(source, program)
     times = [instruction_time(program, site, move) for move in bridge(tensor, source, resized(target, program))]
     return sum(time.forward_s for time in times), sum(time.backward_s for time in times)
+
+
+def put_off_time(program: Program, site: Site, step: Instruction) -> float:
+    """The part of an instruction's backward pass that makes the gradient of weights."""
+    if not isinstance(step, Compute) or program.graph.ops[step.op].rule.family != "product":
+        return 0.0
+    task = describe(program, program.compute(step.op))
+    assert isinstance(task, Kernels)
+    return task.for_weights * (time_of(program, site, step)[1] - dispatch_time(task, site).backward_s)
 
 
 def variable_price(program: Program, site: Site, variable: int, stage: int = 0) -> VariablePrice:

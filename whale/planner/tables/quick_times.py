@@ -10,7 +10,7 @@ import numpy as np
 from whale.ir.instructions import HOST, Compute, Instruction
 from whale.ir.layout import Axis
 from whale.planner.tables.price_list import PriceList
-from whale.planner.tables.pricing import ANY_ROWS, Pricing
+from whale.planner.tables.pricing import ANY_ROWS, Pricing, TemplateKey
 from whale.planner.tables.seats import Seat
 
 T = TypeVar("T")
@@ -20,7 +20,12 @@ class QuickTimes(Generic[T]):
     """Products and bridges are priced. Each of the many other ops gets its shard's part of the op's least time."""
 
     def __init__(
-        self, pricing: Pricing, items: PriceList[T], steps: Mapping[int, Instruction], prices_products: bool = True
+        self,
+        pricing: Pricing,
+        key: TemplateKey,
+        items: PriceList[T],
+        steps: Mapping[int, Instruction],
+        prices_products: bool = True,
     ) -> None:
         """`steps` has the wanted instructions, by their positions in the list.
 
@@ -33,7 +38,8 @@ class QuickTimes(Generic[T]):
             if isinstance(step, Compute) and not (
                 prices_products and pricing.graph.ops[step.op].rule.family == "product"
             ):
-                bounded[position] = step
+                if not (key.has_experts and step.op in pricing.expert_ops):  # whose share is smaller
+                    bounded[position] = step
             elif isinstance(step, Compute) or step.source.stage != HOST:
                 self._priced.append(position)
         self._items, self._bounded, computes = items.part(self._priced), np.array(list(bounded), int), bounded.values()
@@ -47,7 +53,8 @@ class QuickTimes(Generic[T]):
     def times(self, seat: Seat, rows: int, price: Callable[[T], object]) -> np.ndarray:
         """For each pass and entry. Equal shards get the very same array, so its id can serve as a key."""
         priced = self._pricing.prices("time", self._items, seat, rows, price)
-        key = (id(priced), seat.engine, seat.samples(rows), seat.tp_share, rows if self._depends_on_rows else None)
+        shares = seat.samples(rows), seat.tp_share, seat.mesh.cp
+        key = (id(priced), seat.engine, shares, rows if self._depends_on_rows else None)
         if key not in self._known:
             found = np.zeros((self._count, 2))
             found[self._bounded] = self._pricing.least_s(seat)[self._ops] * self._shares(seat, rows)[:, None]

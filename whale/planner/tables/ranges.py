@@ -25,6 +25,14 @@ class _Ranges:
         before = self.cuts.counts @ column
         return before[self.last] - before[self.first]
 
+    def sum_of_first(self, column: np.ndarray, blocks: int | np.ndarray) -> np.ndarray:
+        """The sum over so many of each range's first blocks, which are those that `recompute_blocks` names."""
+        folding, starts = self.cuts.folding, self.cuts.units[self.first]
+        stops, until = folding.recomputed_until
+        last = np.minimum(np.searchsorted(stops, starts, side="right") + blocks - 1, len(stops) - 1)
+        before = np.concatenate([[0], np.cumsum(column[folding.position])])
+        return before[np.minimum(until[last], self.cuts.units[self.last])] - before[starts]
+
     def holds_without_owning(self, users: Sequence[int]) -> np.ndarray:
         """Whether a range has a user of a weight, but not its first."""
         seen = np.searchsorted(users, self.cuts.units)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,13 @@ from whale.ir.layout import REPLICATED, Axis, Mesh, Placement, by_axis, shard
 from whale.ir.members import members
 
 _LARGE_BYTES = 1 << 40
+
+
+def joined(parts: Sequence[Sequence[int]]) -> Sequence[int]:
+    """Some runs of devices as one. Neighbours stay a range, which costs nothing to slice or to hash."""
+    if all(isinstance(part, range) for part in parts) and all(a[-1] + 1 == b[0] for a, b in pairwise(parts)):
+        return range(parts[0][0], parts[-1][-1] + 1)
+    return tuple(chain(*parts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +40,17 @@ class Seat:
     @cached_property
     def tp_key(self) -> object:
         """Equal for seats that hold the same part along the tp axis, and exchange it at the same cost."""
-        if self.mesh.roles:
-            return self
-        probes = (self.site.all_reduce_s(size, (len(self.mesh.shape) - 1,)) for size in (1 << 10, 1 << 26))
-        return self.mesh.tp, self.mesh.shares_on(Axis.TP), self.place[Axis.TP], *probes
+        axis, context = len(self.mesh.shape) - 1, self.mesh.axes_for("cp")
+        with_context = self._probes((*context, axis)) if context else ()
+        return self.mesh.tp, self.mesh.shares_on(Axis.TP), self.place[Axis.TP], self._probes((axis,)), with_context
+
+    @cached_property
+    def cp_key(self) -> object:
+        """The same for its part of the sequence."""
+        return (self.mesh.cp, self._probes(self.mesh.axes_for("cp"))) if self.mesh.cp > 1 else None
+
+    def _probes(self, axes: tuple[int, ...]) -> tuple[float, ...]:
+        return tuple(self.site.all_reduce_s(size, axes) for size in (1 << 10, 1 << 26))
 
     @cached_property
     def is_uneven(self) -> bool:
@@ -47,10 +62,9 @@ class Seat:
         weights = self.mesh.shares_on(Axis.TP)
         return weights[self.place[Axis.TP]] / sum(weights) if weights else 1 / self.mesh.tp
 
-    @property
-    def room_bytes(self) -> int:
-        """What is left for tensors."""
-        return self.site.capacity_bytes - self.site.reserve_bytes
+    def room_bytes(self, margin: float = 0.0) -> float:
+        """What is left for tensors, if this part of the capacity stays free."""
+        return self.site.capacity_bytes * (1 - margin) - self.site.reserve_bytes
 
     def samples(self, rows: int) -> int:
         """Its replica's share of a micro-batch."""
@@ -106,9 +120,9 @@ class PipelineSeats:
         return np.array([known[link] for link in self.from_previous])
 
     def _link(self, source: int, target: int) -> object:
-        ours, theirs = (self._seating.nodes(self._meshes[at]) for at in (source, target))
-        same_node = ours[: len(theirs)] == theirs[: len(ours)]
-        return self.by_mesh[source], self.by_mesh[target], same_node.tobytes() if same_node.any() else None
+        ours, theirs = (self._seating.places(self._meshes[at]) for at in (source, target))
+        is_near = ours[: len(theirs)] == theirs[: len(ours)]
+        return self.by_mesh[source], self.by_mesh[target], is_near.tobytes() if is_near.any() else None
 
 
 class Seating:
@@ -120,11 +134,14 @@ class Seating:
         sizes = [group.devices for group in cluster.groups for _ in range(group.count)]
         self.node = np.repeat(np.arange(len(sizes)), sizes)  # by device
         self.group = np.repeat(np.arange(len(cluster.groups)), [g.devices * g.count for g in cluster.groups])
+        self._island = cluster.islands(np.arange(cluster.size))
+        self.places = cache(lambda mesh: np.array([self.nodes(mesh), self._island[list(mesh.devices)]]).T)
         self.nodes = cache(lambda mesh: self.node[list(mesh.devices)])
         # A mesh's groups of nodes, and how many of its devices each has.
         self.census = cache(lambda mesh: np.unique(self.group[list(mesh.devices)], return_counts=True))
         self.of_pipeline = cache(lambda meshes: PipelineSeats(self, meshes))
         self.byte_s: dict[object, float] = {}
+        self.devices_seated = 0
         self._by_mesh: dict[object, MeshSeats] = {}
         self._by_pattern: dict[object, MeshSeats] = {}
         self._engines: dict[object, int] = {}
@@ -134,13 +151,17 @@ class Seating:
         crowd = devices_used if self._shares_cores else 0  # other devices matter only where they share cores
         if (mesh, crowd) not in self._by_mesh:
             devices = np.array(mesh.devices)
-            edges = np.diff(self.node[devices]) != 0
+            self.devices_seated += len(devices)
+            edges = np.diff([self.node[devices], self._island[devices]]) != 0
             pattern = (mesh.shape, mesh.shares, mesh.roles, crowd, self.group[devices].tobytes(), edges.tobytes())
             if pattern not in self._by_pattern:
                 ranks = members(self.cluster, mesh)
                 self._by_pattern[pattern] = tuple(self._seat(mesh, rank, devices_used, crowd) for rank in ranks)
             self._by_mesh[mesh, crowd] = self._by_pattern[pattern]
         return self._by_mesh[mesh, crowd]
+
+    def groups_of(self, devices: Sequence[int]) -> np.ndarray:
+        return self.group[slice(devices.start, devices.stop) if isinstance(devices, range) else list(devices)]
 
     def mix(self, mesh: Mesh) -> frozenset[Device]:
         groups, _ = self.census(mesh)

@@ -6,7 +6,7 @@ No entry exceeds what the simulator charges, so every sum of them is a lower bou
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,15 @@ from whale.ir.strategy import Savers
 from whale.planner.tables.cuts import Cuts
 from whale.planner.tables.folding import WHOLE_LABEL, Labels
 from whale.planner.tables.lowered import Lowered, Retained
-from whale.planner.tables.pricing import Pricing, TemplateKey, VariablePrice, resized, time_of, variable_price
+from whale.planner.tables.pricing import (
+    Pricing,
+    TemplateKey,
+    VariablePrice,
+    put_off_time,
+    resized,
+    time_of,
+    variable_price,
+)
 from whale.planner.tables.seats import Seat
 
 FORWARD, BACKWARD = range(2)  # the rows of an array of times
@@ -30,6 +38,7 @@ class PassTimes(NamedTuple):
 
     ops_s: np.ndarray
     all_s: np.ndarray  # with bridges and recomputation
+    forward_s: np.ndarray  # the ops' forward passes alone
 
 
 class CutEffects(NamedTuple):
@@ -67,6 +76,7 @@ class UnitCosts:
         self.seat, self.rows, self.labels, self.savers = seat, rows, labels, savers
         self._tables, self._pricing = tables, tables.pricing
         self._key = self._pricing.template_key(seat, rows, savers)
+        self._replays = self._key.savers != Savers() or seat.mesh.cp > 1  # a ring passes its keys round again
 
     @cached_property
     def _program(self) -> Program:
@@ -103,7 +113,7 @@ class UnitCosts:
         return VariablePrice(*self._pricing.variable_prices(items, self.seat, self.rows, self.savers, price))
 
     def _replayed_s(self, times: np.ndarray) -> np.ndarray | float:
-        return self._retained.replayed.sum(times[FORWARD]) if self._key.savers.in_use() else 0.0
+        return self._retained.replayed.sum(times[FORWARD]) if self._replays else 0.0
 
     @cached_property
     def forward_s(self) -> np.ndarray:
@@ -119,13 +129,24 @@ class UnitCosts:
         return self._lowered.all.sum(self._times[BACKWARD]) - self._lowered.computes.sum(self._times[BACKWARD])
 
     @cached_property
+    def put_off_s(self) -> np.ndarray:
+        """The part of the backward pass that a schedule can put off. Whale's executor cannot under ZeRO's scatters."""
+        is_whales = self._pricing.graph.traits.tensorflow_transport
+        if self.savers.zero > 1 and self.seat.mesh.dp * self.seat.mesh.cp > 1 and is_whales:
+            return np.zeros_like(self.accumulate_s)
+        times = self._prices("put off", self._lowered.steps, partial(put_off_time, self._program, self.seat.site))
+        return self._lowered.computes.sum(times) + self.accumulate_s
+
+    @cached_property
     def compute_s(self) -> np.ndarray:
         """The ops alone, in both passes."""
         return self._lowered.computes.sum(self._times.sum(axis=0))
 
     @cached_property
     def exact(self) -> PassTimes:
-        return PassTimes(self.compute_s, self.forward_s + self.backward_s)
+        return PassTimes(
+            self.compute_s, self.forward_s + self.backward_s, self._lowered.computes.sum(self._times[FORWARD])
+        )
 
     @cached_property
     def quick(self) -> PassTimes:
@@ -133,7 +154,8 @@ class UnitCosts:
         lowered, times = self._lowered, self._quick_times
         if (key := (id(times), self.savers.recompute)) not in lowered.known:
             both = times.sum(axis=0)
-            lowered.known[key] = PassTimes(lowered.computes.sum(both), lowered.all.sum(both) + self._replayed_s(times))
+            all_s = lowered.all.sum(both) + self._replayed_s(times)
+            lowered.known[key] = PassTimes(lowered.computes.sum(both), all_s, lowered.computes.sum(times[FORWARD]))
         return lowered.known[key]
 
     @cached_property
@@ -148,7 +170,7 @@ class UnitCosts:
         return self._spared_s(self._times)
 
     def _spared_s(self, times: np.ndarray) -> np.ndarray:
-        if not self._key.savers.in_use():
+        if not self._replays:
             return np.zeros(len(self._pricing.folding.copies))
         return self._retained.for_later.sum(times[FORWARD])
 
@@ -171,7 +193,7 @@ class UnitCosts:
         """For each pass and each of `cuts.reads`, the bridges that a cut would replace with a transfer."""
         replaced = self._lowered.replaced(cuts)
         found = np.array([replaced.sum(row) for row in (self._quick_times if quick else self._times)], dtype=float)
-        if self.savers.recompute != "none" or self.savers.sequence_parallel:  # they may run again
+        if self._replays:  # they may run again
             found[BACKWARD] += found[FORWARD]
         return found
 
@@ -181,14 +203,15 @@ class UnitCosts:
             tensor, home = buffer
             return memory.live_bytes(self._program, tensor, resized(home, self._program))
 
-        return self._prices("bytes", self._retained.buffers, price, self.savers.attention_blocks)
+        is_selective = self.savers.recompute == "selective"
+        return self._prices("bytes", self._retained.buffers, price, (self.savers.attention_blocks, is_selective))
 
     @cached_property
     def kept_bytes(self) -> np.ndarray:
         """For each micro-batch in flight."""
         return self._retained.kept.sum(self._buffer_bytes)
 
-    @property
+    @cached_property
     def kept_batch_bytes(self) -> float:
         """The whole model's kept bytes, counting only the tensors that grow with the batch."""
         grows = [self._pricing.structure.has_batch(tensor) for _, _, (tensor, _) in self._retained.buffers.entries]
@@ -236,4 +259,4 @@ class Tables:
 
     def _retain(self, key: TemplateKey, labels: Labels) -> Retained:
         self.lowerings += 1
-        return Retained(self.pricing, self.lowered(key, labels), key.savers)
+        return Retained(self.pricing, self.lowered(key, labels), key)

@@ -1,0 +1,87 @@
+"""The candidates next to one: the same, with another level of a memory saver."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from whale.errors import InputError
+from whale.ir.axes import divide
+from whale.ir.layout import Mesh
+from whale.ir.strategy import KEYS
+from whale.planner.cache import SearchCache
+from whale.planner.pipeline.candidate import Candidate
+from whale.planner.search.rules import Rules, degrees, divisors
+from whale.planner.tables.folding import BATCH_LABEL
+
+
+def has_replicas(candidate: Candidate) -> bool:
+    return any(mesh.dp * mesh.cp > 1 or (mesh.tp > 1 and BATCH_LABEL in candidate.labels) for mesh in candidate.meshes)
+
+
+class Stronger:
+    def __init__(self, cache: SearchCache, rules: Rules, may_group: bool) -> None:
+        self._cache, self._rules = cache, rules
+        self._may_group = may_group and rules.pins.shard_group is None
+
+    def allows(self, candidate: Candidate) -> bool:
+        if not self._rules.limits:
+            return True
+        mesh = candidate.meshes[0]
+        keys = degrees(mesh.dp, mesh.tp, len(candidate.meshes), mesh.division)
+        return self._rules.allows(**keys, **vars(candidate.savers))
+
+    def always(self, candidate: Candidate) -> Iterator[Candidate]:
+        """ZeRO-1, and each level of a stack, may be faster as well as leaner. So may ZeRO within a node."""
+        yield from self._grouped(candidate)
+        for level in self._above(candidate, "zero") if has_replicas(candidate) else ():
+            if level == 1 or self._rules.limits:
+                yield from self._with(candidate, zero=level)
+
+    def for_memory(self, candidate: Candidate, activations: bool) -> Iterator[Candidate]:
+        """Each saver that is not pinned, one level up. Without `activations`, the variables alone do not fit."""
+        savers, rules = candidate.savers, self._rules
+        for level in self._above(candidate, "zero")[:1] if has_replicas(candidate) else ():
+            yield from self._with(candidate, zero=level)
+        if candidate.meshes[0].division.shard_group:
+            yield from self._grouped(candidate)
+        # For the variables alone, offloading all may be faster than offloading the optimizer.
+        for level in self._above(candidate, "offload")[: 1 if activations else None]:
+            yield from self._with(candidate, offload=level)
+        if not activations:
+            return
+        for level in self._above(candidate, "attention_blocks"):
+            yield from self._with(candidate, attention_blocks=level)
+        for level in self._above(candidate, "recompute")[:1]:
+            yield from self._with(candidate, recompute=level)
+        if savers.recompute == "none" and rules.tries_partial:
+            yield replace(candidate, savers=replace(savers, recompute="full", recompute_blocks=1), is_partial=True)
+
+    def _above(self, candidate: Candidate, name: str) -> list[Any]:
+        order = KEYS[name].choices.index
+        return [level for level in self._rules.levels(name) if order(level) > order(getattr(candidate.savers, name))]
+
+    def _with(self, candidate: Candidate, **savers: Any) -> Iterator[Candidate]:
+        other = replace(candidate, savers=replace(candidate.savers, **savers))
+        if self.allows(other):
+            yield other
+            if "zero" in savers and not other.meshes[0].division.shard_group:
+                yield from self._grouped(other)
+
+    def _grouped(self, candidate: Candidate) -> Iterator[Candidate]:
+        """From ZeRO-2 on, with groups of a node's replicas; or if it has groups, with ones twice as large."""
+        mesh, savers = candidate.meshes[0], candidate.savers
+        is_even = all(other.shape == mesh.shape and not other.shares for other in candidate.meshes)
+        if not self._may_group or savers.zero < 2 or not is_even or (mesh.tp > 1 and BATCH_LABEL in candidate.labels):
+            return
+        in_a_node = self._cache.cluster.group_of(mesh.devices[0]).devices // mesh.tp
+        least, replicas = 2 * (mesh.division.shard_group or 0) or in_a_node, mesh.dp * mesh.cp
+        for size in sorted(size for size in divisors(replicas) if 1 < least <= size < replicas):
+            with suppress(InputError):  # the groups and those of the experts overlap
+                shape, roles = divide(mesh.dp, mesh.tp, mesh.division._replace(shard_group=size))
+                meshes = tuple(Mesh(other.devices, shape, (), roles) for other in candidate.meshes)
+                if self.allows(other := replace(candidate, meshes=meshes)):
+                    yield other
+                    return
