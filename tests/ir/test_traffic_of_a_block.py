@@ -34,3 +34,13 @@ def test_a_block_needs_no_more_collectives_than_its_textbook_form(profile, strat
     steps = program.lower(program.ops_of(structure.blocks[-1]))
     moves = [step for step in steps if isinstance(step, Move) and step.source.stage != HOST and step.kind != "slice"]
     assert Counter(move.kind for move in moves) == expected
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_cp_shares_out_every_product_also_for_a_single_sequence(profile, batch_size):
+    plan = whale.estimate(profile, "4xH100", batch_size=batch_size, strategy="cp=4")
+    structure = Structure(profile.at(batch_size))
+    program = Program(structure, bind(plan, structure), batch_size)
+    ops = enumerate(structure.graph.ops)
+    products = [at for at, op in ops if op.rule.family == "product" and op.outputs[0] in structure.graph.from_data]
+    assert {program.share(program.compute(at)) for at in products} == {0.25}

@@ -138,7 +138,7 @@ class Positions:
 
     def _can_lie(self, tensor: int, at: Placement) -> bool:
         """Only the batch may share a dim with the positions, and then each sample has whole runs."""
-        if self._dimensions.of((tensor, at.dim)) != self._batch:
+        if self._dimensions.of((tensor, at.dim)) != self._batch or self._graph.batch_size == 1:
             return not at.run
         return bool(at.run) and self._graph.tensors[tensor].shape[at.dim] % (at.run * self._graph.batch_size) == 0
 
