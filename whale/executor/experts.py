@@ -18,8 +18,7 @@ from whale.profiler.tape import Tape
 def run_experts(shard: Shard, tape: Tape) -> Tensors:
     experts = _Experts(shard)
     first = tf.cast(shard.start(*experts.where), tf.int32)
-    trained = shard.op.backward.gradients if shard.op.backward else ()
-    result = Body(experts.forward, experts.backward, trained)([*shard.inputs, first], tape)
+    result = Body(experts.forward, experts.backward, experts.trained)([*shard.inputs, first], tape)
     return [result, *(tf.zeros(shape, result.dtype) for shape in shard.shapes[-2:])]
 
 
@@ -29,7 +28,7 @@ class _Experts:
     def __init__(self, shard: Shard) -> None:
         assert shard.node.mixture is not None
         self._dense, self._routed = dense, routed = shard.node.mixture
-        self._trained = shard.op.backward.gradients if shard.op.backward else ()
+        self.trained = sorted(set(shard.op.backward.gradients)) if shard.op.backward else []
         self._tensors = routed.inputs(dense.graph)
         self._dims = [routed.dims[tensor] for tensor in self._tensors]
         self._result = dense.graph.ops[routed.ops[-1]].outputs[0]
@@ -58,15 +57,11 @@ class _Experts:
         def one(expert: tf.Tensor) -> Tensors:
             tokens = _tokens_of(chooses, expert)
             parts = self._parts(tables, expert, tokens)
-            found = gradients_of(
-                self._apply(parts), [parts[at - 1] for at in self._trained], tf.gather(arrived, tokens)
-            )
+            found = gradients_of(self._apply(parts), [parts[at - 1] for at in self.trained], tf.gather(arrived, tokens))
             return [gradient[0] for gradient in found]
 
         pairs, gradients = tf.where(chooses), []
-        for at, array in zip(
-            self._trained, self._for_each(one, [inputs[at].dtype for at in self._trained]), strict=True
-        ):
+        for at, array in zip(self.trained, self._for_each(one, [inputs[at].dtype for at in self.trained]), strict=True):
             dims, table = self._dims[at - 1], tables[at - 1]
             by_expert, by_token, rows = dims[0] is not None, dims[1] is not None, array.concat()
             if by_token:
