@@ -135,8 +135,8 @@ def test_each_refusal_marks_its_field_and_names_it_as_the_form_does(dashboard, p
 
 @pytest.mark.parametrize(
     ("pasted", "nodes", "devices"),
-    [(outputs.table(gpus=2), "2", 4)],
-    ids=["nvidia-smi"],
+    [(outputs.table(gpus=2), "2", 4), ("NODELIST GRES\ngpu[01-03] gpu:a100_80gb:4(S:0-1)\n", "", 12)],
+    ids=["nvidia-smi", "sinfo"],
 )
 def test_a_pasted_cluster_is_imported_and_planned_for(dashboard, plans, pasted, nodes, devices):
     page = dashboard.open(f"/new?from={plans['data']['id']}")
@@ -148,11 +148,12 @@ def test_a_pasted_cluster_is_imported_and_planned_for(dashboard, plans, pasted, 
     assert_at_fault(dashboard, "Network of a node", "“Network of a node” is 'fast'")
     dashboard.expect_logged("422")
     dashboard.field("Network of a node").fill("25 Gbit/s")
+    dashboard.field("Price of a node's hour").fill("7.5")
     dashboard.button("Import").click()
     expect(dashboard.field("Cluster")).to_have_value(re.compile("A100"))
     (group,) = dashboard.submit("Price the strategy")["cluster"]["groups"]
     assert (group["device"]["name"], group["devices"] * group["count"]) == ("A100-80GB", devices)
-    assert group["network"]["bytes_per_s"] == 25e9 / 8
+    assert (group["network"]["bytes_per_s"], group["price_per_hour"]) == (25e9 / 8, 7.5)
 
 
 def test_no_hint_is_cut_off(dashboard):

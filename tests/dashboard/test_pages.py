@@ -106,6 +106,25 @@ def slices_by_track(trace):
     return tracks
 
 
+def test_the_launch_command_takes_its_places_and_is_copied(dashboard, server, plans):
+    plan = whale.estimate(CONFIG, "4xH100", batch_size=16, strategy="dp=4", runtime="megatron-core", steps=500)
+    page = dashboard.plan(plan)
+    launch = page.get_by_role("region", name="Launch")
+    expect(launch).to_contain_text("Fill in “Checkpoint folder”")
+    dashboard.field("Checkpoint folder").fill("/runs/a b")
+    expect(launch.locator("pre")).to_contain_text("/runs/a b")
+    recipe = server.get(f"/v1/plans/{plan.id}/recipe", checkpoint_dir="/runs/a b")
+    assert dashboard.copied("Copy") == recipe["command"]
+    page.get_by_role("radio", name="Slurm script").check()
+    page.evaluate("Object.defineProperty(navigator, 'clipboard', {value: undefined, configurable: true})")  # as on HTTP
+    dashboard.button("Copy").click()
+    page.evaluate("delete navigator.clipboard")
+    assert page.evaluate("navigator.clipboard.readText()") == recipe["slurm"]
+
+    dashboard.plan(whale.estimate(CONFIG, "4xH100", batch_size=16, strategy="dp=4", runtime="fsdp"))
+    expect(launch).to_contain_text("This plan has no command")
+
+
 def test_every_page_fits_a_phone(dashboard, plans):
     plan, other = plans["pipeline"], plans["data"]
     dashboard.page.set_viewport_size({"width": 390, "height": 800})

@@ -32,6 +32,7 @@ def test_one_cnn_at_two_sizes_is_two_models(dashboard):
     expect(page.locator(".notice")).to_contain_text("The models differ in the work for a sample")
     expect(page.locator(".heading")).to_contain_text("No plan wins")
     expect(page.get_by_text(re.compile("^Best$|fastest|lose"))).to_have_count(0)
+    expect(page.get_by_title("Against the baseline")).to_have_count(0)
     assert "*" not in command("compare", small.id, large.id).replace("with * on", "")
 
 

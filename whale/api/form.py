@@ -12,7 +12,8 @@ from whale.inputs.precision import SPELLINGS
 from whale.ir.strategy import KEYS, as_text
 
 _BODIES: dict[str, type[ModelRequest]] = {"plans": PlanRequest, "estimates": EstimateRequest}
-_NAMES = [*PlanRequest.model_fields | EstimateRequest.model_fields, "device", "nodes", "network"]
+# The request's fields, then those of a cluster's import and of a launch command.
+_NAMES = [*PlanRequest.model_fields, "device", "nodes", "network", "data", "tokenizer", "checkpoint_dir"]
 
 
 class _Words(NamedTuple):
@@ -42,6 +43,8 @@ _WORDS = {
     "frontier": _Words("Frontier", "Also plan for fewer devices, to show time against cost."),
     "nodes": _Words("Number of nodes"),
     "network": _Words("Network of a node"),
+    "price_per_hour": _Words("Price of a node's hour"),
+    "checkpoint_dir": _Words("Checkpoint folder"),
 }
 # The ways out that the library offers, where the dashboard has its own.
 _WAYS_OUT = {
@@ -53,11 +56,12 @@ _WAYS_OUT = {
     r", or --data": "",
     r"\bno --strategy": "an empty “Strategy”",
     r"\b(?:Pass|Give) (?=--|\w+_\w+\.)": "Fill in ",
+    r"\bpass (?=--)": "fill in ",
     r"Leave (--[a-z-]+) out": r"Leave \1 empty",
 }
 # As a flag, as a name that is no English word, or as the subject of a message.
 _FIELD = re.compile(
-    rf"--({'|'.join(name.replace('_', '-') for name in _NAMES)})\b"
+    rf"--(price-per-hour|{'|'.join(name.replace('_', '-') for name in _NAMES)})(?![\w-])"
     rf"|(?<![\w=])({'|'.join(name for name in _NAMES if '_' in name)})(?![\w=])"
     rf"|^({'|'.join(_NAMES)})(?=:| asks for)"
 )

@@ -47,6 +47,15 @@ export function update(element, fresh) {
   for (const node of old.slice(wanted.length)) node.remove();
 }
 
+/** A listener that acts once the typing pauses. */
+export function debounced(action) {
+  let timer;
+  return (event) => {
+    clearTimeout(timer);
+    timer = setTimeout(action, 150, event);
+  };
+}
+
 export async function copyText(text) {
   if (navigator.clipboard) return navigator.clipboard.writeText(text);
   // Browsers offer that only on HTTPS and localhost, and a team's service is often on plain HTTP.

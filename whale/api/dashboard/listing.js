@@ -2,7 +2,7 @@
 
 import { remember } from "./address.js";
 import { get } from "./api.js";
-import { h } from "./dom.js";
+import { debounced, h } from "./dom.js";
 import { count } from "./format.js";
 import { notice, refill } from "./widgets.js";
 
@@ -39,11 +39,7 @@ export class Listing {
   }
 
   searchBox(label, placeholder) {
-    let timer;
-    const oninput = ({ target }) => {
-      clearTimeout(timer);
-      timer = setTimeout(() => this.change({ q: target.value.trim() }), 150);
-    };
+    const oninput = debounced(({ target }) => this.change({ q: target.value.trim() }));
     return h("input", { type: "search", "aria-label": label, placeholder, value: this.filters.q, oninput });
   }
 

@@ -13,17 +13,22 @@ from whale.api.cluster_text import cluster_text
 from whale.api.errors import blaming, documented, found
 from whale.api.form import in_form_words
 from whale.api.routes.parameters import Id
+from whale.api.routes.planning import Place
 from whale.api.schemas.common import Body
 from whale.api.schemas.planning import EstimateRequest, PlanRequest
-from whale.api.schemas.workbench import ImportedCluster, ImportRequest, Overview, PastRequest
+from whale.api.schemas.workbench import ImportedCluster, ImportRequest, Launch, Overview, PastRequest
 from whale.costmodel.runtimes import RUNTIMES
+from whale.errors import InputError
 from whale.inputs.units import parse_rate
 from whale.ir import records
 from whale.ir.plan import Aim, Plan
 from whale.planner.report.options import options_of
 from whale.planner.report.reasons import lack_of_memory
+from whale.service.launch.job import Places
+from whale.service.launch.recipes import recipe_of
 from whale.service.machine.cluster_import import import_cluster
 from whale.store import queries
+from whale.store.database import StoreError
 
 router = APIRouter(prefix="/v1", responses=documented(404))
 
@@ -46,6 +51,21 @@ def get_overview(id: Id) -> Overview:
         notes=notes,
         assumptions=list(map(in_form_words, plan.assumptions)),
     )
+
+
+@router.get("/plans/{id}/launch", include_in_schema=False)
+def get_launch(
+    id: Id, model: Place = None, data: Place = None, tokenizer: Place = None, checkpoint_dir: Place = None
+) -> Launch:
+    """As the recipe's route, but to a plan's page a plan without a recipe is no error."""
+    plan = found(queries.load_plan(id), "plan", id)
+    try:
+        recipe = recipe_of(plan, Places(model=model, data=data, tokenizer=tokenizer, checkpoint_dir=checkpoint_dir))
+    except StoreError:
+        raise
+    except InputError as error:
+        return Launch(refusal=in_form_words(str(error)))
+    return Launch(recipe=replace(recipe, notes=tuple(map(in_form_words, recipe.notes))))
 
 
 @router.get("/plans/{id}/request", tags=["plans"])
@@ -102,7 +122,7 @@ def _imported(body: ImportRequest) -> ImportedCluster:
         if body.network is not None:
             parse_rate(body.network, "--network")
     with blaming("text"):
-        imported = import_cluster({"The text": body.text}, device=body.device, nodes=body.nodes, network=body.network)
+        imported = import_cluster({"pasted text": body.text}, **body.model_dump(exclude={"text"}))
     remarks = map(in_form_words, imported.to_dict()["remarks"])
     return ImportedCluster(
         text=in_form_words(imported.to_yaml()), read=list(imported.understood), remarks=list(remarks)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from whale.api.schemas.common import Body, Count, LongText, Text
 from whale.planner.report.options import Options
+from whale.service.launch.recipes import Recipe
 
 
 class Overview(BaseModel):
@@ -15,6 +16,13 @@ class Overview(BaseModel):
     lack_of_memory: str | None = Field(description="Why the plan does not fit, if it does not.")
     notes: list[str] = Field(description="The plan's notes, in the words of the dashboard.")
     assumptions: list[str]
+
+
+class Launch(BaseModel):
+    """A plan's recipe, or else why it has none. Notes and refusals are in the words of the dashboard."""
+
+    recipe: Recipe | None = None
+    refusal: str | None = None
 
 
 class PastRequest(BaseModel):
@@ -33,6 +41,7 @@ class ImportRequest(Body):
     device: Text | None = Field(None, description="The GPU, where the text does not name it.")
     nodes: Count | None = Field(None, description="The number of equal nodes.")
     network: Text | None = Field(None, description="Each node's total rate.", examples=["100 Gbit/s"])
+    price_per_hour: float | None = Field(None, ge=0, allow_inf_nan=False, description="Of each node.")
 
 
 class ImportedCluster(BaseModel):

@@ -9,13 +9,13 @@ from alembic import op
 revision = "0004"
 down_revision = "0003"
 
-_PLANS = {
+_PLANS: dict[str, Any] = {
     **dict.fromkeys(("label", "precision", "runtime", "attention"), sa.Text),
     **dict.fromkeys(("seq_len", "lora"), sa.Integer),
     "profile": sa.String(16),
     "aim": sa.JSON,
 }
-_PROFILES = {
+_PROFILES: dict[str, Any] = {
     **dict.fromkeys(("label", "precision"), sa.Text),
     "trainable_parameters": sa.BigInteger,
     "fixed_batch_size": sa.Integer,

@@ -32,6 +32,7 @@ class Comparison:
     notes: tuple[str, ...]
     winner: str | None  # the fastest plan's id. None if no plan fits, or if the plans do different work
     summary: str
+    same_work: bool  # whether a sample is the same work in all the plans
     per: Per  # what `parts_s` and the reasons are for: a sample, where the batch sizes differ
     parts_s: tuple[dict[str, float], ...]  # this and `rows` have the plans in the order in which they were given
     rows: tuple[Row, ...]
@@ -68,7 +69,7 @@ def compare(plans: Sequence[Plan]) -> Comparison:
         summary = f"No plan wins: {cause}."
     notes = [f"The models differ in {other_work}, so no figure is marked best."] if other_work else _notes(plans, per)
     winner, rows = first.id if has_winner else None, rows_of(plans, per, training, not other_work)
-    return Comparison(ranking, tuple(notes), winner, summary, per, tuple(parts), rows)
+    return Comparison(ranking, tuple(notes), winner, summary, not other_work, per, tuple(parts), rows)
 
 
 def _letter(position: int) -> str:

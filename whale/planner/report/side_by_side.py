@@ -104,7 +104,8 @@ def training_of(plans: Sequence[Plan], same_work: bool) -> Training:
             totals(plan, aim, aim.steps) if aim and aim.steps else totals(plan, first, -(-samples // plan.batch_size))
         )
 
-    wholes, kept = list(map(whole, plans)), {}
+    wholes = list(map(whole, plans))
+    kept: dict[str, list[bool]] = {}
     for aim, _ in aims:
         said = {"deadline": format_duration(aim.deadline_s or 0), "budget": format_money(aim.budget or 0)}
         each = [limits_kept(own, aim) for own in wholes]

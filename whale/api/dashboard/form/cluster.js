@@ -25,7 +25,7 @@ function type(control, value) {
 }
 
 export function clusterFields(signal) {
-  const cluster = h("textarea", { name: "cluster", "aria-required": "true", spellcheck: "false" });
+  const cluster = h("textarea", { name: "cluster", "aria-required": "true", wrap: "off", spellcheck: "false" });
   const examples = [["64xH100"], ["8xV100-32GB+8xP100"], ["YAML, with prices", PRICED_CLUSTER]];
   const hint = ["A shorthand or a cluster file's content. Examples: ", examples.map((one) => example(cluster, ...one))];
   return [field("Cluster", cluster, hint), importer(cluster, signal)];
@@ -43,6 +43,7 @@ function importer(cluster, signal) {
     text: h("textarea.pasted", { name: "import-text", wrap: "off", spellcheck: "false" }),
     nodes: h("input", { name: "import-nodes", type: "number", min: 1, placeholder: "As in the output" }),
     network: h("input", { name: "import-network", placeholder: "100 Gbit/s" }),
+    price_per_hour: h("input", { name: "import-price", type: "number", min: 0, step: "any", placeholder: "None" }),
     device: h("input", { name: "import-device", placeholder: "As in the output" }),
   };
   const outcome = h("div.outcome");
@@ -58,22 +59,25 @@ function importer(cluster, signal) {
       const imported = await post("clusters/import", signal, body);
       type(cluster, imported.text);
       const said = bullets([...imported.read, ...imported.remarks]);
-      fill(
-        outcome,
-        h("div", { role: "status" }, notice("good", "Imported. Check the figures above, and add prices.", said)),
-      );
+      fill(outcome, h("div", { role: "status" }, notice("good", "Imported. Check the figures above.", said)));
     } catch (error) {
       showFault(controls[error.field], error.message, outcome);
     }
   };
-  const { text, nodes, network, device } = controls;
+  const { text, nodes, network, device, price_per_hour: price } = controls;
   return h(
     "details.importer",
     h("summary", "Import a cluster"),
     h(
       "div.stack",
       field("Output of nvidia-smi or sinfo", text, "One node of each kind is enough. nccl-tests' logs give the links."),
-      h("div.fields", field("Number of nodes", nodes), field("Network of a node", network), field("Device", device)),
+      h(
+        "div.fields",
+        field("Number of nodes", nodes),
+        field("Network of a node", network),
+        field("Device", device),
+        field("Price of a node's hour", price),
+      ),
       outcome,
       h("div.actions", actionButton("button", "Import", run)),
     ),

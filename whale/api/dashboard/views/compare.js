@@ -5,7 +5,7 @@ import { get, path } from "../api.js";
 import { memoryChart, memoryLegend } from "../charts/memory.js";
 import { stepTimeChart } from "../charts/step-time.js";
 import { h } from "../dom.js";
-import { change, count, dotted, figure, plural, seconds, settings, size, strategy } from "../format.js";
+import { change, count, dotted, figure, percent, plural, seconds, settings, size, strategy } from "../format.js";
 import { badge, bullets, card, copyLinkButton, emptyPage, heading, notes } from "../widgets.js";
 
 const mark = (plan) => h("span.letter", plan.letter);
@@ -35,7 +35,7 @@ export async function compareView({ query, signal }) {
     h("div.contenders", contenders),
     h("div.split.charts", times(plans, comparison), memories(plans)),
     reasons(comparison),
-    h("div.card.flush", fieldTable(plans, comparison.rows)),
+    h("div.card.flush", fieldTable(plans, comparison)),
   ];
 }
 
@@ -91,7 +91,7 @@ function memories(plans) {
     const { peak_bytes: peak, capacity_bytes: capacity } = plan.estimate.memory;
     return h(
       "figure",
-      h("figcaption", mark(plan), `${size(peak)} of ${size(capacity)}`),
+      h("figcaption", mark(plan), `${size(peak)}, ${percent(peak / capacity)}`),
       memoryChart(plan, 160, plans),
     );
   };
@@ -107,7 +107,7 @@ function reasons({ ranking, winner }) {
   return lines.length > 0 && card(title, "", bullets(lines));
 }
 
-function fieldTable(plans, rows) {
+function fieldTable(plans, { rows, same_work: sameWork }) {
   const header = (plan, index) =>
     h(
       "th",
@@ -117,7 +117,7 @@ function fieldTable(plans, rows) {
       plan.summary.label ?? strategy(plan.strategy),
     );
   const line = (row) => {
-    const cells = plans.map((plan, index) => cell(row, index, plan.estimate.fits));
+    const cells = plans.map((plan, index) => cell(row, index, plan.estimate.fits, sameWork));
     return h("tr", h("th", { scope: "row" }, row.name), cells);
   };
   const group = (title, members) =>
@@ -133,15 +133,15 @@ function fieldTable(plans, rows) {
   );
   return h(
     "table.comparison",
-    { "aria-label": "Comparison" },
+    { "aria-label": "Comparison", style: { "--plans": plans.length } },
     h("thead", h("tr", h("th", { scope: "col" }, "Predictions and settings"), plans.map(header))),
     group("Differences", differing),
     group("The same in all", same),
   );
 }
 
-function cell({ texts, values, best }, index, fits) {
-  const isChanged = values && texts[index] !== texts[0] && values[0] >= 1e-9;
+function cell({ texts, values, best }, index, fits, sameWork) {
+  const isChanged = sameWork && values && texts[index] !== texts[0] && values[0] >= 1e-9;
   const against = isChanged && h("small", { title: "Against the baseline" }, change(values[index], values[0]));
   const isBest = best.includes(index);
   return h(

@@ -41,7 +41,8 @@ import { placement } from "./placement.js";
 export async function planView({ id, query, signal }) {
   const route = path`plans/${id}`;
   const summary = await get(`${route}/summary`, signal);
-  const [plan, overview] = await Promise.all([get(route, signal), get(`${route}/overview`, signal)]);
+  const parts = ["", "/overview", "/launch"].map((part) => get(route + part, signal));
+  const [plan, overview, launch] = await Promise.all(parts);
   const { options } = overview;
   const trace = downloadButton("Download trace", `${route}/trace`, `trace-${id}.json`);
   const memory = [memoryLegend(), memoryChart(plan, 240)];
@@ -60,7 +61,7 @@ export async function planView({ id, query, signal }) {
       card("Predicted step time", "On the busiest devices, beside the nearest alternatives", stepTimes(options)),
       card("Predicted memory", `Each ${meshNoun(plan).toLowerCase()}'s fullest device`, memory),
     ),
-    launchCard(plan, signal),
+    launchCard(id, launch, signal),
     card("Assumptions", "", bullets([...overview.assumptions, ...searchOf(plan)])),
   ];
 }
