@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from whale.costmodel import kernels
-from whale.costmodel.collectives import efficiency_of
+from whale.costmodel.topology import efficiency_of, ends_efficiency
 from whale.errors import InputError
 from whale.ir.cluster import Cluster, Device, Link, NodeGroup
 from whale.service.progress import report
@@ -67,7 +67,7 @@ def measured_link(group: NodeGroup, names: list[str]) -> Link:
 
     if group.device.kind == "gpu":  # a call's time is mostly TensorFlow's own, so the latency stays as it is assumed
         rate = nccl_bytes_per_s((names[0], names[-1]), Network.current, link_test_bytes(group))
-        return replace(group.link, bytes_per_s=rounded(rate / efficiency_of(group.link, on_gpus=True)))
+        return replace(group.link, bytes_per_s=rounded(rate / ends_efficiency(group)))
     size = _STREAM_BYTES["cpu"]
     small_s, large_s = (rates.round_trip_s(names[0], names[-1], size_bytes) for size_bytes in (64, size))
     rate = size / max(large_s - small_s, large_s / 10) / efficiency_of(group.link, on_gpus=False)
