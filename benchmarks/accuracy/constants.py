@@ -90,7 +90,7 @@ def as_numbers(constants: Constants) -> dict:
     """The sections of fitted.json that they change."""
     found = deepcopy({section: NUMBERS[section] for section in _SECTIONS})
     owners = {owner: numbers for section in found.values() for owner, numbers in section.items()}
-    for name, value in constants.items():
+    for name, value in {**shipped(), **constants}.items():
         owner, key = name.split(".")
         owners[owner][key] = value
     for owner, (relative, keys) in _BORROWED.items():

@@ -104,7 +104,7 @@ class ModernRun(Run):
         strategy: dict = {key: count(key, 1) for key in ("dp", "tp", "pp", "cp", "ep")}
         has_tp, overlaps = strategy["tp"] > 1, not is_titan and not self.has_experts
         strategy |= {
-            "micro_batch_size": count("micro_batch", 1),
+            "micro_batch_size": count("micro_batch", self.batch_size // count("dp") // count("pp") if is_titan else 1),
             "interleave": count("vp", 2 if is_titan else count("layers") // count("pp")),
             "zero": count("zero", 3 if is_titan else 1),
             "sequence_parallel": has_tp and bool(count("sequence_parallel", 1)),

@@ -51,7 +51,7 @@ def predict(lowered: Sequence[Lowered], constants: Constants) -> np.ndarray:
     found = []
     with using(constants):
         for one in lowered:
-            step_s, meshes, _ = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
+            step_s, meshes, *_ = simulate.price(one.step, replace(one.cluster, runtime=RUNTIMES[one.run.runtime]))
             free = min(mesh.memory.capacity_bytes - mesh.memory.peak_bytes for mesh in meshes)
             peak = max(mesh.memory.peak_bytes for mesh in meshes)
             found.append((step_s, peak, free / one.cluster.groups[0].device.memory_bytes))

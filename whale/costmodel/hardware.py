@@ -59,6 +59,7 @@ class Site:
         if self.on_gpu:
             self.product_factor *= runtime.product_factor * kernels.chip_number(self.device, "sustained_factor")
             self.traffic_factor *= runtime.traffic_factor
+        self.keeps_gathered = runtime.keeps_gathered and devices_used > len(mesh.devices)
         self.expert_factor = runtime.expert_factor if self.on_gpu else 1.0
         self.priced: dict[object, tuple[float, float]] = {}  # for those who price tasks here
         self._rates: dict[str, kernels.Rates] = {}

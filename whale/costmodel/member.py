@@ -160,15 +160,6 @@ class Member:
         retained = self.site.runtime.gather_retention * sum(t.bytes * n for t, n in gathers if not t.of_weights)
         return min(retained, _MOST_RETAINED * self.site.device.memory_bytes)
 
-    def gathered_bytes(self) -> int:
-        """The whole weights, and their float32 gradients, that a pipeline under zero=3 may keep through a step."""
-        step, runtime = self._step, self.site.runtime
-        if not (runtime.keeps_gathered and len(step.meshes) > 1):
-            return 0
-        weights = runtime.collective_bits / 32 if step.half else 1
-        held = self.load.holdings.items()
-        return round(sum(one.fetched_bytes * count * (weights + bool(one.update)) for one, count in held))
-
     def _arrives_ahead(self, task: Task) -> bool:
         if not (isinstance(task, Traffic) and task.source):
             return False
@@ -183,15 +174,16 @@ class Member:
         return travel_s
 
 
-def memory_of(own: Sequence[Member], kept_bytes: int) -> Memory:
-    """`own` has one device's part in each stage that it runs."""
+def memory_of(own: Sequence[Member], kept_bytes: int, is_narrow: bool) -> Memory:
+    """`own` has one device's part in each stage that it runs. `is_narrow` is about its gradients."""
     site = own[0].site
     activation_bytes = kept_bytes + max(member.load.passing_bytes for member in own)
     weight_bytes = sum(member.total.weight_bytes for member in own)
-    gradient_bytes = sum(member.total.gradient_bytes for member in own)
+    gradient_bytes = sum(
+        member.total.gradient_bytes + (0 if is_narrow else member.total.widening_bytes) for member in own
+    )
     optimizer_bytes = sum(member.total.optimizer_bytes for member in own)
     working_bytes = max(member.temporary_bytes(activation_bytes) for member in own)
-    working_bytes += sum(member.gathered_bytes() for member in own)
     counted = weight_bytes + gradient_bytes + optimizer_bytes + activation_bytes
     peak_bytes = round((counted + working_bytes + site.reserve_bytes) * site.waste)
     spare = spare_bytes(site, max(member.load.working_bytes for member in own))

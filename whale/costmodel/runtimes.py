@@ -41,6 +41,7 @@ STACKS = {
         weight_bits=16,
         collective_bits=16,
         run_ahead=0.9,
+        narrows_gradients=True,
         dispatches_once=True,
         gradient_overlap=0.0,
         headroom=0.03,

@@ -14,7 +14,7 @@ from whale.costmodel.member import Member, Work, memory_of
 from whale.costmodel.shared_cores import Span
 from whale.costmodel.step import MOST_FOLLOWED, Step, lower
 from whale.ir.cluster import Cluster
-from whale.ir.plan import Estimate, Event, StageEstimate
+from whale.ir.plan import Estimate, Event, Memory, StageEstimate
 from whale.ir.program import Assignment, Program
 from whale.ir.structure import Structure
 
@@ -29,6 +29,7 @@ class Simulation:
     estimate: Estimate
     stages: tuple[StageEstimate, ...]  # stages on one mesh share one
     timeline: tuple[tuple[Event, ...], ...]
+    narrow_gradients: bool = False  # whether it counts on adding up gradients in bfloat16, for lack of room
 
     @property
     def devices(self) -> tuple[int, ...]:
@@ -42,7 +43,7 @@ class Simulation:
 
 def simulate(structure: Structure, assignment: Assignment, cluster: Cluster) -> Simulation:
     program, step = lower(structure, assignment, cluster)
-    step_s, by_mesh, spans = price(step, cluster)
+    step_s, by_mesh, spans, is_narrow = price(step, cluster)
     slowest = min(by_mesh, key=lambda found: found.bubble_s)
     fullest = fullest_of([found.memory for found in by_mesh])
     time_factor, memory_factor = (1 + error for error in confidence.error_of(program, cluster))
@@ -58,13 +59,15 @@ def simulate(structure: Structure, assignment: Assignment, cluster: Cluster) -> 
         step_time_range_s=(step_s / time_factor, step_s * time_factor),
         peak_memory_range_bytes=(round(fullest.peak_bytes / memory_factor), round(fullest.peak_bytes * memory_factor)),
     )
-    return Simulation(program, estimate, tuple(by_mesh * assignment.interleave), _timeline(step, spans, step_s))
+    stages = tuple(by_mesh * assignment.interleave)
+    return Simulation(program, estimate, stages, _timeline(step, spans, step_s), is_narrow)
 
 
 class Priced(NamedTuple):
     step_s: float
     meshes: list[StageEstimate]
     spans: list[Span]  # when each action of the step's order starts and ends, and then each update
+    narrow_gradients: bool
 
 
 def price(step: Step, cluster: Cluster) -> Priced:
@@ -89,12 +92,25 @@ def price(step: Step, cluster: Cluster) -> Priced:
             if name.partition(" ")[2] == str(step.sizes[0]):
                 loads_s[stage % count] += sum(work) * parts[stage % count]
         step_s += step.skipped * max(round_s / count, *loads_s)
-    figures = []
-    for mesh, work in enumerate(busy):
-        ranks = step.kept_bytes[mesh].items()
-        memories = [memory_of([found[rank] for found in stages[mesh::count]], kept) for rank, kept in ranks]
-        figures.append(StageEstimate(*work, abs(round(step_s - sum(work), 9)), fullest_of(memories)))
-    return Priced(step_s, figures, spans)
+    memories, is_narrow = _memories(step, stages, False), False
+    if any(member.total.widening_bytes for found in stages for member in found.values()):
+        room = 1 - confidence.memory_margin(cluster)
+        if is_narrow := any(held.peak_bytes > room * held.capacity_bytes for held in memories):
+            memories = _memories(step, stages, True)
+    pairs = zip(busy, memories, strict=True)
+    figures = [StageEstimate(*work, abs(round(step_s - sum(work), 9)), held) for work, held in pairs]
+    return Priced(step_s, figures, spans, is_narrow)
+
+
+def _memories(step: Step, stages: Sequence[Mapping[int, Member]], is_narrow: bool) -> list[Memory]:
+    """That of each mesh's fullest device."""
+    found = []
+    for mesh, by_rank in enumerate(step.kept_bytes):
+        own = stages[mesh :: step.mesh_count]
+        found.append(
+            fullest_of([memory_of([at[rank] for at in own], kept, is_narrow) for rank, kept in by_rank.items()])
+        )
+    return found
 
 
 def _follow(

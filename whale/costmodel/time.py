@@ -174,7 +174,7 @@ def _collective_time(task: Traffic, site: Site, overlap: float) -> Time:
 
 
 def _hidden_weights_s(task: Traffic, site: Site, half: str | None) -> float:
-    overlap = site.hidden(site.runtime.weight_overlap)
+    overlap = 0.0 if site.keeps_gathered else site.hidden(site.runtime.weight_overlap)
     return overlap * weights_s(site, task.bytes, task.axes, half, False) if task.of_weights and overlap else 0.0
 
 
@@ -191,6 +191,8 @@ def _traffic_time(task: Traffic, site: Site, meshes: Mapping[int, Mesh], stage: 
         seconds = task.fetched_bytes / HOST_LINK_BYTES_PER_S
         if task.copied_bytes and not traits.flat_buffers:
             seconds += site.stream_s(1, task.copied_bytes)
+        if task.of_weights and site.keeps_gathered:  # it is gathered once a step, and its variable pays for that
+            return _both_ways(task, seconds, seconds)
         if task.of_weights:
             seconds -= _hidden_weights_s(task, site, half)
             there_s, back_s = (

@@ -51,6 +51,7 @@ class Holding(NamedTuple):
     scattered_bytes: int  # likewise, and in the dtype of a sum
     reduced_bytes: int
     fetched_bytes: int = 0  # under zero=3, the size of the shard once it is gathered
+    fetch_axes: Axes = ()
 
 
 @dataclass
@@ -59,6 +60,7 @@ class VariableCost:
     gradient_bytes: int = 0
     optimizer_bytes: int = 0
     updated_bytes: int = 0  # the update's temporaries take UPDATE_COPIES times this
+    widening_bytes: int = 0  # what a float32 gradient takes more, where `gradient_bytes` is that of a narrow one
     accumulate_s: float = 0.0  # in each micro-batch's backward pass
     scatter_s: float = 0.0  # likewise
     reduce_s: float = 0.0  # once a step, apart from its share of a bucket
@@ -99,6 +101,7 @@ def holding(programs: Sequence[Program], stage: int, index: int) -> Holding:
     count = elements(program.shard_shape(variable.tensor, update))
     # Only the first stage of a step without micro-batches reduces a gradient as soon as it has it.
     reduces_late = len(programs) > 1 or stage > 0 or graph.traits.flat_buffers
+    used = _as_used(program, stage, index)
     return Holding(
         weight_bytes=program.shard_bytes(variable.tensor, weight),
         gradient_bytes=program.shard_bytes(variable.tensor, gradient),
@@ -119,16 +122,18 @@ def holding(programs: Sequence[Program], stage: int, index: int) -> Holding:
         gathered_bytes=wire_bytes(graph, variable.tensor, count * ways, "all_gather"),
         scattered_bytes=wire_bytes(graph, variable.tensor, count * ways, "reduce_scatter"),
         reduced_bytes=wire_bytes(graph, variable.tensor, count, "all_reduce"),
-        fetched_bytes=_fetched_bytes(program, stage, index),
+        fetched_bytes=program.shard_bytes(variable.tensor, used) if used else 0,
+        fetch_axes=spread(used, weight) if used else (),
     )
 
 
-def _fetched_bytes(program: Program, stage: int, index: int) -> int:
+def _as_used(program: Program, stage: int, index: int) -> Home | None:
+    """Where a stage's ops need a weight that they gather under zero=3."""
     graph, tensor = program.graph, program.graph.variables[index].tensor
     readers = (at for at in graph.consumers.get(tensor, ()) if program.stage_of(at) == stage)
     if program.assignment.savers.zero < 3 or (reader := next(readers, None)) is None:
-        return 0
-    return program.shard_bytes(tensor, program.compute(reader).homes[graph.ops[reader].inputs.index(tensor)])
+        return None
+    return program.compute(reader).homes[graph.ops[reader].inputs.index(tensor)]
 
 
 def _rows(programs: Sequence[Program], stage: int, index: int) -> tuple[Rows, ...]:
@@ -147,16 +152,18 @@ def price(held: Holding, site: Site, meshes: Mapping[int, Mesh], stage: int) -> 
     runtime, half = site.runtime, held.half
     has_master = bool(half) and runtime.weight_bits == 16
     cost = VariableCost(weight_bytes=0 if held.weight_offloaded else held.weight_bytes // (2 if has_master else 1))
+    if site.keeps_gathered and held.fetch_axes:
+        _add_kept_copy(cost, held, site)
     if held.update is None:
         return cost
     if held.owner:  # it sends the owner its gradient, and gets the new weights
         sizes = (
             size * (runtime.collective_bits / 32 if half else 1) for size in (held.update_bytes, held.weight_bytes)
         )
-        cost.exchange_s = sum(site.transfer_s(meshes[stage - held.owner], size) for size in sizes)
+        cost.exchange_s += sum(site.transfer_s(meshes[stage - held.owner], size) for size in sizes)
     if held.update_offloaded and not held.owner:
         cost.update_s = held.update.traffic_bytes / HOST_MEMORY_BYTES_PER_S
-        cost.exchange_s = 0.0 if held.weight_offloaded else 3 * held.update_bytes / HOST_LINK_BYTES_PER_S
+        cost.exchange_s += 0.0 if held.weight_offloaded else 3 * held.update_bytes / HOST_LINK_BYTES_PER_S
     elif not held.update_offloaded and (not held.owner or runtime.traits.updates_every_copy):
         cost.update_s = _update_s(held, held.update, site)
         cost.optimizer_bytes = held.update.state_bytes + (held.update_bytes if has_master else 0)
@@ -178,6 +185,15 @@ def price(held: Holding, site: Site, meshes: Mapping[int, Mesh], stage: int) -> 
         else:
             cost.exchange_s += held.update.densifications * site.all_reduce_s(held.weight_bytes, rows.axes)
     return cost
+
+
+def _add_kept_copy(cost: VariableCost, held: Holding, site: Site) -> None:
+    """A whole weight and its float32 gradient stay through the step, and so each travels once."""
+    once_s = weights_s(site, held.fetched_bytes, held.fetch_axes, held.half, False)
+    cost.weight_bytes += round(held.fetched_bytes * (site.runtime.collective_bits / 32 if held.half else 1))
+    cost.exchange_s += once_s * (1 - site.hidden(site.runtime.weight_overlap))
+    if held.update:
+        cost.gradient_bytes, cost.reduce_s = held.fetched_bytes, once_s
 
 
 def _update_s(held: Holding, update: Update, site: Site) -> float:
@@ -203,7 +219,10 @@ def _add_dense_gradient(cost: VariableCost, held: Holding, site: Site) -> None:
         size = held.gradient_bytes
     else:
         size = held.update_bytes + (held.gradient_bytes if held.keeps_whole_gradient else 0)
-    cost.gradient_bytes = 0 if held.gradient_offloaded else round(size * copies)
+    size = 0 if held.gradient_offloaded else round(size * copies)
+    if runtime.narrows_gradients and half == "bfloat16":
+        cost.widening_bytes = size // 2
+    cost.gradient_bytes += size - cost.widening_bytes
     factor = runtime.update_factor if site.on_gpu and not runtime.traits.flat_buffers else 1.0
     if held.accumulates:
         factor *= runtime.accumulate_factor if site.on_gpu else 1.0
@@ -214,7 +233,7 @@ def _add_dense_gradient(cost: VariableCost, held: Holding, site: Site) -> None:
     cost.bucket_s = weights_s(site, bucket, held.reduce_axes, half, True) * held.reduced_bytes / bucket
     if cost.bucket_s and not site.on_gpu:  # its cores also copy the gradient into its bucket, and out again
         cost.bucket_s += site.variable_kernels_s(2, 4 * held.gradient_bytes)
-    cost.reduce_s = weights_s(site, held.scattered_bytes, held.late_scatter_axes, half, False)
+    cost.reduce_s += weights_s(site, held.scattered_bytes, held.late_scatter_axes, half, False)
     overlap = site.hidden(runtime.bucket_overlap)
     cost.hidden_reduce_s = (cost.reduce_s + cost.bucket_s) * overlap
     cost.reduce_s, cost.bucket_s = cost.reduce_s * (1 - overlap), cost.bucket_s * (1 - overlap)
