@@ -13,9 +13,9 @@ from whale.executor.meshes import Value, add_up
 from whale.executor.moves import send
 from whale.executor.routine import Key
 from whale.ir.gradients import Rows, has_dense_gradient, sparse_rows
-from whale.ir.graph import UNKNOWN, Tensor
+from whale.ir.graph import Tensor, elements
 from whale.ir.instructions import Home
-from whale.ir.layout import REPLICATED
+from whale.ir.layout import REPLICATED, extent
 from whale.ir.program import Program
 from whale.profiler.optimizer import RowCounts
 
@@ -42,12 +42,19 @@ class PassGradients:
         }
 
     def _rows(self, lookup: int) -> Rows:
-        return sparse_rows(self._programs, lookup)
+        """Where lengths vary, there is room for the rows of the longest."""
+        rows, graph = sparse_rows(self._programs, lookup), self._program.graph
+        ids = graph.ops[lookup].inputs[1]
+        longest = (self._context.trace.varying or {}).get(ids)
+        return rows._replace(length=rows.length * longest // elements(graph.tensors[ids].shape)) if longest else rows
 
     def _count(self, lookup: int) -> int | None:
-        """None if the number of ids depends on values. The lookup then stays whole, so every device has all rows."""
+        """None if only the run knows the number of ids, and every device has all rows."""
         graph, rows = self._program.graph, self._rows(lookup)
-        return None if UNKNOWN in graph.tensors[graph.ops[lookup].inputs[1]].shape else rows.length * rows.ways
+        op = graph.ops[lookup]
+        is_alone = len(self._program.assignment.devices) == 1
+        is_padded = op.inputs[1] in (self._context.trace.varying or ()) and op.rule.family != "whole" and not is_alone
+        return rows.length * rows.ways if is_padded or min(graph.tensors[op.inputs[1]].shape, default=0) >= 0 else None
 
     def arriving(self, variables: Iterable[int]) -> list[Arriving]:
         """For each variable, its dense gradient or else the values and ids of each lookup."""
@@ -86,21 +93,25 @@ class PassGradients:
 
     def _listed(self, lookup: int, table: Tensor, home: Home) -> tuple[Value, Value]:
         """Each device's rows of all micro-batches, and their ids."""
-        length, count = self._rows(lookup).length, len(self._programs)
+        _, _, length, ways = self._rows(lookup)
+        count, is_counted = len(self._programs), self._count(lookup) is not None
         sliced = self._program.compute(lookup).homes[-1].row_dim is not None
         values, ids = {}, {}
         for rank, device in self._context.meshes.own(home).items():
             with tf.device(device):
                 found = [tf.cast(self._take(number, ("rows", lookup, rank)), table.dtype) for number in range(count)]
                 found = found if sliced else [tf.add_n(found)]
-                if self._count(lookup) is None:
-                    values[rank] = tf.reshape(found[0], [-1, *table.shape[1:]])
-                    ids[rank] = tf.cast(tf.reshape(self._take(0, ("ids", lookup, rank)), [-1]), tf.int32)
-                    continue
-                tail = found[0].shape[len(found[0].shape) - len(table.shape) + 1 :]
-                listed = tf.concat([tf.reshape(tensor, [-1, *tail]) for tensor in found], 0)
+                tail = extent(self._context.meshes.box((length * ways, *table.shape[1:]), home, rank))[1:]
+                values[rank] = tf.concat([tf.reshape(tensor, [-1, *tail]) for tensor in found], 0)
                 numbers = [tf.reshape(self._take(number, ("ids", lookup, rank)), [-1]) for number in range(len(found))]
-                padding = [(0, length - listed.shape[0])]
-                values[rank] = tf.pad(listed, padding + [(0, 0)] * len(tail))
-                ids[rank] = tf.pad(tf.cast(tf.concat(numbers, 0), tf.int32), padding)
+                ids[rank] = tf.cast(tf.concat(numbers, 0), tf.int32)
+                if is_counted:
+                    values[rank], ids[rank] = _padded(values[rank], length), _padded(ids[rank], length)
         return values, ids
+
+
+def _padded(rows: tf.Tensor, length: int) -> tf.Tensor:
+    held = tf.shape(rows)[0] if rows.shape[0] is None else rows.shape[0]
+    padded = tf.pad(rows, [(0, length - held)] + [(0, 0)] * (rows.shape.rank - 1))
+    padded.set_shape((length, *rows.shape[1:]))
+    return padded

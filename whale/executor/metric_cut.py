@@ -106,7 +106,7 @@ class Cut:
         if homes:
             self.ops[index] = homes
             self.homes.update(zip(op.outputs, homes[len(op.inputs) :], strict=False))
-            is_sliced = any(home.row_dim is not None for home in known.values())
+            is_sliced = any(home.row_dim is not None for home in known.values()) and op.type not in ("Shape", "Size")
             self.summed.update(t for t in op.outputs if is_sliced and t in self.homes and self.homes[t].row_dim is None)
 
     def _is_usable(self, tensor: int) -> bool:
@@ -150,6 +150,7 @@ class Cut:
         last, rank = self._scalar(op.inputs[-1]), len(scores.shape)
         is_known = {"ArgMax": last in (-1, rank - 1), "InTopKV2": last >= 1}.get(op.type, True)
         other_outputs = not self.graph.consumers.keys().isdisjoint(op.outputs[1:])
+        is_known &= min(scores.shape) > 0
         if not is_known or other_outputs or "float" not in scores.dtype or scores.shape[-1] > MOST_CLASSES:
             return None
         ways, k = prod(self.program.meshes[home.stage].shape[axis] for axis in axes), int(np.nan_to_num(last))

@@ -12,10 +12,11 @@ from whale.executor.devices import HOST_DEVICE
 from whale.executor.meshes import Value, add_up
 from whale.executor.moves import send
 from whale.executor.routine import Key, RoutineBuilder
-from whale.ir.graph import Tensor
+from whale.ir.graph import UNKNOWN, Tensor
 from whale.ir.instructions import HOST, Home, on_host
 from whale.ir.layout import REPLICATED, axes_of
 from whale.ir.program import Program
+from whale.profiler.varying import FixedShapesError
 
 LOSS: Key = ("loss",)
 
@@ -94,6 +95,8 @@ class Results:
 
         Unless the micro-batches hold rows of it, or terms of a sum, the first stands for all.
         """
+        if min(like.shape, default=0) < UNKNOWN:
+            raise FixedShapesError("A result's rows mix the batch with a dim that varies.")
         host, meshes, dim = on_host(self._program.axes), self._context.meshes, homes[0].row_dim
         if dim is None:  # micro-batches of another size may split it in another way
             numbers = range(len(homes) if is_sum else 1)

@@ -42,12 +42,7 @@ class Step:
         trains = bool(self.trace.own.passes if self.trace.own else optimizer)
         schedule = program.schedule() if trains else program.schedule().forward_only()
         order, sizes = schedule.in_one_order(), program.assignment.micro_batches(program.graph.batch_size)
-        last = (
-            program
-            if sizes[-1] == sizes[0]
-            else Program(program.structure, program.assignment, sizes[-1], program.stored)
-        )
-        self.programs = [program] * (len(sizes) - 1) + [last]  # by micro-batch
+        self.programs = micro_batch_programs(program)
         stages = [stage for stage in range(len(program.stages)) if context.meshes.takes_part(stage)]
         accumulators = {stage: Accumulators(context, program, stage) for stage in stages if trains}
         self.metrics = Metrics(context, self.trace.metrics, self.programs) if self.trace.metrics else None
@@ -125,6 +120,13 @@ class Step:
                 spent -= backward.consumed
         for key in spent:
             del values[key]
+
+
+def micro_batch_programs(program: Program) -> list[Program]:
+    """A program for each micro-batch, given that of the first."""
+    *sizes, rest = program.assignment.micro_batches(program.graph.batch_size)
+    last = program if rest == program.rows else Program(program.structure, program.assignment, rest, program.stored)
+    return [program] * len(sizes) + [last]
 
 
 def _arriving(results: Results, tensor: int) -> Arriving:

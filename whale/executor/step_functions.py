@@ -6,6 +6,7 @@ import gc
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,17 +15,21 @@ import tensorflow as tf
 
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.feeding import same_batch
+from whale.executor.lengths import Lengths
 from whale.executor.network import Network
 from whale.executor.step import Timeline
-from whale.executor.trainer import AnyStep, Outcome, Trainer
+from whale.executor.step_cache import AnyStep
+from whale.executor.trainer import Outcome, Trainer
 from whale.executor.training import make_trainer
 from whale.ir.plan import Plan
+from whale.ir.strategy import Savers
 from whale.profiler import keras_internals, overrides
 from whale.profiler.batches import resized, spec_of, tensors_of
 from whale.profiler.keras_internals import Trainability
 from whale.profiler.trace import Mode, trace_model
 
-Choose = Callable[[Any, Mode], Plan]  # from a batch's shapes, and what is to be done with it
+# From a batch's shapes and what is to be done with it. Given a plan too, it only prices that, on this host alone.
+Choose = Callable[..., Plan]
 
 
 class StepFunction(NamedTuple):
@@ -43,14 +48,23 @@ class StepFunctions:
 
     def __init__(self, model: keras.Model, choose: Choose) -> None:
         self.model, self._choose = model, choose
-        self.plan: Plan | None = None
+        self._plan_made: Plan | None = None
+        self._lengths: Lengths | None = None
+        self._planned_mode: Mode | None = None
         self._trainer: Trainer | None = None
         self._stock: dict[Mode, object] = {}  # Keras's own function for each mode, when Whale last ran that mode
         self._compiled_as: object = None
-        self._is_for_training = False
         self._planned_for: Trainability | None = None
         self._traced_with: dict[object, Trainability] = {}  # for each signature that Keras would have traced
         self._metric_updates: dict[Mode, Callable[..., dict[str, Any]]] = {}
+
+    @property
+    def plan(self) -> Plan | None:
+        """Its estimate is for the longest batch so far."""
+        if self._plan_made and self._lengths and self._planned_for and self._lengths.has_grown:
+            with self._planned_for.restored():
+                self._plan_made = self._choose(self._lengths.priced(), self._planned_mode, self._plan_made)
+        return self._plan_made
 
     @property
     def trainer(self) -> Trainer:
@@ -125,6 +139,9 @@ class StepFunctions:
             self._traced_with[signature] = self._planned_for
         elif self._trainer is None or (is_new and self._compiled_as != self._compilation()):
             self._plan(spec_of(batch), mode)
+        if mode == self._planned_mode and self._lengths and self._planned_for and self._lengths.outgrows(batch):
+            with self._planned_for.restored():
+                self._plan(self._lengths.longest, mode, is_batch_next=False)
         if is_new:
             assert self._trainer is not None
             self._trainer.forget(mode)
@@ -132,28 +149,25 @@ class StepFunctions:
             self._metric_updates[mode] = tf.function(partial(self._metrics), reduce_retracing=True, autograph=False)
             self._stock[mode] = stock
 
-    def _plan(self, spec: Any, mode: Mode) -> None:
+    def _plan(self, spec: Any, mode: Mode, is_batch_next: bool = True) -> None:
         with Network.current.failing_together():
-            plan = self._choose(spec, mode)
+            plan, earlier = self._choose(spec, mode), self._plan_made
             trainability = Trainability(self.model)  # only now, since planning builds a model that is not built
-            is_same = (
-                self.plan and self._planned_for and plan.id == self.plan.id and trainability.is_like(self._planned_for)
-            )
-            if not is_same or self._compiled_as != self._compilation() or self._is_for_training != (mode == "train"):
+            is_same = earlier and _decisions(plan) == _decisions(earlier) and mode == self._planned_mode
+            is_same = is_same and self._planned_for and trainability.is_like(self._planned_for)
+            if not is_same or self._compiled_as != self._compilation():
                 # The first trace decides how weights are stored. A batch that was planned for is traced next anyway.
-                is_next = tensors_of(spec)[0].shape[0] == plan.batch_size
-                trace = (
-                    None
-                    if is_next
-                    else trace_model(self.model, resized(spec, plan.batch_size), mode, mode == "predict")
-                )
-                self._trainer, self._planned_for, self._compiled_as, self.plan = None, None, None, None
+                trace = None
+                if not is_batch_next or tensors_of(spec)[0].shape[0] != plan.batch_size:
+                    trace = trace_model(self.model, resized(spec, plan.batch_size), mode, mode == "predict")
+                self._trainer, self._planned_for, self._compiled_as, self._plan_made = None, None, None, None
                 gc.collect()  # so that each old shard is freed as soon as the new trainer has taken its values
                 trainer = make_trainer(self.model, plan)
                 if trace:
                     trainer.place(trace, mode)
-                self._trainer, self._is_for_training = trainer, mode == "train"
-        self.plan, self._planned_for, self._compiled_as = plan, trainability, self._compilation()
+                self._trainer = trainer
+        self._plan_made, self._planned_mode, self._lengths = plan, mode, Lengths(spec, plan, mode == "train")
+        self._planned_for, self._compiled_as = trainability, self._compilation()
 
     def _compilation(self) -> object:
         model = self.model
@@ -169,6 +183,11 @@ class StepFunctions:
             x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
             masked = keras.tree.map_structure(keras_internals.with_mask, predictions, masks)
             return self.model.compute_metrics(x, y, masked, sample_weight=weights)
+
+
+def _decisions(plan: Plan) -> object:
+    stages = [replace(stage, estimate=None) for stage in plan.stages]
+    return plan.batch_size, plan.micro_batch_samples, plan.schedule, Savers.of(plan), plan.runtime, stages
 
 
 def _joined(*parts: tf.Tensor) -> tf.Tensor:

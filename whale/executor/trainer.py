@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections import OrderedDict
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import keras
@@ -20,7 +20,10 @@ from whale.executor.network import Network
 from whale.executor.results import LOSS
 from whale.executor.rounds import RoundsStep
 from whale.executor.shards import Shards
-from whale.executor.step import Step, Timeline
+from whale.executor.step import Step, Timeline, micro_batch_programs
+from whale.executor.step_cache import AnyStep, Opening, StepCache
+from whale.executor.streams import Streams
+from whale.executor.varying import Spread, check_program, with_varying_kernels
 from whale.ir.graph import Graph
 from whale.ir.instructions import HOST
 from whale.ir.microbatches import CoupledError
@@ -28,13 +31,12 @@ from whale.ir.program import Assignment, Program
 from whale.ir.storage import Storage
 from whale.ir.structure import Structure
 from whale.profiler import keras_internals, optimizer
-from whale.profiler.batches import spec_of, tensors_of
+from whale.profiler.batches import tensors_of
 from whale.profiler.tf_views import Fixed
 from whale.profiler.trace import Mode, Trace, trace_model, trace_with_metrics
+from whale.profiler.varying import Example, FixedShapesError
 
 Bind = Callable[[Graph], tuple[Structure, Assignment]]
-AnyStep = Step | RoundsStep
-_KEPT_STEPS = 16  # shapes of batch whose routines stay compiled
 
 
 class Outcome(NamedTuple):
@@ -44,12 +46,14 @@ class Outcome(NamedTuple):
 
 
 class Trainer:
-    """`bind` applies the plan to a graph. The model is traced at each real shape, so no batch size is assumed."""
+    """`bind` applies the plan to a graph. The model is traced at each real size of batch, so none is assumed."""
 
     def __init__(self, model: keras.Model, bind: Bind, devices: Mapping[int, str], xla: bool) -> None:
         self.model, self._bind, self.devices, self._xla = model, bind, devices, xla
         self.network = Network.current
-        self._steps: OrderedDict[tuple[object, ...], AnyStep] = OrderedDict()
+        self._caches: dict[tuple[Mode, bool], StepCache] = {}
+        self._has_one_device = len(devices.keys() - {HOST}) == 1
+        self._slices = False  # whether the plan has micro-batches
         self._stored: dict[int, Mapping[int, Storage]] = {}
         self._shards: Shards | None = None
         self._own_optimizer = getattr(model, "optimizer", None)
@@ -73,40 +77,50 @@ class Trainer:
         return self._shards
 
     def is_compiled(self, batch: Any, mode: Mode = "train", with_predictions: bool = False) -> bool:
-        return _signature(batch, mode, with_predictions) in self._steps
+        return self._cache(mode, with_predictions).find(batch) is not None
 
     def forget(self, mode: Mode) -> None:
         """Trace this mode's steps anew, so that they follow the Python attributes of the model and its optimizer."""
-        self._steps = OrderedDict((key, step) for key, step in self._steps.items() if key[0] != mode)
+        self._caches = {key: cache for key, cache in self._caches.items() if key[0] != mode}
         if mode == "train":
             for name in ("_optimizer", "_fixed_scale"):
                 vars(self).pop(name, None)
 
     def step_for(self, batch: Any, mode: Mode = "train", with_predictions: bool = False) -> AnyStep:
-        key = _signature(batch, mode, with_predictions)
-        if key not in self._steps:
-            if with_predictions and mode != "predict":  # only the metrics need them
-                trace = trace_with_metrics(self.model, spec_of(batch), mode)
-            else:
-                trace = trace_model(self.model, spec_of(batch), mode, with_predictions)
-            trace, program = self.place(trace, mode)
-            context = Context(trace, Meshes(program.meshes, self.devices, self.network), self.shards, self._xla)
-            if program.graph.has_rounds:
-                self._steps[key] = RoundsStep(context, program)
-            else:
-                self._steps[key] = Step(
-                    context, self._optimizer if mode == "train" and not trace.own else None, program
-                )
-            if len(self._steps) > _KEPT_STEPS:
-                self._steps.popitem(last=False)
-        self._steps.move_to_end(key)
-        return self._steps[key]
+        return self._cache(mode, with_predictions).step_for(batch)
+
+    def _cache(self, mode: Mode, with_predictions: bool) -> StepCache:
+        if (mode, with_predictions) not in self._caches:
+            build = partial(Trainer._build, weakref.proxy(self), mode, with_predictions, Streams())
+            self._caches[mode, with_predictions] = StepCache(build, self._xla, has_limit=not self._has_one_device)
+        return self._caches[mode, with_predictions]
+
+    def _build(self, mode: Mode, with_predictions: bool, streams: Streams, shapes: Any) -> AnyStep:
+        """`shapes` is a batch's spec, or an `Opening` for a step that takes all lengths."""
+        spec, example = shapes, None
+        if isinstance(shapes, Opening):
+            spec, example = shapes.spec, Example(shapes.example, is_split=not self._has_one_device or self._slices)
+        if with_predictions and mode != "predict":  # only the metrics need them
+            trace = trace_with_metrics(self.model, spec, mode, example)
+        else:
+            trace = trace_model(self.model, spec, mode, with_predictions, example)
+        trace, program = self.place(streams.shared_by(with_varying_kernels(trace) if example else trace), mode)
+        if example:
+            check_program(list(dict.fromkeys(micro_batch_programs(program))), self.devices)
+            if example.is_split and not Spread.of(program).is_as_good_as(shapes.like):
+                raise FixedShapesError("Some op is split only at fixed shapes.")
+        meshes = Meshes(program.meshes, self.devices, self.network)
+        context = Context(trace, meshes, self.shards, self._xla and not example)
+        if program.graph.has_rounds:
+            return RoundsStep(context, program)
+        return Step(context, self._optimizer if mode == "train" and not trace.own else None, program)
 
     def place(self, trace: Trace, mode: Mode = "train") -> tuple[Trace, Program]:
         """Apply the plan to a trace. The first, which must be of the mode planned for, says how weights are stored."""
         structure, assignment = self._bind(trace.capture.graph)
         if mode != "train" and assignment.micro_batch_rows and not _takes_micro_batches(structure):
             assignment = replace(assignment, micro_batch_rows=None)  # without a backward pass it needs little memory
+        self._slices |= assignment.micro_batch_rows is not None
         rows = assignment.micro_batches(structure.graph.batch_size)[0]
         natural = Program(structure, assignment, rows)
         self._shards = self._shards or Shards(Meshes(natural.meshes, self.devices, self.network))
@@ -196,8 +210,3 @@ def _takes_micro_batches(structure: Structure) -> bool:
         return bool(structure.micro_batched)
     except CoupledError:
         return False
-
-
-def _signature(batch: Any, mode: Mode, with_predictions: bool) -> tuple[object, ...]:
-    leaves = keras.tree.flatten_with_path(batch)
-    return mode, with_predictions, *((path, *t.shape, t.dtype) for path, t in leaves if t is not None)

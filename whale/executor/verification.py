@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -108,15 +109,20 @@ def _train_stock(model: keras.Model, batches: Sequence[Any], nudge: np.random.Ge
         for weight, error in errors:
             weight.assign(weight.numpy() + error)
         model.make_train_function()
-        losses = []
-        for batch in batches:
+        losses, iterator = [], iter(_as_dataset(batches))
+        for _ in batches:
             model.reset_metrics()
-            logs = model.train_function(iter([batch]))
+            logs = model.train_function(iterator)
             if names := loss_names(logs):
                 losses.append(sum(float(np.mean(logs[name])) for name in names))
         for weight, error in errors:
             weight.assign(weight.numpy() - error)
         return _outcome(model, losses)
+
+
+def _as_dataset(batches: Sequence[Any]) -> tf.data.Dataset:
+    """As in `fit`, one graph then serves all shapes, so its random ops go on where they stopped."""
+    return functools.reduce(tf.data.Dataset.concatenate, map(tf.data.Dataset.from_tensors, batches))
 
 
 def _rounding_error(model: keras.Model, weight: keras.Variable, random: np.random.Generator) -> np.ndarray:
@@ -130,12 +136,12 @@ def _rounding_error(model: keras.Model, weight: keras.Variable, random: np.rando
 @contextmanager
 def _without_xla(model: keras.Model) -> Iterator[None]:
     """XLA draws other random numbers than TensorFlow's kernels do, and Whale always draws with those."""
-    before = model.jit_compile, model.train_function
-    model.jit_compile, model.train_function = False, None
+    before = model.jit_compile, model.train_function, model.steps_per_execution
+    model.jit_compile, model.train_function, model.steps_per_execution = False, None, 1
     try:
         yield
     finally:
-        model.jit_compile, model.train_function = before
+        model.jit_compile, model.train_function, model.steps_per_execution = before
 
 
 @contextmanager

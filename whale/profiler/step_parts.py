@@ -25,6 +25,7 @@ from whale.profiler.scope import Role
 from whale.profiler.step_flow import FlatStep, Flow
 from whale.profiler.step_tapes import Hints, Request
 from whale.profiler.tape import is_differentiable
+from whale.profiler.varying import Example, Sizes
 from whale.profiler.windows import with_windows
 
 
@@ -71,9 +72,12 @@ class Parts(NamedTuple):
     predictions: Any
     metrics: MetricTrace | None
     step: OwnStep
+    sizes: Sizes | None = None
 
 
-def trace_own_step(model: keras.Model, batch: Any, mode: str, hints: Hints | None = None) -> Parts:
+def trace_own_step(
+    model: keras.Model, batch: Any, mode: str, example: Example | None, hints: Hints | None = None
+) -> Parts:
     """`batch` is what the dataset yields, with a `tf.TensorSpec` for each tensor."""
     hints = hints or Hints()
     with keras_internals.without_allocating():
@@ -81,22 +85,25 @@ def trace_own_step(model: keras.Model, batch: Any, mode: str, hints: Hints | Non
         if run.has_built:  # as in a tf.function, the trace that creates variables is not the one that runs
             run = StepRun(model, batch, mode, hints)
     step = FlatStep(run, Flattener(run.loops))
+    sizes = example and Sizes(step.flat, step.inputs, example)
     flow = Flow(step)
     if inlined := flow.gradients_in_model:
-        return trace_own_step(model, batch, mode, hints._replace(inlined={*hints.inlined, *inlined}))
+        return trace_own_step(model, batch, mode, example, hints._replace(inlined={*hints.inlined, *inlined}))
     if mode == "train":
         changed = (step.variables[tensor] for tensor in (*flow.by_model, *flow.by_update))
         note_step(model, run.scope.optimizers, changed)
-    parts, numbers = _Cutter(step, flow), [request.number for request in run.scope.tapes.requests]
-    variables = [step.variables[tensor] for tensor in parts.variables]
+    cutter, numbers = _Cutter(step, flow), [request.number for request in run.scope.tapes.requests]
+    variables = [step.variables[tensor] for tensor in cutter.variables]
 
     def retrace(row_counts: Sequence[Mapping[int, RowCounts]]) -> OwnStep:
         by_id = [{id(variables[index]): rows for index, rows in found.items()} for found in row_counts]
-        return trace_own_step(
-            model, batch, mode, hints._replace(row_counts=dict(zip(numbers, by_id, strict=True)))
-        ).step
+        known = hints._replace(row_counts=dict(zip(numbers, by_id, strict=True)))
+        return trace_own_step(model, batch, mode, example, known).step
 
-    return parts.finish(variables, retrace)
+    parts = cutter.finish(variables, retrace)
+    if sizes:
+        sizes.refuse_in(parts.step.update.capture)
+    return parts._replace(sizes=sizes)
 
 
 class _Cutter:

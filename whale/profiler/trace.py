@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -23,6 +24,7 @@ from whale.profiler.recurrent import marking_loops
 from whale.profiler.scope import Role, TracingScope, refuse_lookups_in
 from whale.profiler.step_parts import OwnStep, trace_own_step
 from whale.profiler.user_code import blaming
+from whale.profiler.varying import Example, FixedShapesError, Sizes
 
 Mode = Literal["train", "evaluate", "predict"]
 
@@ -35,6 +37,7 @@ class Trace:
     predictions: Any  # the model's outputs and their masks, with a position in the graph's outputs for each tensor
     metrics: MetricTrace | None = None  # with assertions; what they need follows the predictions in the outputs
     own: OwnStep | None = None  # the rest of a step that the user wrote
+    varying: Mapping[int, int] | None = None  # with open dims: the elements in the example of each tensor that has one
 
     @property
     def predicted(self) -> tuple[int, ...]:
@@ -80,22 +83,40 @@ class _Run:
                 keras_internals.forget_losses(model)
 
 
-def trace_model(model: keras.Model, batch: Any, mode: Mode = "train", with_predictions: bool = False) -> Trace:
-    """`batch` is what the dataset yields, with a `tf.TensorSpec` for each tensor."""
-    return _trace(model, batch, mode, with_predictions, with_metrics=False)
+def trace_model(
+    model: keras.Model, batch: Any, mode: Mode = "train", with_predictions: bool = False, example: Example | None = None
+) -> Trace:
+    """`batch` is what the dataset yields, with a `tf.TensorSpec` for each tensor. An `example` sizes open dims."""
+    return _trace(model, batch, mode, with_predictions, False, example)
 
 
-def trace_with_metrics(model: keras.Model, batch: Any, mode: Mode) -> Trace:
+def trace_with_metrics(model: keras.Model, batch: Any, mode: Mode, example: Example | None = None) -> Trace:
     """A trace with the model's metrics, or else with the predictions that they need."""
     with suppress(UntraceableMetricsError):
-        return _trace(model, batch, mode, with_predictions=False, with_metrics=True)
-    return trace_model(model, batch, mode, with_predictions=True)
+        return _trace(model, batch, mode, False, True, example)
+    return trace_model(model, batch, mode, True, example)
 
 
-def _trace(model: keras.Model, batch: Any, mode: Mode, with_predictions: bool, with_metrics: bool) -> Trace:
+def _trace(
+    model: keras.Model, batch: Any, mode: Mode, with_predictions: bool, with_metrics: bool, example: Example | None
+) -> Trace:
     if keras_internals.has_own_step(model, mode):
-        parts = trace_own_step(model, batch, mode)
-        return Trace(parts.capture, parts.variables, 1, parts.predictions, parts.metrics, parts.step)
+        parts = trace_own_step(model, batch, mode, example)
+        trace, sizes = (
+            Trace(parts.capture, parts.variables, 1, parts.predictions, parts.metrics, parts.step),
+            parts.sizes,
+        )
+    else:
+        trace, sizes = _trace_stock_step(model, batch, mode, with_predictions, with_metrics, example)
+    if sizes is None:
+        return trace
+    capture, metrics, varying = sizes.opened(trace.capture, trace.metrics)
+    return replace(trace, capture=capture, metrics=metrics, varying=varying)
+
+
+def _trace_stock_step(
+    model: keras.Model, batch: Any, mode: Mode, with_predictions: bool, with_metrics: bool, example: Example | None
+) -> tuple[Trace, Sizes | None]:
     with keras_internals.without_allocating():
         if not all(layer.built for layer in (model, *keras_internals.layers_of(model))):
             _Run(model, batch, mode)  # creates the variables and layers that wait for a first call
@@ -126,9 +147,12 @@ def _trace(model: keras.Model, batch: Any, mode: Mode, with_predictions: bool, w
     inputs = [known[tensor.ref()] for tensor in run.inputs]
     observes = with_metrics or flat.assertions
     observed = run.metrics.flatten(flat, known, run.origins.at, inputs, numbers) if observes else []
+    sizes = example and Sizes(flat, inputs, example)
     capture = finish(flat, inputs, records, loss, [*numbers[: len(outputs)], *observed], arrange.for_planning)
     metrics = run.metrics.finish(flat, known, [*inputs, *observed]) if observes else None
     positions = iter(range(len(outputs)))
     numbered = keras.tree.map_structure(lambda tensor: None if tensor is None else next(positions), predictions)
     loss_elements = 1 if run.loss is None else run.loss.shape.num_elements()
-    return Trace(capture, list(variables.values()), loss_elements, numbered, metrics)
+    if loss_elements is None and example:
+        raise FixedShapesError("The loss is not reduced, and its size varies.")
+    return Trace(capture, list(variables.values()), loss_elements, numbered, metrics), sizes

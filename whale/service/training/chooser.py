@@ -32,8 +32,11 @@ class Chooser:
     source: Buildable
     model: Any  # the Keras model that was built from `source`
 
-    def __call__(self, spec: Any, mode: Mode = "train") -> Plan:
-        """A plan to evaluate or predict has no room for gradients, unless it is one that the user gave."""
+    def __call__(self, spec: Any, mode: Mode = "train", chosen: Plan | None = None) -> Plan:
+        """A plan to evaluate or predict has no room for gradients, unless it is one that the user gave.
+
+        A plan that has been `chosen` is only priced for these shapes, without the other hosts.
+        """
         from whale.executor import failures
         from whale.profiler import keras_internals, overrides
         from whale.profiler.batches import labelled
@@ -46,6 +49,8 @@ class Chooser:
             spec, mode = labelled(self.model, spec[:1]) if mode == "predict" else spec, "train"
         shaped_by_spec = replace(self.request, batch_size=None, seq_len=None)
         profiled = capture(shaped_by_spec, self.source, spec, self.model, mode)
+        if chosen:
+            return plans.stored(plans.price(replace(self.request, strategy=None, plan=chosen), profiled))
         if self.network.size == 1:
             plan = self._choose_for_any(profiled, is_training)
         else:
