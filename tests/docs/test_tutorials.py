@@ -69,3 +69,14 @@ def test_how_many_gpus(tmp_path):
     assert json.loads((tmp_path / "llama-1.json").read_text())["error"]["code"] == "no_fit"
     assert json.loads((tmp_path / "llama-8.json").read_text())["model"]["parameters"] == 8_030_261_248
     assert re.search(r"8 x H100: [\d.]+ s a step", said)
+
+
+def test_a_trillion_tokens(tmp_path):
+    said = follow("a-trillion-tokens.md", tmp_path)
+    plan, script = json.loads((tmp_path / "plan.json").read_text()), (tmp_path / "train.sbatch").read_text()
+    totals = plan["totals"]
+    assert plan["devices_used"] == 32 and totals["steps"] == 238_419 and 0.25 < plan["estimate"]["mfu"] < 0.7
+    assert totals["cost"] == pytest.approx(totals["time_s"] / 3600 * 4 * 20) and f"{totals['cost']:,.0f}" in said
+    assert "#SBATCH --nodes=4\n" in script and "--train-iters 238419 " in script
+    assert f"--save-interval {totals['checkpoints']['interval_steps']} " in script
+    subprocess.run(["bash", "-n", tmp_path / "train.sbatch"], check=True)

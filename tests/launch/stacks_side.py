@@ -5,6 +5,7 @@ It reads a list of recipes on standard input, and writes what each stack makes o
 """
 
 import dataclasses
+import importlib
 import json
 import sys
 import traceback
@@ -18,7 +19,7 @@ TRAINER_FLAGS = """seq_length max_position_embeddings untie_embeddings_and_outpu
 group_query_attention use_rope_scaling rope_scaling_factor global_batch_size micro_batch_size use_distributed_optimizer
 overlap_grad_reduce overlap_param_gather train_iters lr min_lr lr_decay_style lr_warmup_iters adam_beta2 weight_decay
 tokenizer_type vocab_size mock_data no_create_attention_mask_in_dataloader eval_iters eval_interval log_interval
-log_throughput optimizer_cpu_offload use_precision_aware_optimizer rotary_base""".split()  # noqa: SIM905
+log_throughput optimizer_cpu_offload use_precision_aware_optimizer rotary_base grad_reduce_in_bf16""".split()  # noqa: SIM905
 FIELDS = {
     "norm_epsilon": "layernorm_epsilon",
     "num_experts": "num_moe_experts",
@@ -30,6 +31,7 @@ FIELDS = {
 
 
 def megatron(recipe):
+    from megatron.core import parallel_state
     from megatron.core.num_microbatches_calculator import ConstantNumMicroBatchesCalculator
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
     from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
@@ -53,7 +55,10 @@ def megatron(recipe):
     dp, spare = divmod(world, tp * pp * cp)
     count = ConstantNumMicroBatchesCalculator(given["global_batch_size"], given["micro_batch_size"], dp, False, 0).get()
     places = [(turn, rank) for turn in (range(turns) if turns else [None]) for rank in range(pp)]
-    blocks = [get_num_layers_to_build(config, vp_stage=turn, pp_rank=rank) for turn, rank in places]
+    blocks = []
+    for turn, rank in places:
+        parallel_state.set_pipeline_model_parallel_rank(rank)  # which a layout asks, in place of the argument
+        blocks.append(get_num_layers_to_build(config, vp_stage=turn, pp_rank=rank))
     # What Megatron checks only in its trainer, or once its processes have started.
     ep, etp = config.expert_model_parallel_size, config.expert_tensor_parallel_size
     assert not spare and sum(blocks) == config.num_layers
@@ -132,16 +137,24 @@ def checked(recipe):
         return {"complaint": traceback.format_exc(limit=-2)}
 
 
+def import_titan():
+    """With stand-ins for the kernels and the data, which no check uses. torch itself must not take those for real."""
+    import torch._inductor.compile_fx
+    import torch._inductor.runtime.autotune_cache
+    import torch.nn.attention.flex_attention
+    import torch.utils.flop_counter  # noqa: F401
+
+    unused = ["triton", "triton.language", "datasets", "datasets.distributed", "tokenizers", "torch.utils.tensorboard"]
+    sys.modules |= {name: mock.MagicMock() for name in (*unused, "torchdata", "torchdata.stateful_dataloader")}
+    sys.modules["torchdata.stateful_dataloader"].StatefulDataLoader = type("StatefulDataLoader", (), {})
+    for name in ("llama3", "qwen3", "deepseek_v3"):
+        importlib.import_module(f"torchtitan.models.{name}")
+    del sys.modules["triton"], sys.modules["triton.language"]
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     recipes = json.load(sys.stdin)
-    if any(recipe["stack"] == "torchtitan" for recipe in recipes):  # it imports kernels and data that no check uses
-        import torch._dynamo
-        import torch.nn.attention.flex_attention
-
-        unused = (
-            "triton triton.language datasets datasets.distributed torchdata torchdata.stateful_dataloader tokenizers"
-        )
-        sys.modules |= {name: mock.MagicMock() for name in (*unused.split(), "torch.utils.tensorboard")}
-        sys.modules["torchdata.stateful_dataloader"].StatefulDataLoader = type("StatefulDataLoader", (), {})
+    if any(recipe["stack"] == "torchtitan" for recipe in recipes):
+        import_titan()
     print("\n" + json.dumps([checked(recipe) for recipe in recipes]))

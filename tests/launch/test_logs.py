@@ -30,6 +30,7 @@ def test_an_older_log_of_torchtitan_without_its_config():
     assert run.strategy.items() >= {"dp": 4, "tp": 2, "zero": 3, "micro_batch_size": 2, "recompute": "full"}.items()
 
 
+@pytest.mark.slow
 def test_two_runs_tell_slow_kernels_from_a_slow_network(priced, tmp_path):
     base = RUNTIMES["megatron-core"]
     truth = {"base": base.name, "product_factor": 1.3 * base.product_factor, "network_factor": 3 * base.network_factor}

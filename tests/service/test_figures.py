@@ -9,7 +9,7 @@ from rich.console import Console
 import whale
 from tests.api import samples
 from whale.cli import views
-from whale.inputs.aims import read_amount
+from whale.inputs.aims import read_amount, read_margin
 from whale.inputs.failures import Failures, goodput
 from whale.ir.plan import Aim
 from whale.planner.report.figures import totals
@@ -58,10 +58,10 @@ def test_tokens_give_whole_steps_and_their_totals(profile):
     assert estimate(profile).totals is None and estimate(profile).id != plan.id
 
 
-def test_a_plan_keeps_its_amount_until_it_is_given_another(profile):
+def test_an_unchanged_plan_keeps_its_amount_until_it_is_given_another(profile):
     plan = whale.plan(profile, CLUSTER, batch_size=8, tokens=1e6, mtbf="2h", checkpoint_time="1s")
     assert whale.estimate(profile, plan=plan.to_dict()) == plan == whale.Plan.from_dict(plan.to_dict())
-    assert whale.estimate(profile, plan=plan, batch_size=16).totals.steps == 31
+    assert whale.estimate(profile, plan=plan, batch_size=16, tokens="1M").totals.steps == 31
     assert whale.estimate(profile, plan=plan, steps=5).totals.steps == 5
     console = Console(width=200, record=True)
     console.print(views.plan(plan))
@@ -105,6 +105,15 @@ def test_other_counts_are_refused(typed):
 def test_an_incomplete_amount_is_refused(given, message):
     with pytest.raises(whale.InputError, match=message):
         read_amount(*given)
+
+
+def test_a_margin_leaves_that_much_free(profile):
+    assert read_margin("10 %") == read_margin(0.1) == 0.1 and read_margin(0) == 0
+    with pytest.raises(whale.InputError, match="--memory-margin must be from 0 to 50%"):
+        whale.plan(profile, CLUSTER, batch_size=8, memory_margin="10")
+    plans = [whale.plan(profile, "1xH100", batch_size=512, memory_margin=margin) for margin in (0, "50%")]
+    tight, roomy = (plan.fullest.peak_bytes / plan.fullest.capacity_bytes for plan in plans)
+    assert roomy <= 0.5 < tight
 
 
 def simulated_s(failures, steps, step_s, interval, chance):

@@ -33,7 +33,11 @@ SEARCH = names_of(PlanRequest) - {"measure", "plan", "aim"} | {"minimize", "budg
     ("name", "body", "expected"),
     [
         ("plan", planning_schemas.PlanRequest, SEARCH),
-        ("estimate", EstimateRequest, names_of(PlanRequest) - {"measure", "aim", "time_limit"} | AMOUNT),
+        (
+            "estimate",
+            EstimateRequest,
+            names_of(PlanRequest) - {"measure", "aim", "time_limit", "memory_margin"} | AMOUNT,
+        ),
     ],
 )
 def test_python_the_command_line_and_rest_have_every_option_of_the_record(name, body, expected):

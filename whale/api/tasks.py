@@ -17,7 +17,7 @@ from whale.api.schemas import planning as planning_schemas
 from whale.api.schemas.listings import ProfileSummary
 from whale.api.schemas.planning import EstimateRequest
 from whale.errors import InputError
-from whale.inputs.aims import AMOUNT_OPTIONS, read_amount
+from whale.inputs.aims import AMOUNT_OPTIONS, read_amount, read_margin
 from whale.inputs.strategy import read_strategy
 from whale.ir import records
 from whale.ir.cluster import Cluster
@@ -100,6 +100,8 @@ def admit(body: planning_schemas.ModelRequest, local: Cluster) -> Task:
 def _search_request(body: planning_schemas.PlanRequest, fields: Fields) -> PlanRequest:
     over_limit("time_limit", body.time_limit or 0, limits.SEARCH_S, "seconds")
     fields["time_limit"] = body.time_limit or limits.SEARCH_S
+    with blaming("memory_margin"):
+        read_margin(0 if body.memory_margin is None else body.memory_margin)
     with blaming("deadline" if body.steps or body.tokens else "steps"):
         request = PlanRequest.for_search(**fields).resolved()
     with blaming("budget"):

@@ -87,6 +87,12 @@ def plan(
     strategy: Pins = None,
     local_batch_norm: LocalBatchNorm = False,
     time_limit: Annotated[float | None, typer.Option(help="Stop searching after so many seconds.")] = None,
+    memory_margin: Annotated[
+        str | None,
+        typer.Option(
+            help="The part of each device to leave free, as in 10%. By default, what measured errors call for."
+        ),
+    ] = None,
     minimize: Annotated[str, typer.Option(help="time, or cost: the step time by the price of the nodes.")] = "time",
     steps: Steps = None,
     tokens: Tokens = None,

@@ -17,6 +17,7 @@ _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SCALES |= {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = r"([1-9]\d{0,2}(?:,\d{3}){2,5}|[1-9]\d{1,2},000|(?:\d{1,18}(?:\.\d*)?|\.\d+)(?:e\+?\d\d?)?)"
 _MOST = 2**53
+_MOST_MARGIN = 0.5
 
 AMOUNT_OPTIONS = ("steps", "tokens", "mtbf", "checkpoint_time", "restart_time")
 
@@ -56,6 +57,16 @@ def read_aim(amount: Aim, minimize: str | None, budget: object, deadline: object
         deadline_s=_seconds(deadline, "--deadline", "90min, 36h or 3days"),
         frontier=bool(frontier),
     )
+
+
+def read_margin(given: object) -> float:
+    """A part of a device's memory, as in 0.1 or 10%."""
+    text = str(given).strip()
+    found = _number_and_word(text.removesuffix("%"))
+    margin = float(found[0]) / (100 if text.endswith("%") else 1) if found and not found[1] else -1
+    if not 0 <= margin <= _MOST_MARGIN:
+        raise InputError(f"--memory-margin must be from 0 to {_MOST_MARGIN:.0%}, as in 10% or 0.1, not {text[:50]!r}.")
+    return margin
 
 
 def _positive(value: object, rule: str, given: object) -> float:

@@ -50,6 +50,7 @@ def plan(
     strategy: StrategySpec | None = None,
     local_batch_norm: bool = False,
     time_limit: float | None = None,
+    memory_margin: str | float | None = None,
     minimize: str | None = None,
     steps: int | None = None,
     tokens: str | float | None = None,

@@ -63,6 +63,7 @@ class Estimate:
     tokens_per_s_range: tuple[float, float] | None = None
     mfu: float | None = None
     mfu_range: tuple[float, float] | None = None
+    narrow_gradients: bool = False  # to fit, it counts on adding up gradients in bfloat16
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from whale.costmodel.simulate import Step, lower
 from whale.errors import InputError
+from whale.inputs.aims import read_margin
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim, Plan, Search
 from whale.ir.program import Program
@@ -53,8 +54,9 @@ def up_to_date(given: PlanSpec) -> tuple[Plan, bool]:
     plan = read_plan(given)
     if isinstance(given, Plan) or plan == queries.load_plan(plan.id):
         return plan, True
-    profile = queries.load_profile(plan.model.profile)
-    return (estimate_plan(PlanRequest(model=profile, plan=plan)), True) if profile else (plan, False)
+    profile, amount = queries.load_profile(plan.model.profile), plan.search.aim and plan.search.aim.amount
+    request = PlanRequest(model=profile, plan=plan, aim=None if amount == Aim() else amount)
+    return (estimate_plan(request), True) if profile else (plan, False)
 
 
 def _with_flops(plan: Plan) -> Plan:
@@ -76,10 +78,10 @@ def price(request: PlanRequest, profiled: Profiled) -> Plan:
     global _last_priced
     _last_priced = _problem(request, profiled).reusing(_last_priced)
     planner, given = Planner(_last_priced), request.plan if isinstance(request.plan, Plan) else None
-    amount = request.aim or (given and given.search.aim and given.search.aim.amount) or Aim()
-    amount = figures.in_steps(amount, _last_priced.profile, _last_priced.batch_size)
+    amount = request.aim and figures.in_steps(request.aim, _last_priced.profile, _last_priced.batch_size)
     plan = planner.price_again(given) if given else planner.price(_strategy(request))
-    if amount != (plan.search.aim or Aim()).amount:  # what a search found within its limits then no longer holds
+    # With another amount, what a search found within its limits no longer holds.
+    if amount and amount != (plan.search.aim or Aim()).amount:
         plan = replace(plan, search=Search(plan.search.seconds, None, 0, amount)).identified()
     return figures.with_totals(plan)
 
@@ -114,5 +116,6 @@ def _problem(request: PlanRequest, profiled: Profiled) -> Problem:
         batch_size=batch_size,
         local_batch_norm=request.local_batch_norm,
         layer_pins=_strategy(request).layer_pins,
+        memory_margin=None if request.memory_margin is None else read_margin(request.memory_margin),
         progress=report,
     )

@@ -15,7 +15,7 @@ from typing import Any, Self, get_args
 
 from whale.costmodel.runtimes import RuntimeSpec, load_runtime, runtime_of_plan
 from whale.errors import InputError
-from whale.inputs.aims import AMOUNT_OPTIONS, read_aim, read_amount
+from whale.inputs.aims import AMOUNT_OPTIONS, read_aim, read_amount, read_margin
 from whale.inputs.clusters import load_cluster
 from whale.inputs.files import read_json
 from whale.inputs.models import Config, classify
@@ -81,11 +81,14 @@ class PlanRequest(ModelRequest):
     local_batch_norm: bool = False
     aim: Aim | None = None
     time_limit: float | None = None  # of a search, in seconds
+    memory_margin: str | float | None = None  # the part of each device that a search leaves free
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.time_limit is not None and not self.time_limit > 0:
             raise InputError(f"--time-limit must be more than 0 seconds, not {self.time_limit}.")
+        if self.memory_margin is not None:
+            read_margin(self.memory_margin)
 
     @classmethod
     def for_search(

@@ -49,6 +49,9 @@ class _PricedRequest(ModelRequest):
 class PlanRequest(_PricedRequest):
     strategy: TextOrContent | None = Field(None, description="Pins. The other keys are searched.", examples=["pp=1"])
     time_limit: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds.", examples=[60])
+    memory_margin: Text | Annotated[float, Field(ge=0, le=0.5)] | None = Field(
+        None, description="The part of each device to leave free, as in 10%."
+    )
     minimize: Literal["time", "cost"] = "time"
     budget: float | None = Field(
         None, gt=0, allow_inf_nan=False, description="In the currency of the cluster's prices."

@@ -83,6 +83,7 @@ def read(text: str) -> LoggedRun:
         step_s=step_s,
         reserved_bytes=reserved,
         selective=_selective(given),
+        narrow_gradients=bool(given.text("grad_reduce_in_bf16")),
     )
 
 

@@ -28,6 +28,7 @@ class LoggedRun:
     step_s: float
     reserved_bytes: dict[int, float]  # the most that PyTorch's allocator held, by rank
     selective: Selective | None = None  # where it is not the stack's usual kind
+    narrow_gradients: bool = False  # whether it added up its gradients in bfloat16
     device: str | None = None  # the GPU's name, if the log has it
 
 

@@ -26,6 +26,11 @@ from whale.planner.report.explain import bottleneck
 from whale.planner.report.figures import with_rates
 from whale.planner.search.goal import price_per_hour
 
+_NARROW = (
+    "To fit, it adds up gradients in bfloat16 and not in float32, which rounds more. A runtime file with "
+    "`narrows_gradients: false` rules that out."
+)
+
 
 def describe(program: Program) -> str:
     """The strategy in the words that `--strategy` takes, and in plain words where those do not reach."""
@@ -46,6 +51,9 @@ def describe(program: Program) -> str:
         words, has_degrees = [f"dp={dp}", f"tp={tp}", f"pp={len(meshes)}"], True
     division = meshes[0].division._asdict().items()
     words += [f"{name}={degree}" for name, degree in division if degree != getattr(UNDIVIDED, name)]
+    splits_experts = tp > 1 and meshes[0].division.ep > 1 and not meshes[0].roles[Axis.TP].experts
+    if splits_experts and program.graph.traits.handwritten_layers:  # a stack keeps them whole by default
+        words.append(f"etp={tp}")
     if assignment.micro_batch_rows:
         is_even = has_degrees and program.rows % dp == 0 and not is_balanced
         words.append(f"micro_batch_size={program.rows // dp}" if is_even else f" micro-batches of {program.rows}")
@@ -102,9 +110,10 @@ def make_plan(problem: Problem, simulation: Simulation, search: documents.Search
     count = len(assignment.micro_batches(graph.batch_size))
     exact = not _has_local_statistics(program)
     whole = (op for i, op in enumerate(graph.ops) if op.rule.family == "whole" and i not in program.timing.host_ops)
-    stack, family = runtime_of(problem.cluster).stack, (profile.architecture or {}).get("family")
-    if outside := stacks.outside(program.structure, assignment, stack, family):
-        notes = [f"{stack} cannot run this plan as it is. {' '.join(outside)}", *notes]
+    if outside := problem.outside(simulation):
+        notes = [f"{runtime_of(problem.cluster).stack} cannot run this plan as it is. {' '.join(outside)}", *notes]
+    if simulation.narrow_gradients:
+        notes = [*notes, _NARROW]
     return Plan(
         format=documents.FORMAT,
         id="",

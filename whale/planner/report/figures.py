@@ -46,7 +46,8 @@ def training_flops(structure: Structure) -> float:
 
 def with_rates(simulation: Simulation, cluster: Cluster) -> Estimate:
     """The simulation's estimate, with a language model's tokens a second and, on GPUs, its MFU."""
-    estimate, structure = simulation.estimate, simulation.program.structure
+    estimate = replace(simulation.estimate, narrow_gradients=simulation.narrow_gradients)
+    structure = simulation.program.structure
     tokens = tokens_per_sample(structure.graph)
     if tokens is None:
         return estimate

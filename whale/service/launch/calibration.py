@@ -108,7 +108,9 @@ def calibrate_from_logs(paths: Sequence[str | os.PathLike[str]], cluster: Cluste
 
 def request_for(log: LoggedRun, cluster: Cluster) -> PlanRequest:
     """The estimate of a logged run, on the first of the cluster's devices."""
-    runtime = RUNTIMES[log.stack]
+    runtime = replace(RUNTIMES[log.stack], narrows_gradients=False)  # the log says how wide they were
+    if log.narrow_gradients:
+        runtime = replace(runtime, bfloat16_gradient_copies=0.5)
     return PlanRequest(
         model=log.config,
         batch_size=log.batch_size,

@@ -251,6 +251,7 @@ def _savers(job: Job) -> Flags:
         "--use-distributed-optimizer": plan.zero > 0 or plan.offload != "none",
         "--overlap-grad-reduce": True,
         "--overlap-param-gather": plan.zero > 0,
+        "--grad-reduce-in-bf16": plan.estimate.narrow_gradients,
     }
     if (copies := job.dp * job.cp // job.shard_group) > 1:
         flags["--num-distributed-optimizer-instances"] = copies
