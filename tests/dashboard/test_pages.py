@@ -60,10 +60,15 @@ def test_a_model_with_a_fixed_batch_has_the_figures_of_whale_profile(dashboard):
 
 
 SMALL = (CONFIG, PRICED_CLUSTER, 16, "dp=2,pp=2,interleave=2,micro_batch_size=2", 2, 4)
+LONG = (CONFIG, "2xT4", 3000, "pp=2,interleave=2,micro_batch_size=1", 2, 4)
 GPT3 = ("gpt3-175b", "1024xA100-80GB", 1536, "dp=8,tp=8,pp=16,interleave=6,micro_batch_size=1", 16, 96)
 
 
-@pytest.mark.parametrize("case", [SMALL, pytest.param(GPT3, marks=pytest.mark.slow)], ids=["small", "gpt3"])
+@pytest.mark.parametrize(
+    "case",
+    [SMALL, *(pytest.param(case, marks=pytest.mark.slow) for case in (LONG, GPT3))],
+    ids=["small", "long", "gpt3"],
+)
 def test_each_group_of_devices_has_one_row_everywhere(dashboard, plans, case):
     name, cluster, batch_size, strategy, groups, stages = case
     plan = whale.estimate(name, cluster, batch_size=batch_size, strategy=strategy)
@@ -79,11 +84,14 @@ def test_each_group_of_devices_has_one_row_everywhere(dashboard, plans, case):
 
     trace = json.loads(dashboard.download("Download trace").path().read_text())
     tracks = slices_by_track(trace)
-    assert len(tracks) == groups and sum(map(len, tracks.values())) == sum(map(len, plan.timeline))
-    # The gaps are what the plan calls idle.
+    assert len(tracks) == groups
+    # No gap is more than the plan calls idle, though a long step's timeline leaves its middle out.
+    is_whole = case is SMALL
+    expect(page.locator(".legend", has_text="not shown")).to_have_count(0 if is_whole else 1)
     for slices, stage in zip(tracks.values(), plan.stages, strict=False):
-        busy_s = sum(one["dur"] for one in slices) / 1e6
-        assert busy_s + stage.estimate.bubble_s == pytest.approx(plan.estimate.step_time_s, rel=0.01)
+        idle = 1 - sum(one["dur"] for one in slices) / 1e6 / plan.estimate.step_time_s
+        bubble = stage.estimate.bubble_s / plan.estimate.step_time_s
+        assert (bubble if is_whole else 0) - 0.01 <= idle <= bubble + 0.01
 
 
 def slices_by_track(trace):

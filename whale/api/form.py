@@ -39,6 +39,7 @@ _WORDS = {
     "minimize": _Words("Minimize"),
     "budget": _Words("Budget", "In the cluster's currency", "None"),
     "deadline": _Words("Deadline", "As in 90min, 36h or 3days", "None"),
+    "memory_margin": _Words("Memory margin", "To leave free, as in 10%", "The usual one"),
     "time_limit": _Words("Time limit", "For the search, in seconds", "The service's own"),
     "frontier": _Words("Frontier", "Also plan for fewer devices, to show time against cost."),
     "nodes": _Words("Number of nodes"),

@@ -17,6 +17,7 @@ from whale.api.routes.planning import Place
 from whale.api.schemas.common import Body
 from whale.api.schemas.planning import EstimateRequest, PlanRequest
 from whale.api.schemas.workbench import ImportedCluster, ImportRequest, Launch, Overview, PastRequest
+from whale.api.trace import left_out
 from whale.costmodel.runtimes import RUNTIMES
 from whale.errors import InputError
 from whale.inputs.units import parse_rate
@@ -48,6 +49,7 @@ def get_overview(id: Id) -> Overview:
     return Overview(
         options=options_of(plan),
         lack_of_memory=None if plan.estimate.fits else lack_of_memory(plan),
+        left_out=left_out(plan),
         notes=notes,
         assumptions=list(map(in_form_words, plan.assumptions)),
     )

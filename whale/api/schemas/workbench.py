@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from whale.api.schemas.common import Body, Count, LongText, Text
+from whale.api.trace import LeftOut
 from whale.planner.report.options import Options
 from whale.service.launch.recipes import Recipe
 
@@ -14,6 +15,7 @@ from whale.service.launch.recipes import Recipe
 class Overview(BaseModel):
     options: Options
     lack_of_memory: str | None = Field(description="Why the plan does not fit, if it does not.")
+    left_out: LeftOut | None = Field(description="The part of a long step that the plan's timeline lacks.")
     notes: list[str] = Field(description="The plan's notes, in the words of the dashboard.")
     assumptions: list[str]
 

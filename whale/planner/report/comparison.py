@@ -112,9 +112,12 @@ def _cheapest(plans: Sequence[Plan], training: Training, fastest: int) -> Iterat
 
 
 def _missed(training: Training) -> Iterator[str]:
+    limits: dict[tuple[str, ...], list[str]] = {}  # by the plans that miss them
     for limit, kept in training.kept:
-        if missing := [_letter(at) for at, is_kept in enumerate(kept) if not is_kept]:
-            yield f"{_named(missing)} {'miss' if len(missing) > 1 else 'misses'} {limit}."
+        if missing := tuple(_letter(at) for at, is_kept in enumerate(kept) if not is_kept):
+            limits.setdefault(missing, []).append(limit)
+    for missing, missed in limits.items():
+        yield f"{_named(missing)} {'miss' if len(missing) > 1 else 'misses'} {' and '.join(missed)}."
 
 
 def _named(letters: Sequence[str]) -> str:

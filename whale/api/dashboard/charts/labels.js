@@ -3,7 +3,7 @@
 import { colour } from "./chart.js";
 
 const HEIGHT = 16;
-const CHARACTER_WIDTH = 7;
+const CHARACTER_WIDTH = 7.5;
 const POINT = 16;
 const NEAR = 11;
 // Above to the right first, where a falling frontier leaves room.
@@ -36,12 +36,14 @@ function* placesAround([x, y], width) {
   }
 }
 
-/** A series that labels `points`. `textOf` takes a point's index and the chart's width. */
-export function labelSeries(points, textOf) {
-  const [ink, edge] = [colour("text"), colour("edge")];
+/** A series that labels `points`, clear of an upright line at `lineX`. `textOf` takes an index and the chart's width. */
+export function labelSeries(points, textOf, lineX) {
+  const { fontFamily } = getComputedStyle(document.body);
+  const [ink, edge, paper] = ["text", "edge", "surface"].map(colour);
   const renderItem = ({ coordSys: area }, api) => {
     const pixels = points.map((point) => api.coord(point));
     const taken = pixels.map(([x, y]) => ({ x: x - POINT / 2, y: y - POINT / 2, width: POINT, height: POINT }));
+    if (lineX) taken.push({ x: api.coord([lineX, points[0][1]])[0], y: area.y, width: 1, height: area.height });
     const children = pixels.flatMap(([x, y], index) => {
       const text = textOf(index, area.width);
       const places = [...placesAround([x, y], text.length * CHARACTER_WIDTH + 4)];
@@ -54,9 +56,12 @@ export function labelSeries(points, textOf) {
         shape: { x1: x, y1: y, x2: box.anchor[0], y2: box.anchor[1] },
         style: { stroke: edge },
       };
-      return [...(box.isFar ? [line] : []), { type: "text", style: { ...middle, text, fontSize: 12, fill: ink } }];
+      return [
+        ...(box.isFar ? [line] : []),
+        { type: "text", style: { ...middle, text, fontFamily, fontSize: 12, fill: ink, backgroundColor: paper } },
+      ];
     });
     return { type: "group", $mergeChildren: false, children };
   };
-  return { type: "custom", silent: true, z: 1, data: points.slice(0, 1), renderItem };
+  return { type: "custom", silent: true, z: 3, data: points.slice(0, 1), renderItem };
 }

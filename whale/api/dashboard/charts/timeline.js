@@ -24,20 +24,28 @@ echarts.graphic.registerShape(
   }),
 );
 
-export function timelineChart(plan) {
+/** `leftOut` is the middle of a long step, which has no events. */
+export function timelineChart(plan, leftOut) {
   const step = plan.estimate.step_time_s;
   const [meshes, noun] = [meshCount(plan), meshNoun(plan)];
-  const rows = rowsOf(plan, meshes);
+  const middle = leftOut && { kind: "left out", name: leftOut.name, colour: "both-passes" };
+  const kinds = middle ? [...KINDS, middle] : KINDS;
+  const rows = rowsOf(plan, meshes, kinds, leftOut?.spans_s ?? []);
   const pointer = { x: 0 };
   const describe = ({ dataIndex }) => {
     const { kind, events } = rows[dataIndex];
     const time = element.instance.convertFromPixel({ xAxisIndex: 0 }, pointer.x);
     const [, microBatch, start, end, stage] = events.find((event) => event[3] >= time) ?? events.at(-1);
     const title = microBatch === null ? kind.name : `${kind.name} of micro-batch ${microBatch}`;
-    return [title, ["Stage", `${stage}`], ["Starts at", seconds(start, 5)], ["Takes", seconds(end - start)]];
+    return [
+      title,
+      ...(stage === null ? [] : [["Stage", `${stage}`]]),
+      ["Starts at", seconds(start, 5)],
+      ["Takes", seconds(end - start)],
+    ];
   };
   const options = () => {
-    const colours = Object.fromEntries(KINDS.map((kind) => [kind.kind, colour(kind.colour)]));
+    const colours = Object.fromEntries(kinds.map((kind) => [kind.kind, colour(kind.colour)]));
     return {
       grid: { left: 68, right: 24, top: 4, bottom: 58 },
       tooltip: tooltip("item", describe),
@@ -59,17 +67,21 @@ export function timelineChart(plan) {
   const label = `Simulated step of ${seconds(step)}: ${plural(plan.timeline.flat().length, "event")}`;
   const element = chart(label, 62 + Math.min(meshes * 40, Math.max(320, meshes * 18), 900), options);
   element.addEventListener("pointermove", (event) => (pointer.x = event.offsetX));
-  const shown = KINDS.filter((kind) => rows.some((row) => row.kind === kind));
+  const shown = kinds.filter((kind) => rows.some((row) => row.kind === kind));
   return [h("div.toolbar", legend(shown), zoomButtons(element)), element];
 }
 
 /** Each mesh's events of each kind, in order of time, with their stage as a last field. */
-function rowsOf(plan, meshes) {
+function rowsOf(plan, meshes, kinds, middles) {
   const events = Array.from({ length: meshes }, () => []);
   plan.timeline.forEach((own, stage) => own.forEach((event) => events[stage % meshes].push([...event, stage])));
+  middles.forEach(([start, end], mesh) => {
+    const outside = events[mesh].filter((event) => event[2] < start || event[2] >= end);
+    events[mesh] = [...outside, ["left out", null, start, end, null]];
+  });
   const rows = events.flatMap((own, mesh) => {
     own.sort((a, b) => a[2] - b[2]);
-    return KINDS.map((kind) => ({ mesh, kind, events: own.filter((event) => event[0] === kind.kind) }));
+    return kinds.map((kind) => ({ mesh, kind, events: own.filter((event) => event[0] === kind.kind) }));
   });
   return rows.filter((row) => row.events.length);
 }

@@ -55,8 +55,8 @@ export function tradeoffChart({ plan, choices, frontier, deadline_s: deadline, b
     xAxis: axisFor(times, `Time for ${count(steps)} steps`, (value) => (value ? `${figure(value)} ${unit.name}` : "0")),
     yAxis: axisFor(costs, costName, figure),
     series: [
-      { type: "scatter", z: 3, data: choices.map(point) },
-      { type: "line", silent: true, showSymbol: false, color: colour("edge"), data: frontier.map(place) },
+      { type: "scatter", z: 4, data: choices.map(point) },
+      { type: "line", z: 2, silent: true, showSymbol: false, color: colour("edge"), data: frontier.map(place) },
       {
         type: "scatter",
         silent: true,
@@ -64,7 +64,9 @@ export function tradeoffChart({ plan, choices, frontier, deadline_s: deadline, b
         data: [corner],
         markLine: { silent: true, symbol: "none", precision: 12, label: { show: false }, data: limits.map(mark) },
       },
-      labelSeries(points, label),
+      labelSeries(points, label, deadline && corner[0]),
+      // Again, so that no near alternative hides it.
+      { type: "scatter", z: 5, silent: true, data: [point(plan)] },
     ],
   });
   const kinds = Object.values(KINDS).filter((kind) => choices.some((choice) => kindOf(choice) === kind));

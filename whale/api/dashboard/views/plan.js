@@ -55,7 +55,7 @@ export async function planView({ id, query, signal }) {
     notes(overview.notes),
     optionsCard(id, options),
     card("Layers on devices", layoutOf(plan), placement(plan, Number(query.get("stage")))),
-    card("Simulated step", scheduleOf(plan), cardActions(trace), timelineChart(plan)),
+    card("Simulated step", scheduleOf(plan), cardActions(trace), timelineChart(plan, overview.left_out)),
     h(
       "div.split",
       card("Predicted step time", "On the busiest devices, beside the nearest alternatives", stepTimes(options)),
