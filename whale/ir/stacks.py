@@ -89,7 +89,7 @@ _PYTORCH: dict[str, tuple[object, ...]] = {
     "cp_mode": ("ring",),
 }
 STACKS = {
-    "megatron-core": Stack(_MEGATRON, _megatron, (0, 1)),
+    "megatron-core": Stack(_MEGATRON, _megatron, (1,)),
     "megatron": Stack({**_MEGATRON, "zero": (0, 1), "tp_overlap": (False,)}, _megatron, (0, 1)),
     "torchtitan": Stack(
         {**_PYTORCH, "schedule": ("1f1b", "gpipe", "zero_bubble")},
@@ -169,6 +169,10 @@ class Limits(Layers):
     def __init__(self, stack: Stack, structure: Structure, family: str | None = None) -> None:
         super().__init__(structure)
         self.stack, self.family, self.length = stack, family or "", structure.sequence_length
+
+    def keeps_experts_whole(self, tp: int, ep: int) -> bool:
+        """Whether etp is 1 unless a strategy says otherwise: while there are experts left to deal out."""
+        return tp > 1 and ep % tp == 0 and ep < self.structure.fewest_experts
 
     def micro_batches(self, s: Strategy) -> int | None:
         rows = (s.dp or 0) * (s.micro_batch_size or 0)

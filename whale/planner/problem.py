@@ -123,6 +123,8 @@ class Problem:
             return self.search(tree).run(inf) or pinned.named(tree)
         if self.annotated is None or strategy.has_degrees:
             tp, (cp, ep, etp, _) = strategy.tp or 1, strategy.division
+            if etp is None and self.cache.limits and self.cache.limits.keeps_experts_whole(tp, ep):
+                strategy, etp = replace(strategy, etp=1), 1
             # Without dp, there are just the replicas that the experts need.
             others = cp * tp if etp == 1 or (etp is None and ep % tp == 0) else cp
             strategy = replace(strategy, dp=strategy.dp or ep // gcd(ep, others), tp=tp, pp=strategy.pp or 1, cp=cp)

@@ -14,7 +14,7 @@ from whale.planner.pipeline.spreading import cut_costs_s, most_in_flight, spread
 from whale.planner.tables.cuts import Cuts
 from whale.planner.tables.ranges import Spans
 from whale.planner.tables.seats import Seat
-from whale.planner.tables.unit_costs import CutEffects, UnitCosts
+from whale.planner.tables.unit_costs import CutEffects, PassTimes, UnitCosts
 
 _SWEEP = 1.004 ** (np.arange(24) ** 1.7)  # step times that a sweep tries, as multiples of the least: 1 to 2.3
 
@@ -65,13 +65,17 @@ class StepBounds:
         self._full = pipeline.micro_batches - 1 if self._has_shorter_last else pipeline.micro_batches
         self._work = {}
         for kind in self._seats.kinds:
-            by_seat = [self._work_of(seat, exact) for seat in kind]
+            by_seat = [self._work_of(seat) for seat in kind]
             self._work[kind] = max(by_seat, key=lambda work: work.all_s @ self._copies) if len(kind) > 1 else by_seat[0]
         self._update_s = self._spread([work.table.update_s for work in self._work.values()]) if exact else 0.0
 
-    def _work_of(self, seat: Seat, exact: bool) -> _Work:
+    def _times(self, table: UnitCosts) -> PassTimes:
+        """A stack's candidates have few distinct shards, so all their instructions are priced at once."""
+        return table.exact if self._exact else table.priced if self._pipeline.cache.limits else table.quick
+
+    def _work_of(self, seat: Seat) -> _Work:
         table, cache = self._pipeline.table(seat), self._pipeline.cache
-        ops_s, one_s, forward_s = table.exact if exact else table.quick
+        ops_s, one_s, forward_s = self._times(table)
         all_s = self._full * one_s
         if self._has_shorter_last and not seat.is_uneven:
             share = seat.samples(self._pipeline.last_rows) / cache.batch_size * seat.tp_share / seat.mesh.cp
@@ -134,7 +138,7 @@ class StepBounds:
         all_s = spans.sum(_least([work.all_s for work in works]))
         extra_s = np.maximum(self._extra_s(spans.cuts, turns.interleave), ops_s - one_s)
         if blocks:
-            again = (work.recomputed.exact if self._exact else work.recomputed.quick for work in works)
+            again = (self._times(work.recomputed) for work in works)
             more_s = _least([times.all_s - work.one_s for times, work in zip(again, works, strict=True)])
             extra_s = extra_s + spans.sum_of_first(more_s, blocks)
         waits_s = one_s + extra_s

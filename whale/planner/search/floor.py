@@ -183,11 +183,14 @@ class ReplicaFloor:
         self._cache, self._floor, self._labels, self._cuts = cache, floor, labels, cuts
         (group,), self._stages, self._whole_blocks = arrangement.groups, arrangement.stages, whole_blocks
         self._dp, self._seat = group.dp, _two_replicas(cache, arrangement)
-        self._static_bytes = 0.0
+        self._static_bytes = self._accumulate_s = 0.0
         if leanest:
             if (key := (self._seat, labels, leanest)) not in cache.replicas:
-                cache.replicas[key] = float(self._table(leanest, group.dp).static_bytes @ cache.folding.copies)
-            self._static_bytes = cache.replicas[key]
+                table = self._table(leanest, group.dp)
+                cache.replicas[key] = (
+                    np.array([table.static_bytes, table.accumulate_s]) @ cache.folding.copies
+                ).tolist()
+            self._static_bytes, self._accumulate_s = cache.replicas[key]
 
     def _table(self, savers: Savers, rows: int) -> UnitCosts:
         own_rows = min(rows // self._dp * self._seat.mesh.dp, rows)
@@ -205,12 +208,17 @@ class ReplicaFloor:
         room_bytes = self._room_bytes(rows, schedule)
         return room_bytes >= 0 and self._table(_of_a_replica(savers), rows).kept_batch_bytes <= room_bytes
 
-    def step_s(self, savers: Savers, rows: int, turns: Sequence[Turns], is_partial: bool) -> float:
+    def step_s(
+        self, savers: Savers, rows: int, turns: Sequence[Turns], is_partial: bool, closely: bool = False
+    ) -> float:
+        """It prices only products and bridges, unless it looks `closely`."""
         cache, floor, stages = self._cache, self._floor, self._stages
         cache.spend(40)
         table = self._table(_of_a_replica(savers), rows)
         plain = self._table(table.savers.without("recompute"), rows) if savers.recompute_blocks else table
-        total_s, block_s, saved_s = self._passes(plain)
+        total_s, block_s, saved_s = self._passes(plain, closely)
+        if rows < cache.batch_size:
+            total_s += self._accumulate_s
         if is_partial:  # it must recompute enough to fit, at the best rate of any block
             counts, lacking = cache.folding.block_counts, plain.kept_batch_bytes
             lacking -= self._room_bytes(rows, turns[0].schedule)
@@ -223,10 +231,10 @@ class ReplicaFloor:
             step_s = max(step_s, full * -(-len(cache.structure.blocks) // stages) * (block_s - saved_s))
         return step_s + floor.once_s
 
-    def _passes(self, table: UnitCosts) -> _Passes:
+    def _passes(self, table: UnitCosts, closely: bool) -> _Passes:
         cache = self._cache
-        if (key := (table, self._cuts)) not in cache.replicas:
-            times, cuts = table.quick.all_s, self._cuts
+        if (key := (table, self._cuts, closely)) not in cache.replicas:
+            times, cuts = (table.priced if closely else table.quick).all_s, self._cuts
             saved_s = float(table.cut_effects(cuts).saved_s.max(initial=0)) if cuts.count > 2 else 0.0
             block_s = min((cache.folding.block_counts @ times).tolist(), default=0.0)
             cache.replicas[key] = _Passes(float(times @ cache.folding.copies), block_s, saved_s)

@@ -152,6 +152,8 @@ class Tree:
         found = [replace(placing(pins.savers(), "ops"), tp_overlap=bool(pins.tp_overlap))]
         if pins.sequence_parallel is None and 1 < tp <= self._sequence_parts:
             found.append(replace(found[0], sequence_parallel=True))
+            if rules.limits and cp > 1:  # a sequence that is worth splitting by cp is so by tp
+                del found[0]
         if cp > 1 and pins.cp_mode is None and rules.deals_heads(tp * cp):
             found += [replace(savers, cp_mode="all_to_all") for savers in found]
         if cp > 1 and pins.cp_mode == "all_to_all" and not (pins.cp and pins.tp) and not rules.deals_heads(tp * cp):
@@ -235,8 +237,13 @@ class Tree:
             for savers, is_partial in starts if turns else ():
                 bound_s = max(least_s + calls_s, bounds.step_s(savers, rows, turns, is_partial))
                 sized = chosen._replace(rows=rows, savers=savers, is_partial=is_partial, turns=turns)
-                found.append(Branch(bound_s, partial(self._shardings, sized), Level.SIZE))
+                expand = partial(self._closely, bounds) if isinstance(bounds, ReplicaFloor) else self._shardings
+                found.append(Branch(bound_s, partial(expand, sized), Level.SIZE))
         return reversed(found)
+
+    def _closely(self, bounds: ReplicaFloor, chosen: _Chosen, _: float) -> Iterator[Branch]:
+        bound_s = bounds.step_s(chosen.savers, chosen.rows, chosen.turns, chosen.is_partial, closely=True)
+        yield Branch(bound_s, partial(self._shardings, chosen), Level.SIZE)
 
     def weakest(self, arrangement: Arrangement, placed: Savers) -> Savers:
         """The pinned savers, with the open ones as weak as the stack allows."""
@@ -244,6 +251,8 @@ class Tree:
         if not self.rules.limits and not self.pins.shard_group:
             return savers
         keys = degrees(arrangement.dp, arrangement.tp, arrangement.stages, arrangement.division)
+        if self.pins.zero is None and len(arrangement.devices) == 1:
+            return savers
         levels = (zero for zero in self.rules.levels("zero") if zero or not self.pins.shard_group)
         allowed = (zero for zero in levels if self.rules.allows(**keys, zero=zero, offload=savers.offload))
         return replace(savers, zero=next(allowed, savers.zero))

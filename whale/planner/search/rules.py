@@ -93,7 +93,8 @@ class Rules:
         """The ways to share out the experts on a mesh, from the fewest devices."""
         pins, experts = self.pins, self._cache.structure.fewest_experts
         for ep in [division.ep] if pins.ep or not experts else sorted(divisors(experts)):
-            options = (division._replace(ep=ep, etp=etp) for etp in ([pins.etp] if pins.etp else [None, 1]))
+            etps = [1] if self.limits and self.limits.keeps_experts_whole(tp, ep) else [None, 1]
+            options = (division._replace(ep=ep, etp=etp) for etp in ([pins.etp] if pins.etp else etps))
             meshes: dict[object, Division] = {}
             for option in options:
                 with suppress(InputError):

@@ -23,7 +23,7 @@ MOST_STAGES = 64
 _FEW_DEVICES = 16  # up to here, every degree is tried
 _FEW_NODES = 8  # up to here, every number of whole nodes is tried
 _FEW_STAGES = 8  # up to here, a stack tries every number of stages
-_FEWEST_POSITIONS = 2048  # of a sequence, on each device under cp
+_FEWEST_POSITIONS = 2048  # of a sequence, on each device under cp. One of only twice as many is not split
 _FEW_KINDS = 3  # up to here, every subset of the kinds of device is tried
 
 Degrees = tuple[int, int, int, int]  # dp, tp, pp and cp
@@ -192,7 +192,8 @@ class Space:
         return [self._pins.tp] if self._pins.tp else sorted(tp for tp in tps if tp <= most)
 
     def _cps(self) -> list[int]:
-        cps = (1 << shift for shift in range(1, (self._length // _FEWEST_POSITIONS).bit_length()))
+        most = self._length // _FEWEST_POSITIONS if self._length > 2 * _FEWEST_POSITIONS else 1
+        cps = (1 << shift for shift in range(1, most.bit_length()))
         return [self._pins.cp] if self._pins.cp else [1, *(cp for cp in cps if self._length % (2 * cp) == 0)]
 
     def _equal_meshes(self, pool: Sequence[Sequence[int]], every_size: bool) -> Iterator[Arrangement]:

@@ -43,7 +43,7 @@ class TemplateKey(NamedTuple):
     has_tp: bool
     savers: Savers
     roles: Roles = ()
-    inner_shape: Shape = ()  # the real sizes of all axes but the first, where attention deals out its heads by them
+    inner_shape: Shape = ()  # of all axes but the first, where attention deals out its heads by cp's and tp's sizes
 
     @property
     def has_experts(self) -> bool:
@@ -55,7 +55,8 @@ def _template_key(has_micro_batches: bool, shape: Shape, roles: Roles, savers: S
     has_cp, has_tp = any(role.kind == "cp" for role in roles), len(shape) > 1 and shape[Axis.TP] > 1
     savers = savers if has_tp else savers.without("sequence_parallel", "tp_overlap")
     savers = savers if has_cp else savers.without("cp_mode")
-    inner_shape = shape[1:] if savers.cp_mode == "all_to_all" else ()
+    sizes = (min(size, 2) if role.kind == "dp" else size for size, role in zip(shape[1:], roles[1:], strict=False))
+    inner_shape = tuple(sizes) if savers.cp_mode == "all_to_all" else ()
     return TemplateKey(has_micro_batches, shape[Axis.DP] > 1, has_tp, savers.lowered(), roles, inner_shape)
 
 
@@ -99,6 +100,7 @@ class Pricing:
         self._tensor_kind = cache(lambda t: self._number((self.graph.tensors[t], t in self.graph.differentiated)))
         self._tp_kind = cache(lambda seat: self._number(seat.tp_key))
         self._keys = cache(self._keys_for)
+        self._is_library_transformer = self.graph.traits.handwritten_layers and bool(self.structure.attentions)
         # Under ep, the prices of the experts' ops and of their tensors depend on the whole mesh.
         self.expert_ops = {index for unit in self.structure.units if unit.experts for index in unit.ops}
         self._expert_tensors = {tensor for index in self.expert_ops for tensor in self.graph.ops[index].operands}
@@ -126,7 +128,10 @@ class Pricing:
         return self._least[seat.engine]
 
     def template_key(self, seat: Seat, rows: int, savers: Savers) -> TemplateKey:
-        return _template_key(rows < self.graph.batch_size, seat.mesh.shape, seat.mesh.roles, savers)
+        shape = seat.mesh.shape
+        if self._is_library_transformer:  # its replicas exchange nothing in a pass, so one template serves any dp
+            shape = (2, *shape[1:])
+        return _template_key(rows < self.graph.batch_size, shape, seat.mesh.roles, savers)
 
     def template(self, key: TemplateKey, labels: Labels) -> Program:
         shape = (1 + key.has_dp, *(key.inner_shape or [*[2] * len(key.roles[1:-1]), 1 + key.has_tp]))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whale.costmodel.hardware import Site
+from whale.costmodel.runtimes import runtime_of
 from whale.ir.cluster import Cluster, Device
 from whale.ir.layout import REPLICATED, Axis, Mesh, Placement, by_axis, shard
 from whale.ir.members import members
@@ -131,6 +132,7 @@ class Seating:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self._shares_cores = any(group.shared_cores for group in cluster.groups)
+        self._keeps_gathered = runtime_of(cluster).keeps_gathered
         sizes = [group.devices for group in cluster.groups for _ in range(group.count)]
         self.node = np.repeat(np.arange(len(sizes)), sizes)  # by device
         self.group = np.repeat(np.arange(len(cluster.groups)), [g.devices * g.count for g in cluster.groups])
@@ -149,16 +151,25 @@ class Seating:
     def seats(self, mesh: Mesh, devices_used: int) -> MeshSeats:
         """They may belong to an earlier mesh that has the same shape, and lies on its nodes in the same way."""
         crowd = devices_used if self._shares_cores else 0  # other devices matter only where they share cores
-        if (mesh, crowd) not in self._by_mesh:
+        is_stage = self._keeps_gathered and devices_used > len(mesh.devices)
+        if (key := (mesh, crowd, is_stage)) not in self._by_mesh:
             devices = np.array(mesh.devices)
             self.devices_seated += len(devices)
             edges = np.diff([self.node[devices], self._island[devices]]) != 0
-            pattern = (mesh.shape, mesh.shares, mesh.roles, crowd, self.group[devices].tobytes(), edges.tobytes())
+            pattern = (
+                mesh.shape,
+                mesh.shares,
+                mesh.roles,
+                crowd,
+                is_stage,
+                self.group[devices].tobytes(),
+                edges.tobytes(),
+            )
             if pattern not in self._by_pattern:
                 ranks = members(self.cluster, mesh)
                 self._by_pattern[pattern] = tuple(self._seat(mesh, rank, devices_used, crowd) for rank in ranks)
-            self._by_mesh[mesh, crowd] = self._by_pattern[pattern]
-        return self._by_mesh[mesh, crowd]
+            self._by_mesh[key] = self._by_pattern[pattern]
+        return self._by_mesh[key]
 
     def groups_of(self, devices: Sequence[int]) -> np.ndarray:
         return self.group[slice(devices.start, devices.stop) if isinstance(devices, range) else list(devices)]

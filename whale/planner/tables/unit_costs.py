@@ -151,7 +151,15 @@ class UnitCosts:
     @cached_property
     def quick(self) -> PassTimes:
         """A lower bound on `exact`, from `QuickTimes` and without the work on the weights' gradients."""
-        lowered, times = self._lowered, self._quick_times
+        return self._pass_times(self._quick_times)
+
+    @cached_property
+    def priced(self) -> PassTimes:
+        """A closer one, which only lacks that work. Unlike `exact`, it costs nothing new for another dp."""
+        return self._pass_times(self._times)
+
+    def _pass_times(self, times: np.ndarray) -> PassTimes:
+        lowered = self._lowered
         if (key := (id(times), self.savers.recompute)) not in lowered.known:
             both = times.sum(axis=0)
             all_s = lowered.all.sum(both) + self._replayed_s(times)
