@@ -16,6 +16,40 @@ LLAMA2_70B = LLAMA2_7B | {
     "num_key_value_heads": 8,
     "intermediate_size": 28672,
 }
+LLAMA3_8B = LLAMA2_7B | {
+    "num_key_value_heads": 8,
+    "intermediate_size": 14336,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+LLAMA3_405B = LLAMA3_8B | {
+    "num_hidden_layers": 126,
+    "hidden_size": 16384,
+    "num_attention_heads": 128,
+    "intermediate_size": 53248,
+}
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "vocab_size": 129280,
+    "max_position_embeddings": 4096,
+}
 GPT_2_7B = {"model_type": "gpt2", "n_layer": 32, "n_embd": 2560, "n_head": 32, "vocab_size": 50257, "n_positions": 2048}
 
 

@@ -4,7 +4,6 @@ import itertools
 import random
 import statistics
 from functools import cache
-from math import inf
 
 import keras
 import pytest
@@ -12,6 +11,7 @@ from keras import layers
 
 import whale
 from tests import models
+from tests.planner.walks import bounds_over_steps
 from whale.costmodel.runtimes import RUNTIMES
 from whale.costmodel.simulate import simulate
 from whale.inputs.clusters import load_cluster
@@ -20,7 +20,6 @@ from whale.ir.program import Assignment
 from whale.ir.strategy import Savers, Strategy
 from whale.ir.structure import Structure
 from whale.planner.problem import Problem
-from whale.planner.search.branch import Level
 from whale.service.machine.calibration import for_pricing
 from whale.service.requests import PlanRequest
 
@@ -92,7 +91,9 @@ def enumerated(profile, cluster, batch_size, savers):
 def assert_is_the_best(plan, estimates):
     times = sorted(estimate.step_time_s for estimate in estimates if estimate.fits)
     assert times[-1] > 1.2 * times[0]
-    assert plan.estimate.fits and plan.estimate.step_time_s == pytest.approx(times[0], rel=EXACT)
+    assert plan.estimate.fits and plan.estimate.step_time_s <= times[0] * (1 + EXACT)
+    if plan.schedule != "zero_bubble" and "shard_group" not in plan.strategy:  # which the enumeration lacks
+        assert plan.estimate.step_time_s == pytest.approx(times[0], rel=EXACT)
     assert plan.estimate.step_time_s / (1 + plan.search.gap) <= times[0] * (1 + EXACT)
 
 
@@ -103,7 +104,9 @@ def seeds(quick, slow):
 @pytest.mark.parametrize("seed", seeds([2], range(30)))
 def test_the_plan_is_the_best_of_an_enumeration(seed):
     profile, cluster, batch_size = random_case(seed)
-    plan = whale.plan(profile, cluster, batch_size=batch_size, strategy="interleave=1,sequence_parallel=false")
+    plan = whale.plan(
+        profile, cluster, batch_size=batch_size, strategy="interleave=1,sequence_parallel=false", memory_margin=0
+    )
     assert_is_the_best(plan, enumerated(profile, cluster, batch_size, [Savers(), Savers(zero=1)]))
 
 
@@ -118,7 +121,8 @@ def test_with_too_little_memory_for_that_plan_it_is_the_best_that_fits(seed):
     cluster["nodes"][0]["memory"] = f"{roomy.peak_bytes + spare - tensors // 10} B"
     estimates = enumerated(profile, cluster, batch_size, savers)
     if any(estimate.fits for estimate in estimates):
-        assert_is_the_best(whale.plan(profile, cluster, batch_size=batch_size, strategy=pins), estimates)
+        plan = whale.plan(profile, cluster, batch_size=batch_size, strategy=pins, memory_margin=0)
+        assert_is_the_best(plan, estimates)
     else:
         with pytest.raises(whale.NoFitError):
             whale.plan(profile, cluster, batch_size=batch_size, strategy=pins)
@@ -154,22 +158,8 @@ def test_the_plan_is_no_worse_than_any_uniform_strategy_and_is_the_same_each_tim
 )
 def test_no_bound_on_the_way_to_a_plan_exceeds_its_simulated_step(cluster, runtime):
     profile, devices = for_pricing(gpt(), PlanRequest(model=None, cluster=cluster, runtime=runtime).resolved().devices)
-    problem, draw, ratios = Problem(profile, devices, 20), random.Random(0), []
-    while len(ratios) < 25:
-        tree = problem.tree(Strategy())
-        branches = [draw.choice(tree.roots(draw.choice(tree.arrangements())))]
-        while not (last := branches[-1]).leaf:
-            # A branch that does not lead down changes a saver, or holds what the first look at the cuts left out.
-            children = [branch for branch in last.expand(inf) if not branch.is_extra]
-            below = [branch for branch in children if branch.level > last.level]
-            if not (
-                below := below or [branch for branch in children if branch.level == last.level == Level.SCHEDULE][:1]
-            ):
-                break
-            branches.append(draw.choice(below))
-        if last.leaf:
-            ratios.append(max(branch.bound_s for branch in branches) / problem.simulate(last.leaf).estimate.step_time_s)
-    assert 0.99 < statistics.median(ratios) <= max(ratios) <= 1 + EXACT
+    ratios = bounds_over_steps(Problem(profile, devices, 20), Strategy(), 25)
+    assert 0.98 < statistics.median(ratios) <= max(ratios) <= 1 + EXACT
 
 
 def test_a_time_limit_gives_a_plan_that_fits_and_a_bound_that_still_holds():

@@ -16,7 +16,7 @@ import numpy as np
 
 from whale.costmodel.fusion import charge_of
 from whale.costmodel.hardware import Site
-from whale.costmodel.tasks import Kernels, describe, twin_views
+from whale.costmodel.tasks import Kernels, describe
 from whale.costmodel.time import dispatch_time, instruction_time, least_time
 from whale.costmodel.variable_cost import variable_cost
 from whale.ir.axes import Roles
@@ -163,7 +163,7 @@ class Pricing:
         is_weight, is_dealt = tensor in self.graph.variable_of, has_experts and tensor in self._expert_tensors
         crosses = is_weight or any(source.layout[axis] != target.layout[axis] for axis in mesh.axes_for("dp"))
         beside = savers.tp_overlap, savers.sequence_parallel, passes_keys(template, step)
-        how = savers if is_weight else (beside, twin_views(self.graph, tensor))
+        how = savers if is_weight else beside
         whole_mesh = is_dealt or (crosses and source.stage != HOST)
         return items.add((self._tensor_kind(tensor), source, target, how), (source, target), example, whole_mesh)
 
