@@ -53,11 +53,10 @@ def main():
             for run in runs:
                 published = whale.estimate(profile, **run.arguments())
                 verdicts.append(verdict(plan, published))
+                theirs = [published.strategy, f"{run.step_time_s:.3g} s", f"{published.estimate.step_time_s:.3g} s"]
+                ours = [plan.strategy, f"{plan.estimate.step_time_s:.3g} s", verdicts[-1]]
                 print(
-                    f"| {run.model} | {run.row['gpus']} {run.row['gpu']} | {published.strategy} | {run.step_time_s:.3g} s"
-                    f" | {published.estimate.step_time_s:.3g} s | {plan.strategy} | {plan.estimate.step_time_s:.3g} s"
-                    f" | {verdicts[-1]} |",
-                    flush=True,
+                    "|", " | ".join([run.model, f"{run.row['gpus']} {run.row['gpu']}", *theirs, *ours]), "|", flush=True
                 )
     print(", ".join(f"{verdicts.count(name)} {name}" for name in dict.fromkeys(verdicts)))
     return int("SLOWER" in verdicts)

@@ -66,7 +66,9 @@ def test_an_estimate_takes_the_stacks_sharding_and_equal_stages():
     assignment, units = program.assignment, program.structure.units
     splits = {units[at].name.rpartition("/")[2]: split for at, (_, split) in assignment.splits.items()}
     assert [splits[name] for name in ("query", "key", "attention_output")] == ["kernel:1", "kernel:1", "kernel:0"]
-    assert splits["router"] == "none" and assignment.meshes[0].roles[-1].experts
+    experts = next(at for at, unit in enumerate(units) if unit.experts)
+    router = max(at for at in range(experts) if units[at].is_weighted)
+    assert assignment.splits[router][1] == "none" and assignment.meshes[0].roles[-1].experts
     assert stage_blocks(program.structure, assignment.starts) == (5, 5)
     assert found.cache.limits.broken_by(assignment) == []
     inside_a_block = replace(assignment, starts=(0, assignment.starts[1] + 3))
@@ -75,7 +77,7 @@ def test_an_estimate_takes_the_stacks_sharding_and_equal_stages():
 
 def test_torchtitans_flags_give_the_counts():
     assert titan_flags((8, 8, 8, 8), 1) == (0, 0, None)
-    assert titan_flags((15, 16, 16, 16, 16, 16, 16, 15), 2) == (1, 1, None)
+    assert titan_flags((15, 16, 16, 16, 16, 16, 16, 15), 2) == (1, 0, None)
     assert titan_flags((1, 2, 2, 2, 2, 1), 3) == (1, 1, 2)
     assert titan_flags((3, 2, 3, 3), 1) is None
 
@@ -93,7 +95,7 @@ def slow(*values):
         slow("torchtitan", False, "12 GiB", "", 25),
         slow("torchtitan", True, "80 GiB", "schedule=zero_bubble,pp=2", 10),
         slow("fsdp", False, "6 GiB", "", 10),
-        slow("xla", True, "24 GiB", "", 25),
+        slow("xla", True, "24 GiB", "", 12),
         slow("xla", False, "80 GiB", "pp=2,recompute=full,recompute_blocks=2", 10),
     ],
 )

@@ -6,15 +6,16 @@ The problem
 -----------
 A model is a sequence of units 0..n-1. For a batch of B samples, a plan chooses
 
-    A   an arrangement: p meshes, each of dp x tp devices
+    A   an arrangement: p meshes, each of dp x cp x tp devices, of which ep share out the experts
     r   the samples in a micro-batch, of which there are m = ceil(B / r)
     x   a sharding: what the tp axis splits in each leader
     v   the memory savers, the schedule and the interleaving
     c   the cuts 0 = c[0] < ... < c[S] = n. Stage s takes the units from c[s] to c[s+1], on mesh s mod p
 
     minimise    rate(A) * T(A, r, x, v, c)
-    subject to  peak(d) <= capacity(d)    for each device d
+    subject to  peak(d) <= (1 - margin) * capacity(d)    for each device d
                 T <= longest(A)
+                the runtime's stack can express the plan (`search/rules.py`)
 
 T and peak are the simulator's. `rate` is 1 for time and the meshes' price for cost, and `longest` follows from a budget
 and a deadline (`search/goal.py`). A *candidate* is (A, r, x, v).
@@ -28,7 +29,7 @@ what stage s's cut and calls add, U one on the update, and like meshes:
     Level        Fixes            T is at least                                     Where
     ARRANGEMENT  A                sum of the ops' least times / devices             search/floor.py
     FAMILY       the allowed x    min over x of (least times + bridges) / (dp p)    sharding/relaxation.py
-    SIZE         r                (sum t + sum e) / (1 - (1 - 1/m)^p)               pipeline/spreading.py
+    SIZE         r                (sum t + sum e) / (1 - (1 - 1/m)^p)               search/floor.py
     QUICK        x, shares, v     the same, with products and bridges priced        tables/quick_times.py
     EXACT                         the same, with everything priced, + U             pipeline/bounds.py
     SCHEDULE     the schedule     the same, with whole pieces that fit in memory    pipeline/bounds.py
@@ -37,7 +38,13 @@ what stage s's cut and calls add, U one on the update, and like meshes:
 
 The SIZE bound comes from stage s needing m times its own load w[s], after the first micro-batch has passed through
 the stages before: T >= m w[s] + sum of w[j] for j < s. The loads add up to W = sum t + sum e, and the largest right
-side is least when all are equal, at W / (1 - (1 - 1/m)^p). An integer program chooses x (`sharding/ilp.py`).
+side is least when all are equal, at W / (1 - (1 - 1/m)^p). Under interleaving and `zero_bubble` a stage need not
+wait so long, so there the SIZE bound is m W / p. Those take even cuts, and from QUICK on a stage waits for the first
+turn's passes, or for the forward ones alone. An integer program chooses x (`sharding/ilp.py`), or else the stack does.
+
+Under a stack, cp or ep, the t of SIZE are already prices: those on two replicas, which every dp and p share. With whole
+blocks in each stage, T is also at least m ceil(blocks / p) times the quickest block. Recomputing only some blocks costs
+at least the bytes that are lacking, at the best rate of time to bytes of any block.
 
 The bounds rely on three things in the cost model: a pass takes at least the sum of its instructions, no split of an op
 beats `least_time`, and smaller messages are no faster by the byte. The gap of a plan is its value over the lowest bound
