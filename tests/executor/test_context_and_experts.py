@@ -31,9 +31,9 @@ def test_a_split_sequence_with_causal_windowed_and_padded_attention(strategy):
 @pytest.mark.parametrize(
     "strategy",
     [
-        "dp=2,tp=2,ep=2",
+        "ep=3",
         pytest.param("dp=1", marks=slow),
-        pytest.param("ep=3", marks=slow),
+        pytest.param("dp=2,tp=2,ep=2", marks=slow),
         pytest.param("dp=4,tp=2,ep=4,etp=1,zero=1", marks=slow),
         pytest.param("dp=2,cp=2,pp=2,ep=4,micro_batch_size=2,recompute=full", marks=slow),
     ],

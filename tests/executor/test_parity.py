@@ -54,7 +54,9 @@ def test_pipeline(name, optimizer):
     assert held.sum() == total + TIED_BYTES[name]
 
 
-@pytest.mark.parametrize(("name", "optimizer"), SGD_FIRST)
+@pytest.mark.parametrize(
+    ("name", "optimizer"), [pytest.param(*key, marks=[pytest.mark.slow] * (key != ("cnn", "sgd"))) for key in BUILDERS]
+)
 def test_all_three_together(name, optimizer):
     _, held, total = parity(name, optimizer, HYBRID)
     by_replica = held.reshape(2, 2, 2).swapaxes(0, 1)

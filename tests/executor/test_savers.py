@@ -42,7 +42,7 @@ def test_offloaded_shards_are_on_no_device_of_the_plan(offload):
     "strategy",
     [
         pytest.param("dp=2,pp=2,interleave=2,micro_batch_size=1,zero=3,recompute=selective", marks=pytest.mark.slow),
-        "tp=3,sequence_parallel=true,offload=all",
+        pytest.param("tp=3,sequence_parallel=true,offload=all", marks=pytest.mark.slow),
     ],
 )
 def test_savers_combine_on_a_tied_transformer_with_dropout(strategy):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from whale.executor.bodies import Body, Tensors, gradients_of, run_op
+from whale.executor.devices import HOST_DEVICE
 from whale.executor.kernels import Shard
 from whale.ir.experts import Dims
 from whale.ir.graph import Shape
@@ -20,6 +22,17 @@ def run_experts(shard: Shard, tape: Tape) -> Tensors:
     first = tf.cast(shard.start(*experts.where), tf.int32)
     result = Body(experts.forward, experts.backward, experts.trained)([*shard.inputs, first], tape)
     return [result, *(tf.zeros(shape, result.dtype) for shape in shard.shapes[-2:])]
+
+
+class _Pairs(NamedTuple):
+    """Each choice of one of a device's experts by a token, in the order of the experts."""
+
+    experts: tf.Tensor
+    tokens: tf.Tensor
+    starts: tf.Tensor  # of each expert's choices, and then their end
+
+    def tokens_of(self, expert: tf.Tensor) -> tf.Tensor:
+        return self.tokens[self.starts[expert] : self.starts[expert + 1]]
 
 
 class _Experts:
@@ -40,32 +53,32 @@ class _Experts:
         self._width = shard.shapes[-1][-1]
 
     def forward(self, inputs: Tensors) -> tf.Tensor:
-        chooses, tables = self._chooses(inputs), self._tables(inputs)
+        pairs, tables = self._pairs(inputs), self._tables(inputs)
 
         def one(expert: tf.Tensor) -> tf.Tensor:
-            return self._apply(self._parts(tables, expert, _tokens_of(chooses, expert)))
+            return self._apply(self._parts(tables, expert, pairs.tokens_of(expert)))
 
         dtype = self._dense.graph.tensors[self._result].dtype
         rows = self._for_each(lambda expert: [one(expert)], [dtype])[0].concat()
-        totals = _add_rows(rows, tf.where(chooses)[:, 1], self._tokens)
+        totals = _add_rows(rows, pairs.tokens, self._tokens)
         return _from_table(totals[None], self._routed.dims[self._result], self._result_shape)
 
     def backward(self, inputs: Tensors, incoming: tf.Tensor) -> Tensors:
-        chooses, tables = self._chooses(inputs), self._tables(inputs)
+        pairs, tables = self._pairs(inputs), self._tables(inputs)
         arrived = _as_table(incoming, self._routed.dims[self._result])[0]
 
         def one(expert: tf.Tensor) -> Tensors:
-            tokens = _tokens_of(chooses, expert)
+            tokens = pairs.tokens_of(expert)
             parts = self._parts(tables, expert, tokens)
             found = gradients_of(self._apply(parts), [parts[at - 1] for at in self.trained], tf.gather(arrived, tokens))
             return [gradient[0] for gradient in found]
 
-        pairs, gradients = tf.where(chooses), []
+        gradients = []
         for at, array in zip(self.trained, self._for_each(one, [inputs[at].dtype for at in self.trained]), strict=True):
             dims, table = self._dims[at - 1], tables[at - 1]
             by_expert, by_token, rows = dims[0] is not None, dims[1] is not None, array.concat()
             if by_token:
-                ids = pairs[:, 0] * self._tokens + pairs[:, 1] if by_expert else pairs[:, 1]
+                ids = pairs.experts * self._tokens + pairs.tokens if by_expert else pairs.tokens
                 rows = _add_rows(rows, ids, table.shape[0] * self._tokens)
             elif not by_expert:
                 rows = tf.reduce_sum(rows, 0)
@@ -79,11 +92,15 @@ class _Experts:
         first = [tf.TensorArray(dtype, self._count, infer_shape=False) for dtype in dtypes]
         return tf.while_loop(lambda expert, _: expert < self._count, step, (0, first))[1]
 
-    def _chooses(self, inputs: Tensors) -> tf.Tensor:
-        """For each of the device's experts and each token, whether it is chosen."""
-        ids = tf.reshape(_as_table(inputs[0], (None, *self._routed.token_dims)), [1, self._tokens, -1])
-        own = inputs[-1] + tf.range(self._count)
-        return tf.reduce_any(tf.equal(ids, tf.cast(own, ids.dtype)[:, None, None]), 2)
+    def _pairs(self, inputs: Tensors) -> _Pairs:
+        """The host needs each expert's count to start its kernels. It waits for the ids once, and sorts them itself."""
+        with tf.device(HOST_DEVICE):
+            ids = tf.reshape(_as_table(inputs[0], (None, *self._routed.token_dims)), [1, self._tokens, -1])
+            own = inputs[-1] + tf.range(self._count)
+            chooses = tf.reduce_any(tf.equal(ids, tf.cast(own, ids.dtype)[:, None, None]), 2)
+            experts, tokens = tf.unstack(tf.where(chooses), 2, axis=1)
+            starts = tf.pad(tf.cumsum(tf.math.count_nonzero(chooses, 1, dtype=tf.int32)), [(1, 0)])
+        return _Pairs(experts, tf.identity(tokens), tf.identity(starts))
 
     def _tables(self, inputs: Tensors) -> Tensors:
         return [_as_table(tensor, dims) for tensor, dims in zip(inputs[1:], self._dims, strict=False)]
@@ -113,10 +130,6 @@ class _Experts:
         dims = self._routed.dims[tensor]
         sizes = dict.fromkeys(dims, 1) | {dims[-1]: -1, self._routed.width_dims.get(tensor): self._width}
         return tuple(sizes.get(dim, size) for dim, size in enumerate(self._dense.graph.tensors[tensor].shape))
-
-
-def _tokens_of(chooses: tf.Tensor, expert: tf.Tensor) -> tf.Tensor:
-    return tf.where(chooses[expert])[:, 0]
 
 
 def _add_rows(rows: tf.Tensor, ids: tf.Tensor, count: int) -> tf.Tensor:
