@@ -276,3 +276,24 @@ def test_logs_that_cannot_be_written_cost_one_notice(caplog, monkeypatch):
         logs.add_epoch([(number, {"loss": 0.5, "val_loss": 0.5})])
     logs.close()
     assert caplog.text.count("could not be written") == 1
+
+
+@pytest.mark.slow
+def test_batches_of_changing_length_validate_and_resume(monkeypatch):
+    def model():
+        pooled = [keras.layers.Embedding(9, 4), keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(2, "softmax")]
+        built = keras.Sequential([keras.Input((None,), dtype="int32"), *pooled])
+        built.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        return built
+
+    def of_lengths(*lengths):
+        batches = [(np.random.default_rng(n).integers(9, size=(4, n)), script.Y[:4]) for n in lengths]
+        specs = tf.TensorSpec((None, None), tf.int32), tf.TensorSpec((None,), tf.int32)
+        dataset = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=specs)
+        return lambda: dataset.apply(tf.data.experimental.assert_cardinality(len(lengths)))
+
+    for name, value in {"model": model, "data": of_lengths(3, 7, 5, 12), "validation": of_lengths(4, 30)}.items():
+        monkeypatch.setattr(script, name, value)
+    run(keeping(6), checkpoint_every=6, epochs=3, strategy="dp=2")
+    result = run(checkpoint_dir="at-6", epochs=3, strategy="dp=2")
+    assert_as_in_keras(in_stock_keras(epochs=3), result.model, result.history)

@@ -14,7 +14,8 @@ from whale.executor.feeding import same_batch
 from whale.executor.metric_cut import Cut, find_cuts
 from whale.executor.network import Network
 from whale.executor.step import Step
-from whale.executor.trainer import AnyStep, Trainer
+from whale.executor.step_cache import AnyStep
+from whale.executor.trainer import Trainer
 from whale.ir.graph import WHOLE
 from whale.ir.instructions import HOST, Move
 from whale.ir.layout import boxes

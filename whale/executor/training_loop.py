@@ -306,12 +306,10 @@ class TrainingLoop:
         return self._before_end.state if self._before_end and self._can_go_back() else self._fit.state()
 
     def _can_go_back(self) -> bool:
-        if self._before_end is None or self._steps.plan is None or self._steps.trainer is not self._trainer:
-            return False
-        return self._before_end.variables == self._variables_digest()
+        return self._before_end is not None and self._before_end.variables == self._variables_digest()
 
     def _variables_digest(self) -> object:
-        """It changes when a callback or validation assigns to a variable. Rates and metrics are stored apart."""
+        """It changes when a variable is assigned, or moves to another trainer. Rates and metrics are stored apart."""
         shards, of_metrics = self._trainer.shards, set(map(id, self._fit.metric_variables()))
         on_host = (v for v in self._trainer.state if all(home.stage == HOST for home in shards.homes(v)))
         return shards.count_writes(), [
