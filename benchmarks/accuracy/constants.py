@@ -37,19 +37,20 @@ TIME = {
     "megatron-core": _TODAY
     | {
         "attention_factor": (0.5, 0.4),
-        "expert_factor": (1.2, 0.4),
+        "expert_factor": (1.5, 0.7),
         "dispatch_factor": (1, 0.7),
         "accumulate_factor": (0.3, 0.7),
-        "send_factor": (0.7, 0.7),
+        "send_factor": (0.4, 0.7),
         "launch_s": (2e-5, 1),
         "update_factor": (1.5, 0.7),
         "tensor_overlap": (0.5, 0.5),
         "bucket_overlap": (0.7, 0.3),
+        "routing_s": (2e-3, 0.7),
     },
     "torchtitan": _TODAY | {"attention_factor": (0.8, 0.4), "weight_overlap": (0.8, 0.2)},
     "any": {"batched_factor": (1.3, 0.5)},
     "V100": {"sustained_factor": (1, 0.1)},
-    **dict.fromkeys(("A100", "H100", "B200", "B300"), _CHIP),
+    **dict.fromkeys(("A100", "H100", "B200", "B300", "GB200", "GB300"), _CHIP),
     **{name: {"factor": (1.15, 0.2)} for name in ("fp8", "mxfp8", "nvfp4")},
     "network": {"congestion": (0.05, 1)},
 }
@@ -74,7 +75,7 @@ IS_MEMORY = np.array([key in MEMORY.get(owner, ()) for owner, key in (name.split
 _BORROWED = {
     "fsdp": ("megatron", ("call_s", "step_s")),
     "megatron-core": ("torchtitan", ("weight_overlap",)),
-    "torchtitan": ("megatron-core", ("expert_factor", "dispatch_factor", "launch_s", "update_factor")),
+    "torchtitan": ("megatron-core", ("expert_factor", "routing_s", "dispatch_factor", "launch_s", "update_factor")),
 }
 _SECTIONS = ("runtimes", "chips", "formats", "links")
 

@@ -33,8 +33,8 @@ def chosen_runs(folder: Path) -> dict[runs.Run, float]:
 
 def fit_hardware(folder: Path) -> None:
     found = kernels.fit_kernels(kernels.read_timings(folder))
-    # What whole runs taught about a chip is where their next fit starts. The B300 has no timings of kernels.
-    found["chips"]["B300"] = found["chips"]["B200"]
+    # What whole runs taught about a chip is where their next fit starts.
+    found["chips"] |= dict.fromkeys(("B300", "GB200", "GB300"), found["chips"]["B200"])  # which have no kernel timings
     found["chips"] = {chip: fitted.NUMBERS["chips"].get(chip, {}) | own for chip, own in found["chips"].items()}
     fitted.NUMBERS.update(found, links=links.fit_links(links.read_timings(folder)))
     reload_regressor()

@@ -18,11 +18,11 @@ from whale.costmodel.kernels import chip_of
 from whale.costmodel.runtimes import RUNTIMES
 from whale.costmodel.tasks import Kernels
 
-# Their times are noisy, or their settings or links unknown, so they count for a tenth of another source.
+# Their times are noisy, or their settings or links unknown, so they count for a quarter of another source.
 DOUBTFUL_TIMES = ("nanotron", "sailor", "megatron_2024")
 # The steadier a source's times, and the more kinds of run it has, the more it counts. The others count once.
 _WEIGHTS = {"megatron_2022": 2.9, "vtrain_single": 1.4, "dgxc": 5, "megatron_bridge": 2.5, "fms_fsdp": 0.5}
-_WEIGHTS |= dict.fromkeys(DOUBTFUL_TIMES, 0.1)
+_WEIGHTS |= dict.fromkeys(DOUBTFUL_TIMES, 0.25)
 _PULL = (0.12, 0.03)  # a constant one spread from its prior costs as much as 0.7% of error in one source's times
 _STEP = 0.05
 _MOST_MISSED = 0.0125
@@ -30,10 +30,13 @@ _MOST = np.where(["overlap" in name for name in NAMES], np.log(0.95 / PRIORS), n
 
 
 def sample(runs: Sequence[Run], most: int) -> dict[Run, float]:
-    """At most so many runs of each kind, evenly spaced, with how many each stands for."""
+    """All runs that report their memory, and of each kind of the others so many or an eighth, evenly spaced.
+
+    Each comes with how many it stands for.
+    """
     kinds = defaultdict(list)
     for run in runs:
-        kinds[run.kind].append(run)
+        kinds[run if run.peak_bytes else run.kind].append(run)
     found = {}
     for alike in kinds.values():
         count = min(len(alike), max(most, len(alike) // 8))
@@ -71,7 +74,7 @@ def _can_change(one: Lowered) -> list[bool]:
         "cast_factor": formats,
         "attention_factor": any(task.flash for task in kernels),
         "batched_factor": any(task.product and task.product.batch > 1 and not task.flash for task in kernels),
-        **dict.fromkeys(("expert_factor", "dispatch_factor"), any(task.grouped for task in kernels)),
+        **dict.fromkeys(("expert_factor", "dispatch_factor", "routing_s"), any(task.grouped for task in kernels)),
         **dict.fromkeys(("reduction_factor", "congestion"), group.count > 1),
         "send_factor": len(step.meshes) > 1,
         "product_overlap": "products" in beside,

@@ -75,7 +75,7 @@ def grouped_times(
 
     def one_pass(made: list[kernels.Product], size: float) -> float:
         products_s = calls * sum(kernels.product_s(rates, found) for found in made) * site.product_factor
-        device_s = (products_s + site.stream_s(count * len(made), size)) * site.expert_factor
+        device_s = products_s + site.stream_s(count * len(made), size * site.expert_factor)
         launches_s = count * len(made) * (site.launch_s if site.on_gpu else site.kernel_s)
         return max(device_s, launches_s) if site.on_gpu else device_s + launches_s
 

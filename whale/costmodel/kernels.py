@@ -29,10 +29,7 @@ _MOST_CORRECTION = 12.0
 _UNALIGNED_SLOWDOWN = 4.0  # assumed: the 16-bit rate without tensor cores
 _TILE = 128  # of the output, along each side
 _TENSOR_CORES_FLOPS_PER_S = 45e12  # no chip reaches this in 16 bits without them
-_SAME_CHIPS = {
-    **dict.fromkeys(("GH200", "H200", "H800"), "H100"),
-    **{"A800": "A100", "V100S": "V100", "GB200": "B200", "GB300": "B300"},
-}
+_SAME_CHIPS = {"GH200": "H100", "H200": "H100", "H800": "H100", "A800": "A100", "V100S": "V100"}
 # What an element takes in each narrow format, with its part of the scales.
 FORMAT_BYTES = {"fp8": 1.0, "mxfp8": 1 + 1 / 32, "nvfp4": 0.5 + 1 / 16}
 

@@ -135,7 +135,9 @@ def _flash_factor(site: Site) -> float:
 def host_time(task: Task, site: Site) -> Time:
     """What a GPU's host needs to start a task. A pass is never shorter than the sum of these."""
     if isinstance(task, Kernels):
-        return Time(task.forward.launches * site.launch_s, task.backward.launches * site.launch_s)
+        routing_s = site.runtime.routing_s if task.grouped else 0.0
+        forward_s, backward_s = (part.launches * site.launch_s for part in (task.forward, task.backward))
+        return Time(forward_s + routing_s, backward_s + (routing_s if task.gradients else 0.0))
     if task.source is not None or task.of_weights:
         return Time(0.0, 0.0)
     # Every member waits for the latest host, and the more there are, the later that is.
@@ -229,6 +231,6 @@ def least_time(structure: Structure, site: Site, index: int) -> Time:
     least_correction = kernels.LEAST_CORRECTION["convolution" if "Conv" in op.type else "matrix"] if site.on_gpu else 1
     seconds = kernels.roofline_s(rates, flops, forward / charge.siblings) * site.product_factor * least_correction
     if op.routing:
-        seconds = kernels.roofline_s(rates, flops, 0) * site.product_factor * least_correction * site.expert_factor
+        seconds = kernels.roofline_s(rates, flops, 0) * site.product_factor * least_correction
         return Time(seconds, seconds * op.backward.flops_ratio if op.backward else 0.0)
     return Time(seconds, seconds * min(gradients, 2))  # a loop has more inputs, but two gradients for each product

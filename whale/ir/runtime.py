@@ -62,7 +62,7 @@ class Runtime:
     traffic_factor: float = 1.0  # the same for kernels that memory's bandwidth bounds
     update_factor: float = 1.0  # and for the optimizer
     attention_factor: float = 1.0  # and for flash attention
-    expert_factor: float = 1.0  # and for routed experts
+    expert_factor: float = 1.0  # and for sorting tokens to their experts, and those experts' activations
     cast_factor: float = 1.0  # and for the casts to a narrow format
     accumulate_factor: float = 1.0  # and for adding a micro-batch's gradients to the step's
     collective_factor: float = 1.0  # and for collectives inside a node, against NCCL alone
@@ -73,6 +73,7 @@ class Runtime:
     dispatch_factor: float = 1.0
     launch_s: float = 8e-6  # the host's time to start one kernel
     collective_launch_s: float = 2e-5
+    routing_s: float = 0.0  # the host's time for one layer of routed experts, in each pass
     run_ahead: float = 0.0  # the part of the host's time for an op that it can spend earlier in the pass
     call_s: float = 3e-4  # to start a pass
     step_s: float = 0.0  # once a step
