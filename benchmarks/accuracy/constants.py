@@ -96,6 +96,8 @@ def as_numbers(constants: Constants) -> dict:
         owners[owner][key] = value
     for owner, (relative, keys) in _BORROWED.items():
         owners[owner] |= {key: owners[relative][key] for key in keys}
+    for numbers in found["runtimes"].values():  # hardly any run has other collectives of activations between nodes
+        numbers["network_factor"] = numbers["collective_factor"]
     for key in _CHIP:
         own = [numbers[key] for chip, numbers in found["chips"].items() if chip != "any" and key in numbers]
         owners["any"][key] = round(float(np.mean(own)), 4)

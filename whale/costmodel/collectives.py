@@ -12,9 +12,15 @@ from whale.costmodel.fitted import NUMBERS
 from whale.costmodel.topology import Topology, efficiency_of
 from whale.ir.instructions import MoveKind
 
-__all__ = ["collective_s", "efficiency_of"]
+__all__ = ["collective_s", "efficiency_of", "softly_most"]
 
+_SHARPNESS = 4  # the best of 3, 4, 6 and 10 for a host and its GPU, on the published single-node sweeps
 _SWITCH_HOPS = 7  # assumed: what goes to many peers at once waits no longer than in a node of eight
+
+
+def softly_most(one_s: float, other_s: float) -> float:
+    """The time of two things that run in step. Both paces vary, so when they are close, each waits for the other."""
+    return float((one_s**_SHARPNESS + other_s**_SHARPNESS) ** (1 / _SHARPNESS))
 
 
 def collective_s(kind: MoveKind, size_bytes: float, where: Topology) -> float:
@@ -37,7 +43,8 @@ def collective_s(kind: MoveKind, size_bytes: float, where: Topology) -> float:
 
 def _pipelined_s(where: Topology, inside_bytes: float, between_bytes: float) -> float:
     inside_s = where.inside.seconds(0, inside_bytes) if where.ranks > where.islands else 0.0
-    return max(inside_s, where.between.seconds(0, between_bytes) if where.islands > 1 else 0.0)
+    between_s = where.between.seconds(0, between_bytes) if where.islands > 1 else 0.0
+    return softly_most(inside_s, between_s) if where.on_gpus else max(inside_s, between_s)
 
 
 def _ring_s(size_bytes: float, where: Topology, turns: int) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from whale.costmodel import variable_cost
+from whale.costmodel.collectives import softly_most
 from whale.costmodel.hardware import Site
 from whale.costmodel.stage import exposed_reduction_s, spare_bytes, temporaries
 from whale.costmodel.step import Step
@@ -18,7 +19,6 @@ from whale.ir.plan import Memory
 from whale.ir.schedule import SCHEDULES
 
 FORWARD, BACKWARD = range(2)
-_SHARPNESS = 4  # the best of 3, 4, 6 and 10 on the published single-node sweeps
 _GATHERS = ("all_gather", "reduce_scatter")  # in one pass or the other
 _MOST_RETAINED = 0.2  # of a device's memory: beyond this, a caching allocator has had time to reuse its blocks
 
@@ -29,11 +29,6 @@ class Work(NamedTuple):
 
     def plus(self, compute_s: float = 0.0, communication_s: float = 0.0) -> Work:
         return Work(self.compute_s + compute_s, self.communication_s + communication_s)
-
-
-def _softly_most(host_s: float, device_s: float) -> float:
-    """Both paces vary along a pass, so when they are close, each waits for the other at times."""
-    return float((host_s**_SHARPNESS + device_s**_SHARPNESS) ** (1 / _SHARPNESS))
 
 
 def _hides(task: Kernels) -> str | None:
@@ -117,7 +112,7 @@ class Member:
         if site.waits == 1:
             return work
         host_s = sum(count * host_time(task, site)[which] for task, count, which in parts)
-        return work.plus(_softly_most(host_s, sum(work)) - sum(work))  # the host may fall behind over the whole pass
+        return work.plus(softly_most(host_s, sum(work)) - sum(work))  # the host may fall behind over the whole pass
 
     def _put_off_s(self, tasks: Counter[Task]) -> float:
         """The work on the weights' gradients. Whale's executor cannot put off what ZeRO scatters in each pass."""

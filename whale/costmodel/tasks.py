@@ -56,7 +56,6 @@ class Traffic(NamedTuple):
     of_weights: bool = False
     gradient_bytes: int = 0  # on the wire, where a sum may need a wider dtype
     # Of a send: from how many devices the bytes come, one after another. Of a dispatch: how many share each expert.
-    # Of a collective: how many such are really one.
     pieces: int = 1
     # What it may run beside: the products next to it under tp_overlap, or attention in a ring.
     beside: Literal["products", "attention"] | None = None
@@ -211,16 +210,7 @@ def _traffic(program: Program, move: Move) -> Traffic:
     # Each member's part of the buffer is as large as the largest, so uneven shards are padded.
     count = elements(map(min, leaving, arriving)) * elements(mesh_shape[axis] for axis in axes)
     size, gradient_size = (wire_bytes(graph, tensor, count, way) for way in (kind, traffic.gradient_kind))
-    return traffic._replace(bytes=size, axes=axes, gradient_bytes=gradient_size, pieces=twin_views(graph, tensor))
-
-
-def twin_views(graph: Graph, tensor: int) -> int:
-    """Each of several products may read one input through its own equal view. A library gathers that input once."""
-    op = graph.ops[graph.producer[tensor]] if graph.traits.handwritten_layers and tensor in graph.producer else None
-    if op is None or op.rule.family != "view" or tensor not in graph.from_data:
-        return 1
-    twins = (graph.ops[index] for index in graph.consumers[op.inputs[0]])
-    return sum(twin.type == op.type and graph.tensors[twin.outputs[0]] == graph.tensors[tensor] for twin in twins)
+    return traffic._replace(bytes=size, axes=axes, gradient_bytes=gradient_size)
 
 
 def _pieces(send: Move, source_shape: Shape, target_shape: Shape) -> int:

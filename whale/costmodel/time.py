@@ -172,7 +172,7 @@ def _collective_time(task: Traffic, site: Site, overlap: float) -> Time:
     back_s = site.collective_s(task.gradient_kind, task.gradient_bytes, task.axes)
     back_s *= 1 - max(overlap, site.hidden(site.runtime.tensor_overlap))
     least_s = site.collective_launch_s * site.waits
-    return _both_ways(task, max(there_s, least_s) / task.pieces, max(back_s, least_s) / task.pieces)
+    return _both_ways(task, max(there_s, least_s), max(back_s, least_s))
 
 
 def _hidden_weights_s(task: Traffic, site: Site, half: str | None) -> float:
