@@ -46,14 +46,16 @@ def rule(types: str) -> Callable[[Describe], Describe]:
 def describe(call: Call) -> tuple[Rule, int]:
     """Return the op's rule and FLOPs. An op that no rule covers stays whole, which is always correct."""
     shapes = [*call.inputs, *call.outputs]
-    factors = None
-    if call.type in _TABLE and not any(UNKNOWN in shape for shape in shapes):
+    factors, is_sized = None, not any(UNKNOWN in shape for shape in shapes)
+    if call.type in _TABLE and (is_sized or (call.type == "GatherV2" and UNKNOWN not in call.inputs[0])):
         try:
             factors = _TABLE[call.type](call)
         except KeyError:  # an axis or a size that is known only when the op runs
             factors = None
-    if factors is None:
-        return Rule("whole", tuple((WHOLE,) * len(shape) for shape in shapes)), 0
+    if factors is None or not is_sized:
+        # A lookup keeps its sums, which show that its gradient is a list of rows, however many ids there are.
+        sums = tuple(factors.sums) if factors else ()
+        return Rule("whole", tuple((WHOLE,) * len(shape) for shape in shapes), sums), 0
     given = [*factors.inputs, *[()] * (len(call.inputs) - len(factors.inputs)), *factors.outputs]
     # A dim of size one is broadcast or trivial, so it carries no factor.
     dims = tuple(
