@@ -101,6 +101,9 @@ class FunctionGraph(func_graph.FuncGraph):
                 dtype = inputs[0].dtype if "Like" in op_type else tf.as_dtype(kwargs["attrs"]["out_type"].type)
                 made = [_OF_SHAPE[op_type.removesuffix("N")](tensor.shape.as_list(), dtype) for tensor in inputs]
                 return tf.identity_n(made)[0].op if len(made) > 1 else made[0].op
+            if foreign and "Like" not in op_type and all(_shows_shape(tensor) for tensor in inputs):
+                dtype = tf.as_dtype(kwargs["attrs"]["out_type"].type)
+                return tf.identity_n([_shape_beside(tensor, dtype) for tensor in inputs])[0].op
         op = super()._create_op_internal(op_type, inputs, dtypes, *args, **kwargs)
         self.created.append(op)
         if self._segment is not None:
@@ -131,6 +134,16 @@ class FunctionGraph(func_graph.FuncGraph):
         self._only = None
         handles = [outer for outer, _ in captured]
         return lambda values: function.call_flat(*values, *handles) or ()
+
+
+def _shows_shape(tensor: tf.Tensor) -> bool:
+    return isinstance(tensor.graph, FunctionGraph) and tensor.dtype != tf.variant
+
+
+def _shape_beside(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """A shape that varies is taken in the tensor's own graph, so that only the shape is borrowed."""
+    with tensor.graph.as_default(), tf.device(tensor.device):
+        return tf.shape(tensor, dtype)
 
 
 def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
