@@ -111,7 +111,7 @@ def one_step(cell, x):
 
 
 def two_cells():
-    return [layers.SimpleRNNCell(2), layers.SimpleRNNCell(3)]
+    return [layers.SimpleRNNCell(2), layers.SimpleRNNCell(2)]
 
 
 def mel(kind, sound, **options):
