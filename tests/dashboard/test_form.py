@@ -37,6 +37,7 @@ def test_a_plans_whole_request_opens_and_one_change_is_compared(dashboard, plans
     assert (cheaper["precision"], cheaper["price_per_hour"]) == ("mixed_float16", expected.price_per_hour / 2)
 
 
+@pytest.mark.slow
 def test_an_unchanged_request_gives_the_same_plan(dashboard, plans):
     runtime = {"name": "ours", "base": "xla", "call_s": 0.002}
     amount = {"tokens": "3B", "mtbf": "20h", "checkpoint_time": "90s"}

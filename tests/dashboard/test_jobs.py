@@ -181,4 +181,5 @@ def test_a_job_that_crashes_shows_each_attempt_its_validation_and_a_clean_log(da
     )
     expect(page.locator(".log")).to_contain_text("4/4 ━━━━")
     log = page.locator(".log").inner_text()
-    assert not re.search(r"[\x00-\x09\x0b-\x1f]|\[\d+m", log) and log.count("Resuming") == 1
+    assert not re.search(r"[\x00-\x09\x0b-\x1f]|\[\d+m", log)
+    assert ["Resuming" in attempt for attempt in log.split("The job starts again")] == [False, True]

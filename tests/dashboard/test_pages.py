@@ -133,6 +133,7 @@ def test_the_launch_command_takes_its_places_and_is_copied(dashboard, server, pl
     expect(launch).to_contain_text("This plan has no command")
 
 
+@pytest.mark.slow
 def test_every_page_fits_a_phone(dashboard, plans):
     plan, other = plans["pipeline"], plans["data"]
     dashboard.page.set_viewport_size({"width": 390, "height": 800})
