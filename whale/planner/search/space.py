@@ -21,7 +21,7 @@ from whale.planner.tables.seats import joined
 
 MOST_STAGES = 64
 _FEW_DEVICES = 16  # up to here, every degree is tried
-_FEW_NODES = 8  # up to here, every number of whole nodes is tried
+_FEW_NODES = 4  # up to here, every number of whole nodes is tried
 _FEW_STAGES = 8  # up to here, a stack tries every number of stages
 _FEWEST_POSITIONS = 2048  # of a sequence, on each device under cp. One of only twice as many is not split
 _FEW_KINDS = 3  # up to here, every subset of the kinds of device is tried
@@ -229,7 +229,10 @@ class Space:
         """What a smaller cluster of these nodes would use is tried too, since more devices may be slower."""
         size, groups = sum(map(len, pool)), self._cluster.groups
         nodes = size // self._node
-        whole = [self._node * count for count in range(1, nodes) if count <= _FEW_NODES or count.bit_count() == 1]
+        # The degrees for a power of two of nodes include those for its halves, and large ones take long enough.
+        has_smaller = len(pool) == 1 and not self._pins.dp and (size <= 2 * _FEW_DEVICES or nodes.bit_count() > 1)
+        few = 2 * _FEW_NODES if has_smaller else _FEW_NODES
+        whole = [self._node * count for count in range(1, nodes) if count <= few or count.bit_count() == 1]
         ends, at = [self._cluster.group_of(pool[0][0]).devices], 0
         for kind in pool:
             firsts = (self._cluster.devices_of(group)[0] for group in range(len(groups)))
@@ -237,7 +240,7 @@ class Space:
             at += len(kind)
         if every_size:
             ends += [self._node * count for count in range(1, nodes, -(-nodes // 32) or 1)]
-        for most_devices in (size, *(whole[::-1] if len(pool) == 1 and not self._pins.dp else ())):
+        for most_devices in (size, *(whole[::-1] if has_smaller else ())):
             for pp, cp in product(self._pps(most_devices), self._cps()):
                 for tp in self._tps(most_devices, pp):
                     if most := min(most_devices // (pp * tp * cp), self._batch_size):
