@@ -219,7 +219,7 @@ def batch_shares(plan):
 
 def test_batch_shares_follow_speed_within_memory():
     pins = "dp=2,micro_batch_size=6,recompute=none,attention_blocks=false,zero=0,offload=none"
-    options = {"batch_size": 12, "strategy": pins, "memory_margin": 0}
+    options = {"batch_size": 12, "strategy": pins}
     plan = whale.plan(gpt(), nodes(SLOW, FAST), **options)
     assert batch_shares(plan) == {0: 4, 1: 8}
     even = whale.estimate(gpt(), nodes(SLOW, FAST), **options)
@@ -227,7 +227,8 @@ def test_batch_shares_follow_speed_within_memory():
     assert whale.estimate(gpt(), plan=plan.to_dict()).id == plan.id
     held = plan.estimate.memory
     memory = held.peak_bytes - held.activation_bytes // 16 + 32 * 2**30 - held.capacity_bytes
-    assert batch_shares(whale.plan(gpt(), nodes(SLOW, FAST | {"memory": f"{memory} B"}), **options)) == {0: 5, 1: 7}
+    tight = whale.plan(gpt(), nodes(SLOW, FAST | {"memory": f"{memory} B"}), memory_margin=0, **options)
+    assert batch_shares(tight) == {0: 5, 1: 7}
 
 
 def test_shard_sizes_follow_speed():

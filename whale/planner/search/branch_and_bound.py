@@ -123,7 +123,9 @@ class Search:
             """After the deadline, only a search without any plan does, and then in the greatest haste."""
             is_late = time.monotonic() > min(deadline, self._deadline)
             self.ran_out_of_time |= is_late
-            return self._cache.effort < stop and (not is_late or (not known and haste == _HASTES[-1]))
+            if is_late:
+                return not known and haste == _HASTES[-1] and self._cache.effort < stop + effort
+            return self._cache.effort < stop
 
         for haste in _HASTES:
             stop, aside = self._cache.effort + effort / len(_HASTES), []
