@@ -92,7 +92,11 @@ def _as_stored(request: ModelRequest, source: Buildable | Profile | StoredProfil
         return Profiled(source, request.batch_size, reused=True)
     if isinstance(source, Config):
         source = replace(source, needs_values=False)
-    spec = batches.spec if batches else None
+    spec = None
+    if batches:
+        from whale.profiler.lengths import longest_spec
+
+        spec = longest_spec(batches)
     profiled = capture(request, source, spec)
     return replace(profiled, measured=measure_ops(request, source, spec)) if request.measure else profiled
 
