@@ -13,7 +13,7 @@ from whale.executor.groups import step_graph
 from whale.executor.kernels import KERNELS, Shard
 from whale.ir.graph import Shape
 from whale.profiler.nodes import Capture
-from whale.profiler.recurrence import _with_custom_gradient as with_custom_gradient
+from whale.profiler.recurrence import with_custom_gradient
 from whale.profiler.tape import Tape
 
 Tensors = list[tf.Tensor]

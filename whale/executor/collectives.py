@@ -133,7 +133,7 @@ def _is_direct(group: Group, like: tf.Tensor | tf.TensorSpec) -> bool:
     if len(group.hosts) > 1 and not can_travel:
         raise InputError(
             f"The plan sends a tensor between hosts, but only real numbers of a fixed shape can travel, not "
-            f"{dtype.name} of shape {like.shape}. Cut the stages elsewhere, or use dp alone."
+            f"{dtype.name} of shape {like.shape}. Cut the stages elsewhere, or give that tensor a fixed shape."
         )
     if len(group.hosts) > 1:
         return like.shape.num_elements() == 0

@@ -55,7 +55,7 @@ class Recurrence:
 
     def run_whole(self, index: int, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         node = self.step.nodes[index]
-        return _with_custom_gradient(node, inputs) if node.custom else node.apply(inputs, Tape())
+        return with_custom_gradient(node, inputs) if node.custom else node.apply(inputs, Tape())
 
     def emit(self, inputs: Sequence[tf.Tensor], first_row: tf.Tensor, run: RunOp) -> list[tf.Tensor]:
         """Make the kernels that stock Keras would on this device, for the rows that `inputs` hold."""
@@ -120,7 +120,7 @@ class Recurrence:
         return list(map(own_rows, wanted))
 
 
-def _with_custom_gradient(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def with_custom_gradient(node: Node, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Make the node a `tf.custom_gradient` again, since TensorFlow, not our tape, differentiates inside a loop."""
     custom = node.custom
     assert custom is not None
