@@ -100,3 +100,11 @@ def test_a_table_that_is_assigned_and_then_looked_up_is_refused():
     model.compile("adam", "mse")
     with pytest.raises(whale.InputError, match="assigns to its trainable table"):
         whale.plan(model, "local:1", data=tf.data.Dataset.from_tensors((IDS, np.ones((24, 3, 4), "float32"))))
+
+
+def test_a_model_that_is_not_compiled_predicts_under_a_plan_without_gradients():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(6, "tanh"), layers.Dense(2)])
+    ours = whale.parallelize(model, "local:4", strategy="dp=2,pp=2")
+    np.testing.assert_allclose(ours.predict(Y[:1], verbose=0), model(Y[:1]), 1e-4, 1e-5)
+    memory = ours.plan.estimate.memory
+    assert memory.weight_bytes and memory.gradient_bytes == memory.optimizer_bytes == 0

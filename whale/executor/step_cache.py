@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from whale.errors import PeerError
 from whale.executor.rounds import RoundsStep
 from whale.executor.step import Step
 from whale.executor.varying import Spread
@@ -115,7 +116,7 @@ class StepCache:
                 step = self._build(
                     Opening(_with_shapes(spec, example(lambda _: None)), _with_shapes(spec, longest), like)
                 )
-            except tf.errors.OpError:
+            except (tf.errors.OpError, PeerError):
                 raise
             except Exception:  # a step for this one shape will work, or say what is wrong with the model
                 _log.debug("No step takes all lengths, so each gets its own.", exc_info=True)
