@@ -176,7 +176,9 @@ class _Rounds:
 
     def _cut(self, ops: range) -> Iterator[_Chunk]:
         """A sparse lookup is a chunk by itself, and under full recomputation a chunk ends with its segment."""
-        program, chunk, place = self._program, None, None
+        program = self._program
+        chunk: _Chunk | None = None
+        place: object = None
         for op in (op for op in ops if op not in program.timing.host_ops):
             passes = frozenset(at for at, found in enumerate(self._own.passes) if found.backwards[op])
             is_lookup = any(op in found.structure.row_gradient_ops for found in self._programs)

@@ -153,8 +153,8 @@ class StepFunctions:
         with Network.current.failing_together():
             plan, earlier = self._choose(spec, mode), self._plan_made
             trainability = Trainability(self.model)  # only now, since planning builds a model that is not built
-            is_same = earlier and _decisions(plan) == _decisions(earlier) and mode == self._planned_mode
-            is_same = is_same and self._planned_for and trainability.is_like(self._planned_for)
+            is_same = earlier is not None and _decisions(plan) == _decisions(earlier) and mode == self._planned_mode
+            is_same = is_same and self._planned_for is not None and trainability.is_like(self._planned_for)
             if not is_same or self._compiled_as != self._compilation():
                 # The first trace decides how weights are stored. A batch that was planned for is traced next anyway.
                 trace = None

@@ -165,9 +165,9 @@ class Trainer:
 
     def _loss_scale(self, mode: Mode) -> tf.Tensor:
         """A step that the user wrote scales its loss itself."""
-        is_scaled = isinstance(self._own_optimizer, keras.optimizers.LossScaleOptimizer)
-        if mode == "train" and is_scaled and not self._has_own_training:
-            return self.value_of(self._own_optimizer.dynamic_scale)
+        applied = self._own_optimizer if mode == "train" and not self._has_own_training else None
+        if isinstance(applied, keras.optimizers.LossScaleOptimizer):
+            return self.value_of(applied.dynamic_scale)
         return self._fixed_scale
 
     def value_of(self, variable: keras.Variable) -> tf.Tensor:

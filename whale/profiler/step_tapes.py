@@ -183,7 +183,7 @@ class Tapes:
             for op in readers[tensor.ref()]:
                 yield from last_readers(op.outputs[0]) if op.type in ("Cast", "Identity") else [op.type]
 
-        found = {}
+        found: dict[int, RowCounts] = {}
         for key, values in recording.values.items():
             if types := [name for value in values.values() for name in last_readers(value)]:
                 found[key] = (_NOMINAL_ROWS,) * len(types) if set(types) == {"GatherV2"} else ()
