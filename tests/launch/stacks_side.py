@@ -56,6 +56,7 @@ def megatron(recipe):
     count = ConstantNumMicroBatchesCalculator(given["global_batch_size"], given["micro_batch_size"], dp, False, 0).get()
     places = [(turn, rank) for turn in (range(turns) if turns else [None]) for rank in range(pp)]
     blocks = []
+    parallel_state.set_virtual_pipeline_model_parallel_world_size(turns)
     for turn, rank in places:
         parallel_state.set_pipeline_model_parallel_rank(rank)  # which a layout asks, in place of the argument
         blocks.append(get_num_layers_to_build(config, vp_stage=turn, pp_rank=rank))

@@ -113,7 +113,14 @@ def test_a_margin_leaves_that_much_free(profile):
         whale.plan(profile, CLUSTER, batch_size=8, memory_margin="10")
     plans = [whale.plan(profile, "1xH100", batch_size=512, memory_margin=margin) for margin in (0, "50%")]
     tight, roomy = (plan.fullest.peak_bytes / plan.fullest.capacity_bytes for plan in plans)
-    assert roomy <= 0.5 < tight
+    assert roomy <= 0.5 < tight and [plan.search.aim.memory_margin for plan in plans] == [0, 0.5]
+
+
+def test_the_middle_of_a_long_step_is_not_shown_as_idle(profile):
+    plan = whale.estimate(profile, CLUSTER, batch_size=4096, strategy="pp=2,micro_batch_size=1")
+    console = Console(width=200, record=True)
+    console.print(views.plan(plan))
+    assert "~" * 40 in console.export_text()
 
 
 def simulated_s(failures, steps, step_s, interval, chance):

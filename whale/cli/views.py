@@ -240,7 +240,9 @@ def _splits(found: Plan) -> list[list[str]]:
 
 def _timeline(found: Plan) -> Table:
     """Each cell shows what fills most of its time."""
-    rows = []
+    from whale.api.trace import left_out
+
+    rows, skipped = [], left_out(found)
     scale = _TIMELINE_WIDTH / found.estimate.step_time_s
     meshes = len({stage.devices for stage in found.stages})
     for number in range(meshes):  # interleaved stages share a row, as they share their devices
@@ -249,7 +251,10 @@ def _timeline(found: Plan) -> Table:
         for kind, _, start_s, end_s in events:
             for cell in range(int(start_s * scale), min(int(end_s * scale) + 1, _TIMELINE_WIDTH)):
                 cells[cell][kind[0].upper()] += min(end_s * scale, cell + 1) - max(start_s * scale, cell)
-        letters = (max(cell, key=cell.__getitem__) if sum(cell.values()) >= 0.5 else "." for cell in cells)
+        letters = [max(cell, key=cell.__getitem__) if sum(cell.values()) >= 0.5 else "." for cell in cells]
+        for cell in range(*(round(end_s * scale) for end_s in skipped.spans_s[number])) if skipped else ():
+            letters[cell] = "~" if letters[cell] == "." else letters[cell]
         rows.append([f"{number}, ..." if len(found.stages) > meshes else str(number), "".join(letters)])
     weights = " Weights' gradients," if found.schedule == "zero_bubble" else ""
-    return table(f"Simulated step: Forward, Backward,{weights} Reduce, Update, . idle", "Stage|", rows)
+    more = ", ~ more micro-batches" if skipped else ""
+    return table(f"Simulated step: Forward, Backward,{weights} Reduce, Update, . idle{more}", "Stage|", rows)

@@ -81,6 +81,7 @@ def config_of(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
             return config
     config |= {"num_experts": given["num_experts"], "num_experts_per_tok": given["top_k"]}
     if name == "qwen3":
+        config["norm_topk_prob"] = given.get("route_norm", True)
         return config | {"model_type": "qwen3_moe", "moe_intermediate_size": given["moe_inter_dim"]}
     if name == "gpt_oss":
         config |= {"head_dim": given["head_dim"], "sliding_window": given["sliding_window_size"]}

@@ -157,11 +157,12 @@ class Aim:
     mtbf_s: float | None = None  # the mean time between the failures of one device
     checkpoint_time_s: float | None = None
     restart_time_s: float | None = None
+    memory_margin: float | None = None  # if the search was given one
 
     @property
     def amount(self) -> Aim:
         """Only the amount of training, and the failures."""
-        return replace(self, minimize="time", budget=None, deadline_s=None, frontier=False)
+        return replace(self, minimize="time", budget=None, deadline_s=None, frontier=False, memory_margin=None)
 
 
 @dataclass(frozen=True)

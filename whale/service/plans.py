@@ -70,7 +70,11 @@ def search(request: PlanRequest, profiled: Profiled) -> Plan:
     """The best plan for a resolved request."""
     problem = _problem(request, profiled)
     aim = figures.in_steps(request.aim or Aim(), problem.profile, problem.batch_size)
-    return figures.with_totals(Planner(problem).find(_strategy(request), request.time_limit, aim))
+    plan = Planner(problem).find(_strategy(request), request.time_limit, aim)
+    if problem.memory_margin is not None:
+        aim = replace(aim, memory_margin=problem.memory_margin)
+        plan = replace(plan, search=replace(plan.search, aim=aim)).identified()
+    return figures.with_totals(plan)
 
 
 def price(request: PlanRequest, profiled: Profiled) -> Plan:

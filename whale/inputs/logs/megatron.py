@@ -157,6 +157,8 @@ def _routed(given: _Arguments, layers: int, width: int) -> dict[str, Any]:
     if given.text("multi_latent_attention"):
         return config | {
             "model_type": "deepseek_v3",
+            "routed_scaling_factor": given.number("moe_router_topk_scaling_factor") or 1,
+            "rope_scaling": _yarn(given),
             "moe_intermediate_size": expert_width,
             "n_shared_experts": shared,
             "first_k_dense_replace": len(dense) if experts else layers,
@@ -175,10 +177,22 @@ def _routed(given: _Arguments, layers: int, width: int) -> dict[str, Any]:
     if shared:
         raise InputError("its model has several shared experts and no latent attention, which Whale cannot price.")
     if given.text("qk_layernorm") or dense:
-        sizes = {"moe_intermediate_size": expert_width, "mlp_only_layers": dense, "norm_topk_prob": True}
+        sizes = {
+            "moe_intermediate_size": expert_width,
+            "mlp_only_layers": dense,
+        }
+        sizes["norm_topk_prob"] = not given.text("moe_router_pre_softmax")
         return config | sizes | {"model_type": "qwen3_moe"}
     family = "gpt_oss" if given.text("softmax_type") == "learnable" else "mixtral"
     return config | {"model_type": family, "intermediate_size": expert_width}
+
+
+def _yarn(given: _Arguments) -> dict[str, Any] | None:
+    factor = given.number("rotary_scaling_factor")
+    if factor <= 1 or given.text("rope_type") == "rope":
+        return None
+    weights = {name: given.number(name) for name in ("mscale", "mscale_all_dim")}
+    return {"type": "yarn", "factor": factor, "original_max_position_embeddings": 4096, **weights}
 
 
 def _strategy(given: _Arguments) -> dict[str, object]:
