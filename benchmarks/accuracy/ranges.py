@@ -12,10 +12,14 @@ from benchmarks.accuracy.stacks import predict
 from whale.costmodel.confidence import case_of
 
 HOLDING = 0.9  # the part of the runs that a range is to hold
+_LEAST = {"time": 0.2, "memory": 0.1, "excess": 0.0}  # assumed: one or two sources cannot vouch for less
 
 
 def errors(lowered: Sequence[Lowered], counts: Sequence[float], without: Mapping[str, Constants]) -> dict:
-    """For each runtime, and for its models with experts: the errors that nine runs in ten stay within."""
+    """For each runtime, and for its models with experts: the errors that nine runs in ten stay within.
+
+    "excess" is how far what the allocator held is above the estimate.
+    """
     found: dict = defaultdict(lambda: defaultdict(list))
     for source, constants in without.items():
         own = [at for at, one in enumerate(lowered) if one.run.source == source]
@@ -25,10 +29,13 @@ def errors(lowered: Sequence[Lowered], counts: Sequence[float], without: Mapping
                 error = abs(np.log(step_s / run.step_time_s))
                 found["time"][case_of(run.runtime, run.has_experts)].append((error, source, counts[at]))
             if run.peak_bytes:
-                excess = np.log(run.peak_bytes / peak_bytes)
-                found["memory"][run.runtime].append((abs(excess), source, counts[at]))
-                found["excess"][run.runtime].append((excess, source, counts[at]))
-    return {what: {case: _decile(rows) for case, rows in sorted(found[what].items())} for what in sorted(found)}
+                found["memory"][run.runtime].append((abs(np.log(run.peak_bytes / peak_bytes)), source, counts[at]))
+                held_bytes = float(run.row.get("peak_reserved_gib") or 0) * 2**30 or run.peak_bytes
+                found["excess"][run.runtime].append((np.log(held_bytes / peak_bytes), source, counts[at]))
+    return {
+        what: {case: max(least, _decile(rows)) for case, rows in sorted(found[what].items())}
+        for what, least in _LEAST.items()
+    }
 
 
 def _decile(rows: Sequence[tuple[float, str, float]]) -> float:
@@ -38,4 +45,4 @@ def _decile(rows: Sequence[tuple[float, str, float]]) -> float:
         totals[source] += count
     ordered = sorted(rows)
     shares = np.cumsum([count / totals[source] / len(totals) for _, source, count in ordered])
-    return max(0, ceil(100 * np.expm1(ordered[np.searchsorted(shares, HOLDING)][0]))) / 100
+    return ceil(100 * np.expm1(ordered[np.searchsorted(shares, HOLDING)][0])) / 100

@@ -22,12 +22,12 @@ CPU_MEMORY_ERROR = 0.25  # measured: `python -m benchmarks.accuracy --only local
 # What the published runs of each stack have, beyond data parallelism and accumulation.
 _SHARDED = ("recompute", "zero=1", "zero=2", "zero=3")
 _PARALLEL = ("split weights", "a pipeline", "sequence_parallel")
-_TODAY = (*_SHARDED, *_PARALLEL, "cp", "tp_overlap", "recompute_blocks", "fp8")
+_TODAY = (*_SHARDED, *_PARALLEL, "cp", "tp_overlap", "fp8")
 _BACKED: dict[Stack | None, tuple[str, ...]] = {
     "megatron": (*_PARALLEL, "recompute", "zero=1"),
     "fsdp": _SHARDED,
     "megatron-core": (*_TODAY, "routed experts", "mxfp8", "nvfp4"),
-    "torchtitan": _TODAY,
+    "torchtitan": (*_TODAY, "recompute_blocks"),
 }
 _ASSUMED = {
     "none": "prices kernels one by one",
