@@ -25,18 +25,19 @@ _WEIGHTS = {"megatron_2022": 2.9, "vtrain_single": 1.4, "dgxc": 5, "megatron_bri
 _WEIGHTS |= dict.fromkeys(DOUBTFUL_TIMES, 0.25)
 _PULL = (0.12, 0.03)  # a constant one spread from its prior costs as much as 0.7% of error in one source's times
 _STEP = 0.05
+_REACH = 0.7  # how far a logarithm may move before its slopes no longer hold
 _MOST_MISSED = 0.0125
 _MOST = np.where(["overlap" in name for name in NAMES], np.log(0.95 / PRIORS), np.inf)  # nothing is wholly hidden
 
 
 def sample(runs: Sequence[Run], most: int) -> dict[Run, float]:
-    """All runs that report their memory, and of each kind of the others so many or an eighth, evenly spaced.
+    """All runs that say anything of their memory, and of each kind of the others so many or an eighth, evenly spaced.
 
     Each comes with how many it stands for.
     """
     kinds = defaultdict(list)
     for run in runs:
-        kinds[run if run.peak_bytes else run.kind].append(run)
+        kinds[run if run.peak_bytes or not run.fitted else run.kind].append(run)
     found = {}
     for alike in kinds.values():
         count = min(len(alike), max(most, len(alike) // 8))
@@ -121,18 +122,20 @@ class Linearised:
         return np.minimum(values, _MOST)
 
     def constants(self, taught: np.ndarray) -> dict[str, float]:
-        return _constants(self.solve(taught))
+        return _constants(self._within_reach(taught))
 
     def improve(self) -> None:
-        change = self.solve(np.ones(len(self.lowered), bool)) - self.values
-        self.move_to(self.values + np.clip(change, -0.7, 0.7))
+        self.move_to(self._within_reach(np.ones(len(self.lowered), bool)))
+
+    def _within_reach(self, taught: np.ndarray) -> np.ndarray:
+        return self.values + np.clip(self.solve(taught) - self.values, -_REACH, _REACH)
 
 
 def headroom_for(lowered: Sequence[Lowered], constants: Constants) -> float:
     """The least at which hardly any run that ran out is said to fit. Only `megatron` has such runs."""
     free = predict([one for one in lowered if not one.run.fitted], {**constants, "megatron.headroom": 0.0})[:, 2]
     trials = (trial / 100 for trial in range(3, 91))  # CUDA's context alone takes about 3%
-    return next(trial for trial in trials if np.sum(free >= trial) <= np.ceil(_MOST_MISSED * len(free)))
+    return next(trial for trial in trials if np.sum(free >= trial) <= _MOST_MISSED * len(free))
 
 
 def converge(lowered: Sequence[Lowered], counts: Sequence[float], rounds: int) -> Linearised:

@@ -44,7 +44,7 @@ STACKS = {
         narrows_gradients=True,
         dispatches_once=True,
         gradient_overlap=0.0,
-        headroom=0.03,
+        headroom=0.02,
     ),
     "torchtitan": Runtime(
         "torchtitan",
