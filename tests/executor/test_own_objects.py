@@ -315,7 +315,7 @@ def small(kind=keras.Sequential, optimizer="sgd", **options):
 def test_a_models_own_function_of_steps_is_refused_by_name(name):
     with pytest.raises(whale.InputError, match=f"Mine has its own {name},"):
         parallel = whale.parallelize(small(overriding(keras.Sequential, name)), "local:1")
-        parallel.predict(X) if "predict" in name else parallel.evaluate(X, Y)
+        parallel.predict(X) if "predict" in name else (parallel.fit if "train" in name else parallel.evaluate)(X, Y)
 
 
 def test_what_else_whale_would_not_run_is_refused_by_name():
