@@ -18,6 +18,7 @@ from benchmarks.accuracy.runs import own_database, profile_for
 from whale.costmodel.confidence import memory_margin
 
 SUSPICIOUS = 1.25
+LONGEST_S = 600  # of one search
 
 
 def settings(folder, model):
@@ -49,7 +50,7 @@ def main():
     with own_database():
         for (key, request), runs in settings(arguments.folder, arguments.model)[:: arguments.every]:
             profile, options = profile_for(key), json.loads(request)
-            plan = whale.plan(profile, **options)
+            plan = whale.plan(profile, time_limit=LONGEST_S, **options)
             for run in runs:
                 published = whale.estimate(profile, **run.arguments())
                 verdicts.append(verdict(plan, published))

@@ -37,7 +37,7 @@ class SearchCache:
         self.batch_size = self.structure.graph.batch_size
         self.is_small = len(folding.ops) <= _FEW_OPS
         stack = STACKS.get(runtime_of(cluster).stack or "")
-        self.limits = stack and Limits(stack, self.structure, family)
+        self.limits = Limits(stack, self.structure, family) if stack else None
         self.seating = Seating(cluster)
         self.pricing = Pricing(folding)
         self.tables = Tables(self.pricing)
