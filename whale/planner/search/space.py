@@ -231,8 +231,7 @@ class Space:
         nodes = size // self._node
         # The degrees for a power of two of nodes include those for its halves, and large ones take long enough.
         has_smaller = len(pool) == 1 and not self._pins.dp and (size <= 2 * _FEW_DEVICES or nodes.bit_count() > 1)
-        few = 2 * _FEW_NODES if has_smaller else _FEW_NODES
-        whole = [self._node * count for count in range(1, nodes) if count <= few or count.bit_count() == 1]
+        whole = [self._node * count for count in range(1, nodes) if count <= _FEW_NODES or count.bit_count() == 1]
         ends, at = [self._cluster.group_of(pool[0][0]).devices], 0
         for kind in pool:
             firsts = (self._cluster.devices_of(group)[0] for group in range(len(groups)))
