@@ -158,7 +158,7 @@ def test_continuing_a_schedule_gives_what_following_it_does(more, monkeypatch):
     assert continued.estimate.compute_s == pytest.approx(followed.estimate.compute_s)
     assert continued.estimate.memory == followed.estimate.memory
     assert len(continued.timeline[0]) < len(followed.timeline[0])
-    assert continued.timeline[0][-1] == pytest.approx(followed.timeline[0][-1], rel=5e-3)
+    assert continued.timeline[0][-1].end_s == pytest.approx(followed.timeline[0][-1].end_s, rel=5e-3)
 
 
 def test_a_plan_of_very_many_micro_batches_stays_small():
