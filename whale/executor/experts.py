@@ -121,7 +121,10 @@ class _Experts:
         for index in routed.ops:
             op = dense.graph.ops[index]
             inputs = [values[tensor] if tensor in values else dense.constant(tensor) for tensor in op.inputs]
-            made = run_op(dense, index, inputs, list(map(self._shape, op.operands)))
+            if op.type == "Sum" and index == routed.ops[-1]:  # of one term, so its gradient needs no shapes from a GPU
+                made = [tf.reshape(inputs[0], self._shape(self._result))]
+            else:
+                made = run_op(dense, index, inputs, list(map(self._shape, op.operands)))
             values.update(zip(op.outputs, made, strict=True))
         return _as_table(values[self._result], routed.dims[self._result])[0]
 
