@@ -29,8 +29,14 @@ def _shape(dim: int, layers: int, heads: int, kv_heads: int = 8, **others: Any) 
     return {"dim": dim, "n_layers": layers, "n_heads": heads, "n_kv_heads": kv_heads, **others}
 
 
-_DEEPSEEK_V2 = {"num_shared_experts": 2, "top_k": 6, "score_func": "softmax"}
-_DEEPSEEK_V3 = {"num_shared_experts": 1, "top_k": 8, "score_func": "sigmoid", "n_dense_layers": 3, "vocab_size": 129280}
+_DEEPSEEK_V2: Arguments = {"num_shared_experts": 2, "top_k": 6, "score_func": "softmax"}
+_DEEPSEEK_V3: Arguments = {
+    "num_shared_experts": 1,
+    "top_k": 8,
+    "score_func": "sigmoid",
+    "n_dense_layers": 3,
+    "vocab_size": 129280,
+}
 _LLAMA4 = _shape(5120, 48, 40, ffn_dim_multiplier=1.2, multiple_of=2048)
 # The published models that torchtitan has built in.
 FLAVORS: dict[str, dict[str, Arguments]] = {

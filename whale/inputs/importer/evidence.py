@@ -54,7 +54,7 @@ def gather(texts: dict[str, str]) -> Evidence:
     # A hostfile is any file that holds no tool's output. Its names then tell whose output the others hold.
     found = _outputs(texts, ())
     files = {output.file for outputs in (found.listings, found.topologies, found.runs) for output in outputs}
-    slurm = {file: nodes for file, text in texts.items() if (nodes := read_nodes(text, file))}
+    slurm = {file: its_nodes for file, text in texts.items() if (its_nodes := read_nodes(text, file))}
     files |= slurm.keys()
     listed = {file: _hostfile_lines(text) if file in files else text for file, text in texts.items()}
     hostfiles = {file: read_hosts(text, file) for file, text in listed.items() if file not in files or text.strip()}

@@ -19,8 +19,8 @@ _ITERATION = re.compile(
 )
 _MEMORY = re.compile(rf"\[Rank (\d{{1,9}})\].{{0,100}}?memory \(MB\).{{0,200}}?max reserved: *{NUMBER}")
 _VOCABULARY = re.compile(r"padded vocab \(size: \d+\).{0,60}?new size: (\d{1,9})")
-_NEEDED = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "micro_batch_size", "global_batch_size")
-_NEEDED += ("tensor_model_parallel_size", "pipeline_model_parallel_size", "world_size")
+_NEEDED = ["num_layers", "hidden_size", "num_attention_heads", "seq_length", "micro_batch_size", "global_batch_size"]
+_NEEDED += ["tensor_model_parallel_size", "pipeline_model_parallel_size", "world_size"]
 _ZERO = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _ALL_NODES = "Give the output of all nodes in one file: the first rank prints the arguments, and the last the times."
 

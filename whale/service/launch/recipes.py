@@ -45,25 +45,25 @@ class Recipe:
 
 def recipe_of(given: PlanSpec, places: Places) -> Recipe:
     plan, is_current = up_to_date(given)
-    runtime = runtime_of(plan.cluster)
-    if runtime.stack in EXECUTED:
+    runtime = str(runtime_of(plan.cluster).stack)
+    if runtime in EXECUTED:
         launch, nodes = _own_launch(plan, places), _nodes(plan)
         notes = list(launch.notes)
-    elif stack := _STACKS.get(runtime.stack):
+    elif stack := _STACKS.get(runtime):
         launch, nodes = stack.launch(job_of(plan, stack.STACK), places), _nodes(plan)
         is_even = nodes.count * nodes.devices == plan.devices_used
         refuse(launch.stack, {"nodes with different numbers of GPUs": not is_even, "CPUs": not nodes.has_gpus})
-        notes = [*launch.notes, *_stack_notes(plan, places, runtime.stack)]
+        notes = [*launch.notes, *_stack_notes(plan, places, runtime)]
     else:
-        raise InputError(f"The {runtime.stack} runtime is no one program with flags. Plan with --runtime torchtitan.")
+        raise InputError(f"The {runtime} runtime is no one program with flags. Plan with --runtime torchtitan.")
     if not plan.estimate.fits:
         notes.insert(0, "This plan is predicted not to fit in memory.")
     if not is_current:
         notes.append("The plan's profile is not stored here, so an edit to the plan was not priced or checked again.")
     about = f"Plan {plan.id}, {plan.strategy}, for {launch.stack} {launch.version}."
-    longest_s = plan.totals and plan.totals.time_range_s[1]
+    longest_s = plan.totals.time_range_s[1] if plan.totals else None
     return Recipe(
-        runtime=runtime.stack,
+        runtime=runtime,
         stack=launch.stack,
         version=launch.version,
         argv=tuple(map(str, launch.argv)),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import ceil
-from typing import NamedTuple
 
 from whale.service.launch.job import Launch
 
@@ -18,7 +18,8 @@ class Variable(str):
     """An argument that the user has yet to give, and that the shell takes from the variable of this name."""
 
 
-class Nodes(NamedTuple):
+@dataclass(frozen=True)
+class Nodes:
     count: int
     devices: int  # in each
     has_gpus: bool
