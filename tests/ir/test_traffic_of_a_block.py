@@ -12,10 +12,10 @@ from whale.ir.program import Program
 from whale.ir.structure import Structure
 
 
-@pytest.fixture(scope="module")
-def profile():
+@pytest.fixture(scope="module", params=[64, 16], ids=["long", "shorter than a head"])
+def profile(request):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 4}
-    return whale.profile(TINY["llama"] | sizes | {"max_position_embeddings": 64}, seq_len=64)
+    return whale.profile(TINY["llama"] | sizes | {"max_position_embeddings": 64}, seq_len=request.param)
 
 
 @pytest.mark.parametrize(

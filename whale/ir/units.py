@@ -62,13 +62,21 @@ def find_units(graph: Graph) -> tuple[Unit, ...]:
         if splits or not arriving or returns or has_loop:
             units.append(Unit(name, pin, ops, variables, dimensions, len(units), splits, None, {}, has_loop, experts))
         else:
-            main = max(arriving, key=lambda t: (t in graph.from_weights, elements(graph.tensors[t].shape), t))
+            # Attention follows its scores, even where a short sequence makes its values larger.
+            mixes = any(graph.ops[index].rule.family == "product" for index in ops)
+            softened = [t for t in arriving if mixes and _has_softmax(graph, units[unit_of_op[graph.producer[t]]].ops)]
+            candidates = softened or arriving
+            main = max(candidates, key=lambda t: (t in graph.from_weights, elements(graph.tensors[t].shape), t))
             source = unit_of_op[graph.producer[main]]
             dims = [(main, position) for position in range(len(graph.tensors[main].shape))]
             inherited = {units[source].dimensions.of(dim): dimensions.of(dim) for dim in dims}
             units.append(Unit(name, pin, ops, variables, dimensions, units[source].leader, {}, source, inherited))
         unit_of_op += [len(units) - 1] * len(ops)
     return tuple(units)
+
+
+def _has_softmax(graph: Graph, ops: range) -> bool:
+    return any(graph.ops[index].type == "Softmax" for index in ops)
 
 
 def _names(graph: Graph, runs: list[range]) -> list[str]:
