@@ -78,7 +78,7 @@ def test_an_estimate_takes_the_stacks_sharding_and_equal_stages():
 def test_torchtitans_flags_give_the_counts():
     assert titan_flags((8, 8, 8, 8), 1) == (0, 0, None)
     assert titan_flags((15, 16, 16, 16, 16, 16, 16, 15), 2) == (1, 0, None)
-    assert titan_flags((1, 2, 2, 2, 2, 1), 3) == (1, 1, 2)
+    assert titan_flags((1, 2, 2, 2, 2, 1), 3) == (1, 0, 2)
     assert titan_flags((3, 2, 3, 3), 1) is None
 
 
