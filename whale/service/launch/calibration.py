@@ -80,7 +80,8 @@ def calibrate_from_logs(paths: Sequence[str | os.PathLike[str]], cluster: Cluste
         for rank, held in log.reserved_bytes.items():
             mesh = rank // size if 0 <= rank < log.devices else None
             peaks[mesh] = max(peaks.get(mesh, 1), held)
-        runs.append(fitting.Measured(step, priced_on, log.step_s, dict(sorted(peaks.items(), key=lambda at: -at[1]))))
+        largest_first = dict(sorted(peaks.items(), key=lambda at: -at[1]))
+        runs.append(fitting.Measured(step, priced_on, log.step_s, largest_first, log.narrow_gradients))
         strategies.append(describe(program))
     before = [run.priced({}) for run in runs]
     for file, run, priced in zip(logs, runs, before, strict=True):
@@ -93,13 +94,13 @@ def calibrate_from_logs(paths: Sequence[str | os.PathLike[str]], cluster: Cluste
     scales, fragmentation = fitting.fit_times(runs), fitting.fit_fragmentation(runs)
     content = _content(base, replace(fitting.scaled(base, scales), fragmentation=fragmentation), len(runs))
     load_runtime(content)  # write nothing that cannot be read
-    after = [run.priced(scales, fragmentation) for run in runs]
+    after = [run.priced(scales) for run in runs]
     found = (
         FittedRun(
             file,
             strategy,
             *(run.step_s, old.step_s, new.step_s),
-            *(round(max(run.peak_bytes.values())), run.peaks(old)[0], run.peaks(new)[0]),
+            *(round(max(run.peak_bytes.values())), run.peaks(base.fragmentation)[0], run.peaks(fragmentation)[0]),
         )
         for file, strategy, run, old, new in zip(logs, strategies, runs, before, after, strict=True)
     )
@@ -108,9 +109,7 @@ def calibrate_from_logs(paths: Sequence[str | os.PathLike[str]], cluster: Cluste
 
 def request_for(log: LoggedRun, cluster: Cluster) -> PlanRequest:
     """The estimate of a logged run, on the first of the cluster's devices."""
-    runtime = replace(RUNTIMES[log.stack], narrows_gradients=False)  # the log says how wide they were
-    if log.narrow_gradients:
-        runtime = replace(runtime, bfloat16_gradient_copies=0.5)
+    runtime = RUNTIMES[log.stack]
     return PlanRequest(
         model=log.config,
         batch_size=log.batch_size,

@@ -39,16 +39,17 @@ class Measured:
     cluster: Cluster
     step_s: float
     peak_bytes: Mapping[int | None, float] = field(default_factory=dict)  # by mesh. None stands for the fullest
+    narrow_gradients: bool = False
 
-    def priced(self, scales: Scales, fragmentation: float | None = None) -> Priced:
-        runtime = scaled(runtime_of(self.cluster), scales)
-        if fragmentation is not None:
-            runtime = replace(runtime, fragmentation=fragmentation)
-        return price(self.step, replace(self.cluster, runtime=runtime))
+    def priced(self, scales: Scales) -> Priced:
+        return price(self.step, replace(self.cluster, runtime=scaled(runtime_of(self.cluster), scales)))
 
-    def peaks(self, priced: Priced) -> list[int]:
-        """The predictions for `peak_bytes`."""
-        peaks = [mesh.memory.peak_bytes for mesh in priced.meshes]
+    def peaks(self, fragmentation: float) -> list[int]:
+        """The predictions for `peak_bytes`. The gradients are as wide as the log says, whether or not they fit."""
+        runtime = replace(runtime_of(self.cluster), fragmentation=fragmentation, narrows_gradients=False)
+        if self.narrow_gradients:
+            runtime = replace(runtime, bfloat16_gradient_copies=0.5)
+        peaks = [mesh.memory.peak_bytes for mesh in price(self.step, replace(self.cluster, runtime=runtime)).meshes]
         return [max(peaks) if mesh is None else peaks[mesh] for mesh in self.peak_bytes]
 
 
@@ -86,6 +87,6 @@ def fit_times(runs: Sequence[Measured]) -> Scales:
 def fit_fragmentation(runs: Sequence[Measured]) -> float:
     """What the allocator holds beyond the live tensors. A peak is linear in it, and each peak's error is relative."""
     measured = np.array([size for run in runs for size in run.peak_bytes.values()])
-    none, double = (np.array([p for run in runs for p in run.peaks(run.priced({}, part))]) for part in (0.0, 1.0))
+    none, double = (np.array([p for run in runs for p in run.peaks(part)]) for part in (0.0, 1.0))
     line = LinearRegression(fit_intercept=False).fit(((double - none) / measured)[:, None], 1 - none / measured)
     return float(np.clip(line.coef_[0], 0, 1))
