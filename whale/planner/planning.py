@@ -27,6 +27,7 @@ __all__ = ["Planner", "require_fit"]
 
 _RUNNERS_UP = 2
 _RUNNER_UP_LIMIT = 3  # times the best
+_RESUMED_EFFORT = 0.25  # of a full search's
 _WORTH_SAYING = 1.02  # times as fast
 
 
@@ -71,6 +72,7 @@ class Planner:
         for baseline in baselines.values() if is_free else ():
             if not problem.outside(baseline):
                 search.offer(baseline)
+        gap = search.gap
         for _ in range(_RUNNERS_UP + 1):
             if (
                 len(self._runners_up(search, baselines)) >= _RUNNERS_UP
@@ -78,6 +80,8 @@ class Planner:
                 or not search.dive()
             ):
                 break
+        if search.gap > gap:  # a dive went up to other savers or shares, whose bounds may be lower
+            search.run(deadline, _RESUMED_EFFORT)
         sized = tradeoffs.by_size(problem, pins, deadline) if aim.frontier else []
         for found in sized:
             search.offer(found)
