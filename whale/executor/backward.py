@@ -13,8 +13,9 @@ from whale.executor.emitter import Emitter
 from whale.executor.forward import Forward
 from whale.executor.meshes import Value
 from whale.executor.reduction import Accumulators, Reduction, scatter
+from whale.executor.replay import replay
 from whale.executor.routine import Key, Routine
-from whale.ir.instructions import Compute, Home, Move
+from whale.ir.instructions import Compute
 from whale.ir.layout import REPLICATED, axes_of, extent
 from whale.ir.program import Program, Segment
 from whale.ir.schedule import SCHEDULES
@@ -102,31 +103,9 @@ class Backward:
             self._give_rows(segment, emitter)
 
     def _replay(self, segment: Segment) -> None:
-        """Run a segment's forward pass again once its gradient has arrived, and differentiate that."""
-        gradients, saved = self._gradients, self._forward.emitter.values
-        own = (step for step in segment if not (isinstance(step, Move) and step.is_transfer))
-        made = [key for step in own for key in self._program.written(step) if key in saved]  # no block's scores
-        arrived = {key: {rank: gradients.take(tensor) for rank, tensor in saved[key].items()} for key in made}
-        triggers = [gradient for value in arrived.values() for gradient in value.values() if gradient is not None]
-        copies: list[tuple[tf.Tensor, tf.Tensor]] = []
-
-        def fetch(tensor: int, home: Home) -> Value:
-            value = {}
-            for rank, original in saved[tensor, home].items():
-                with tf.control_dependencies([t for t in triggers if t.device == original.device] or triggers):
-                    value[rank] = copy_to(original, original.device)
-                copies.append((original, value[rank]))
-            return value
-
-        emitter = Emitter(self._context.trace.capture, self._context.meshes, fetch, self._forward.micro_batch)
-        emitter.run(segment, self._program.structure.segment_of_op)
-        for key in made:
-            for rank, tensor in emitter.values[key].items():
-                gradients.add(tensor, arrived[key][rank])
-        emitter.tape.run(gradients)
-        self._give_rows(segment, emitter)
-        for original, copy in copies:
-            gradients.add(original, gradients.take(copy))
+        forward = self._forward
+        again = replay(self._context, forward.micro_batch, segment, forward.emitter.values, self._gradients)
+        self._give_rows(segment, again)
 
     def _give_rows(self, segment: Segment, emitter: Emitter) -> None:
         """Hand over each sparse lookup's gradient, with its ids."""

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from whale.errors import InputError
 from whale.executor import agreement
-from whale.executor.collectives import copy_to, each
+from whale.executor.collectives import each
 from whale.executor.context import Context
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.emitter import Emitter, MicroBatch
@@ -25,6 +25,7 @@ from whale.executor.linking import Values, link
 from whale.executor.meshes import Value
 from whale.executor.metrics import Metrics
 from whale.executor.reduction import Reduction, scatter
+from whale.executor.replay import replay
 from whale.executor.results import Results
 from whale.executor.routine import Key, Routine, RoutineBuilder
 from whale.executor.segments import Compiler
@@ -254,29 +255,7 @@ class _Rounds:
         self._given[number] = dict(builder.outputs)
 
     def _replay(self, chunk: _Chunk, gradients: Gradients) -> None:
-        """Run a chunk's forward pass again once its gradient has arrived, and differentiate that."""
-        saved = chunk.emitter.values
-        made = [key for step in chunk.instructions for key in self._program.written(step) if key in saved]
-        arrived = {key: {rank: gradients.take(tensor) for rank, tensor in saved[key].items()} for key in made}
-        triggers = [gradient for value in arrived.values() for gradient in value.values() if gradient is not None]
-        copies: list[tuple[tf.Tensor, tf.Tensor]] = []
-
-        def fetch(tensor: int, home: Home) -> Value:
-            value = {}
-            for rank, original in saved[tensor, home].items():
-                with tf.control_dependencies([t for t in triggers if t.device == original.device] or triggers):
-                    value[rank] = copy_to(original, original.device)
-                copies.append((original, value[rank]))
-            return value
-
-        emitter = Emitter(self._context.trace.capture, self._context.meshes, fetch, self._micro_batch())
-        emitter.run(chunk.instructions, self._program.structure.segment_of_op)
-        for key in made:
-            for rank, tensor in emitter.values[key].items():
-                gradients.add(tensor, arrived[key][rank])
-        emitter.tape.run(gradients)
-        for original, copy in copies:
-            gradients.add(original, gradients.take(copy))
+        replay(self._context, self._micro_batch(), chunk.instructions, chunk.emitter.values, gradients)
 
     def _give_rows(self, chunk: _Chunk, gradients: Gradients) -> None:
         """Hand over a sparse lookup's gradient, with its ids."""

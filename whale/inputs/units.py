@@ -62,8 +62,8 @@ def format_size(size_bytes: float) -> str:
     return f"{amount:{',.0f' if amount >= 1000 else '.4g'}} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
 
 
 def format_bytes_rate(bytes_per_s: float) -> str:

@@ -6,16 +6,12 @@ from collections import Counter
 
 from whale.costmodel.simulate import Simulation
 from whale.inputs.aims import format_duration
-from whale.inputs.units import format_size
+from whale.inputs.units import counted, format_size
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim
 from whale.planner.search.goal import Goal
 
 _SMALL = 0.1  # of a step: less than this is no bottleneck
-
-
-def counted(count: int, one: str, many: str) -> str:
-    return f"{count} {many if count > 1 else one}"
 
 
 def bottleneck(simulation: Simulation, cluster: Cluster) -> str:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
-from whale.inputs.units import format_size
+from whale.inputs.units import counted, format_size
 from whale.ir.plan import Plan
 from whale.ir.strategy import KEYS
 from whale.ir.units import splits_weight
-from whale.planner.report.explain import counted
 from whale.planner.report.side_by_side import format_time, mesh_count, micro_batches
 
 _NOTICEABLE = 0.05  # of the difference between two plans
@@ -100,7 +99,7 @@ def _communication(plan: Plan, best: Plan) -> Iterator[str]:
     split, best_split = _split_ways(plan), _split_ways(best)
     layers, ways = len(split), max(split, default=1)
     if layers > len(best_split) or ways > max(best_split, default=1):
-        yield f"splitting {counted(layers, 'layer', 'layers')} {ways} ways exchanges activations in every pass"
+        yield f"splitting {counted(layers, 'layer')} {ways} ways exchanges activations in every pass"
     if (cp := _degree(plan, "cp")) > _degree(best, "cp"):
         yield f"attention reaches across the {cp} devices that split each sequence"
     if (ep := _degree(plan, "ep")) > _degree(best, "ep"):

@@ -8,12 +8,12 @@ from math import inf
 from whale.costmodel.simulate import Simulation
 from whale.errors import InputError, NoFitError
 from whale.inputs.aims import format_duration
+from whale.inputs.units import counted
 from whale.ir.cluster import Cluster
 from whale.ir.plan import Aim, Alternative
 from whale.ir.strategy import Strategy
 from whale.planner.problem import Problem
 from whale.planner.report.document import alternative, describe
-from whale.planner.report.explain import counted
 from whale.planner.report.figures import totals
 from whale.planner.search.goal import Goal, has_prices
 from whale.planner.search.space import Arrangement
@@ -78,5 +78,5 @@ def frontier(found: list[Simulation], cluster: Cluster) -> tuple[Alternative, ..
         devices = simulation.devices
         if (cost := simulation.estimate.step_time_s * goal.rate(devices)) < cheapest:
             cheapest = cost
-            points.append(alternative(counted(len(devices), "device", "devices"), simulation, cluster))
+            points.append(alternative(counted(len(devices), "device"), simulation, cluster))
     return tuple(points)
