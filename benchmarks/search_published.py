@@ -35,6 +35,8 @@ def verdict(plan, published):
     memory, speed_up = published.fullest, published.estimate.step_time_s / plan.estimate.step_time_s
     if memory.peak_bytes > (1 - memory_margin(published.cluster)) * memory.capacity_bytes:
         return "too full"
+    if published.estimate.narrow_gradients:
+        return "needs bfloat16 gradients"
     if published.outside:
         return "outside"
     return "SLOWER" if speed_up < 1 - 1e-6 else "over 25% faster" if speed_up > SUSPICIOUS else "ok"

@@ -135,7 +135,10 @@ PLANNING_LINES = [
     "estimate config.json --plan plan.json",
     "estimate config.json --plan plan.json --batch-size 6 --cluster 2xL4 --attention standard --runtime xla",
     "estimate profile.json --cluster 2xT4 --batch-size 4 --strategy dp=2 --local-batch-norm --output other.json",
-    "estimate profile.json --plan other.json",
+    "estimate profile.json --plan other.json --steps 100 --mtbf 50000h --checkpoint-time 60s --restart-time 5min",
+    "plan config.json --cluster 2xT4 --batch-size 4 --seq-len 8 --strategy pp=1 --lora 2 --tokens 1M --mtbf 50000h "
+    "--checkpoint-time 60s --restart-time 5min --memory-margin 5%",
+    "estimate config.json --cluster 2xT4 --batch-size 4 --seq-len 8 --strategy dp=2 --lora 2 --tokens 1M",
     "estimate config.json --plan other.json --seq-len 8 --precision mixed_float16",
 ]
 

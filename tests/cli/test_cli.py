@@ -30,7 +30,7 @@ def examples(width=6):
 def data(): return examples().batch(8)
 def wide(): return examples(7).batch(8)
 def endless(): return data().repeat()
-def arrays(): return np.ones((4, 6)), np.zeros(4)
+def number(): return 3
 def broken(): return 1 / 0
 """
 
@@ -81,7 +81,7 @@ BAD = {
     "estimate mine.py:model --batch-size 8 --plan mine.py": "not valid JSON",
     "run mine.py:model --data mine.py:wide": "(8, 7)",
     "run mine.py:model --data mine.py:examples": "dataset.batch",
-    "run mine.py:model --data mine.py:arrays": "tf.data.Dataset",
+    "run mine.py:model --data mine.py:number": "tf.data.Dataset",
     "run mine.py:model --data mine.py:endless": "--steps",
     f"{RUN} --cluster local:2 --strategy dp=2,tp=2": "needs 4 devices, but local:2 has 2",
     f"{RUN} --cluster local:16 --strategy dp=9": "cannot split a batch of 8",

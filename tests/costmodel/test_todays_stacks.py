@@ -133,6 +133,20 @@ def test_gradients_are_narrow_only_where_wide_ones_do_not_fit():
     assert narrow.fits and refusing.memory.gradient_bytes == wide.memory.gradient_bytes
 
 
+def test_only_a_runtime_that_allows_narrow_gradients_gets_them_from_a_search_or_a_recipe():
+    size_mib = estimate().peak_memory_bytes // 2**20 + 1000
+    small = {"nodes": [{"device": "H100", "devices": 8, "memory": f"{size_mib} MiB"}]}
+    request = {"cluster": small, "batch_size": 8}
+    for allows in (False, True):
+        runtime = {"base": "megatron-core", "allows_narrow_gradients": allows}
+        given = whale.estimate(profile(), strategy="dp=8", runtime=runtime, **request)
+        assert given.estimate.narrow_gradients
+        assert ("--grad-reduce-in-bf16" in whale.recipe(given).argv) == allows
+    found = whale.plan(profile(), strategy="dp=8,micro_batch_size=1", runtime="megatron-core", **request)
+    assert not found.estimate.narrow_gradients and not found.cluster.runtime.narrows_gradients
+    assert whale.estimate(profile(), plan=found).estimate == found.estimate
+
+
 def test_hybrid_sharding_keeps_its_gathers_inside_a_node():
     slow = {"nodes": [{"device": "H100", "devices": 8, "count": 2, "network": "100 Gbit/s"}]}
     strategy = "dp=16,zero=3,micro_batch_size=1"

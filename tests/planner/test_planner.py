@@ -113,7 +113,7 @@ def test_time_and_memory_add_up_and_respond_to_each_choice():
     assert plain.timeline[0][-1].end_s <= total.step_time_s + 1e-6 and len(plain.timeline[0]) == 2 * 32 + 1
     assert gpipe.stages[0].estimate.memory.activation_bytes > 4 * plain.stages[0].estimate.memory.activation_bytes
     assert again.stages[0].estimate.memory.activation_bytes < plain.stages[0].estimate.memory.activation_bytes / 2
-    assert 1.2 < again.estimate.compute_s / total.compute_s < 1.5
+    assert 1.25 < estimate("recompute=full").estimate.compute_s / estimate("dp=1").estimate.compute_s < 1.4
     assert few.estimate.bubble_s / few.estimate.step_time_s > 2 * total.bubble_s / total.step_time_s
     assert "one micro-batch" in estimate("pp=2").notes[0]
     one = estimate("dp=1").estimate.memory

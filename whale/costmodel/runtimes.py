@@ -71,7 +71,17 @@ def runtime_of(cluster: Cluster, jit_compile: bool | None = None) -> Runtime:
 
 def runtime_of_plan(plan: Plan) -> Runtime | None:
     """A known runtime gets today's numbers, and not those that the plan was made with."""
-    return RUNTIMES.get(plan.runtime or "", plan.cluster.runtime)
+    known, then = RUNTIMES.get(plan.runtime or ""), plan.cluster.runtime
+    if known and then and known.narrows_gradients:
+        return replace(known, narrows_gradients=then.narrows_gradients)
+    return known or then
+
+
+def for_search(cluster: Cluster) -> Cluster:
+    """A search counts on gradients in bfloat16 only where the user allows those."""
+    runtime = runtime_of(cluster)
+    narrows = runtime.narrows_gradients and runtime.allows_narrow_gradients
+    return replace(cluster, runtime=replace(runtime, narrows_gradients=narrows))
 
 
 def require_executable(plan: Plan) -> None:

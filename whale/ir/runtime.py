@@ -54,7 +54,8 @@ class Runtime:
     float16_gradient_copies: float = 1.0  # what a gradient takes, in multiples of its float32 size
     bfloat16_gradient_copies: float = 1.0
 
-    narrows_gradients: bool = False  # it adds up gradients in bfloat16, where a plan has no room for float32 ones
+    narrows_gradients: bool = False  # it can add up gradients in bfloat16, where a plan has no room for float32 ones
+    allows_narrow_gradients: bool = False  # that changes the maths, so only with this do searches and recipes use it
     dispatches_once: bool = False  # a routed token crosses the network once for each node that has experts of its
     keeps_gathered: bool = False  # in a pipeline, zero=3 keeps whole weights and gradients until the step ends
 

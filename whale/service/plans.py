@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from whale.costmodel.runtimes import for_search
 from whale.costmodel.simulate import Step, lower
 from whale.errors import InputError
 from whale.inputs.aims import read_margin
@@ -69,6 +70,7 @@ def _with_flops(plan: Plan) -> Plan:
 def search(request: PlanRequest, profiled: Profiled) -> Plan:
     """The best plan for a resolved request."""
     problem = _problem(request, profiled)
+    problem = replace(problem, cluster=for_search(problem.cluster))
     aim = figures.in_steps(request.aim or Aim(), problem.profile, problem.batch_size)
     plan = Planner(problem).find(_strategy(request), request.time_limit, aim)
     if problem.memory_margin is not None:

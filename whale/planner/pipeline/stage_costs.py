@@ -68,7 +68,8 @@ class StageCosts:
 
     def put_off_s(self, last: bool) -> np.ndarray:
         """The part of a backward pass that makes the weights' gradients, on the first seat."""
-        return self._ranges.sum(self._pipeline.table(self._seats[0], last).put_off_s)
+        seat = self._seats[0]
+        return self._ranges.sum(self._pipeline.table(seat, last).put_off_s) + self._tied_weights(seat).pass_s
 
     def excess_bytes(self, in_flight: int) -> np.ndarray:
         room_bytes = self._pipeline.room_bytes

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from whale.costmodel import confidence
 from whale.costmodel.host_memory import fullest_host
@@ -27,8 +29,8 @@ from whale.planner.report.figures import with_rates
 from whale.planner.search.goal import price_per_hour
 
 _NARROW = (
-    "To fit, it adds up gradients in bfloat16 and not in float32, which rounds more. A runtime file with "
-    "`narrows_gradients: false` rules that out."
+    "It fits only with gradients that are added up in bfloat16 and not in float32, which rounds more. Its recipe asks "
+    "for those only under a runtime file with `allows_narrow_gradients: true`."
 )
 
 
@@ -125,7 +127,7 @@ def make_plan(problem: Problem, simulation: Simulation, search: documents.Search
             profile.id,
             profile.active_parameters,
             profile.flops_per_sample,
-            profile.architecture,
+            profile.architecture and _in_order(profile.architecture),
         ),
         strategy=describe(program),
         batch_size=graph.batch_size,
@@ -155,6 +157,11 @@ def make_plan(problem: Problem, simulation: Simulation, search: documents.Search
         assumptions=(*problem.cluster.assumptions, *confidence.assumptions(program, problem.cluster)),
         timeline=tuple(tuple(map(_rounded, events)) for events in simulation.timeline),
     )
+
+
+def _in_order(record: dict[str, Any]) -> dict[str, Any]:
+    """A database may list the keys in another order, which must not change the plan's id."""
+    return json.loads(json.dumps(record, sort_keys=True))
 
 
 def _has_local_statistics(program: Program) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from math import isclose, log, sqrt
 
+from whale.costmodel.runtimes import runtime_of
 from whale.inputs.architecture import Architecture, Llama3Scaling
 from whale.service.launch.job import LOG_STEPS, Flags, Job, Launch, Places, as_argv, checkpoint_steps, refuse
 
@@ -48,6 +49,8 @@ def launch(job: Job, places: Places) -> Launch:
     env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     if (job.tp > 1 or job.cp > 1) and plan.zero not in _SHARDED:
         env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    if plan.estimate.narrow_gradients and not flags["--grad-reduce-in-bf16"]:
+        notes.append("The plan fits only with --grad-reduce-in-bf16, which rounds more. Add it if you accept that.")
     return Launch(STACK, VERSION, ("pretrain_gpt.py",), as_argv(flags), env, notes=tuple(notes))
 
 
@@ -251,7 +254,7 @@ def _savers(job: Job) -> Flags:
         "--use-distributed-optimizer": plan.zero > 0 or plan.offload != "none",
         "--overlap-grad-reduce": True,
         "--overlap-param-gather": plan.zero > 0,
-        "--grad-reduce-in-bf16": plan.estimate.narrow_gradients,
+        "--grad-reduce-in-bf16": plan.estimate.narrow_gradients and runtime_of(plan.cluster).allows_narrow_gradients,
     }
     if (copies := job.dp * job.cp // job.shard_group) > 1:
         flags["--num-distributed-optimizer-instances"] = copies
