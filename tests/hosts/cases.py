@@ -147,18 +147,18 @@ def decoding():
         parsed = examples.map(lambda text, label: (tf.reshape(tf.io.parse_tensor(text, tf.float32), [6]), label))
         return parsed.map(lambda x, label: (tf.tanh(x), label), num_parallel_calls=2).batch(16).repeat()
 
-    distinct, train = [], Trainer.train
+    distinct, train = [], Trainer.run
 
-    def counting(trainer, batch, timeline):
+    def counting(trainer, batch, *others, **named):
         distinct.append(len(np.unique(batch[0], axis=0)))
-        return train(trainer, batch, timeline)
+        return train(trainer, batch, *others, **named)
 
-    Trainer.train = counting
+    Trainer.run = counting
     assert_parity(models.mlp, partial(data, 0), "dp=2,micro_batch_size=3", "local")
     assert distinct[3:] == [8 + RANK, 4], distinct
     run = whale.run(models.mlp, partial(data, RANK), strategy="dp=2", steps=5, seed=7)
     np.testing.assert_allclose(run.losses, assert_parity(models.mlp, partial(data, 0), "dp=2", "local").losses)
-    Trainer.train = train
+    Trainer.run = train
 
 
 def callbacks():

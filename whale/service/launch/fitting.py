@@ -13,7 +13,6 @@ from math import exp
 from typing import Any
 
 import numpy as np
-from sklearn.linear_model import LinearRegression, Ridge
 
 from whale.costmodel.runtimes import runtime_of
 from whale.costmodel.simulate import Priced, Step, price
@@ -66,6 +65,8 @@ def scaled(runtime: Runtime, scales: Scales) -> Runtime:
 
 def fit_times(runs: Sequence[Measured]) -> Scales:
     """Gauss-Newton: each round solves the regression for the slopes at the last round's numbers."""
+    from sklearn.linear_model import Ridge  # which takes a second that planning need not wait
+
     # From the regression's weights, which all have the same prior, to each part's logarithm.
     mixing = np.column_stack([np.full(len(_SPREADS), _SHARED_SPREAD), np.diag(list(_SPREADS.values()))])
     measured, logs = np.log([run.step_s for run in runs]), np.zeros(len(_SPREADS))
@@ -86,6 +87,8 @@ def fit_times(runs: Sequence[Measured]) -> Scales:
 
 def fit_fragmentation(runs: Sequence[Measured]) -> float:
     """What the allocator holds beyond the live tensors. A peak is linear in it, and each peak's error is relative."""
+    from sklearn.linear_model import LinearRegression
+
     measured = np.array([size for run in runs for size in run.peak_bytes.values()])
     none, double = (np.array([p for run in runs for p in run.peaks(part)]) for part in (0.0, 1.0))
     line = LinearRegression(fit_intercept=False).fit(((double - none) / measured)[:, None], 1 - none / measured)
