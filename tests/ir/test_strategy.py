@@ -10,13 +10,15 @@ from whale.ir.plan import Plan
 from whale.ir.schedule import SCHEDULES, ScheduleName
 from whale.ir.strategy import KEYS, Savers, Strategy, as_text
 
+NO_KEYS = {"layer_pins", "outline"}
+
 
 def names(record):
     return {field.name for field in fields(record)}
 
 
 def test_each_key_is_a_field_of_a_strategy_and_each_saver_one_of_a_plan():
-    assert {name for name, key in KEYS.items() if key.takes != "layer names"} == names(Strategy) - {"layer_pins"}
+    assert {name for name, key in KEYS.items() if key.takes != "layer names"} == names(Strategy) - NO_KEYS
     assert names(Savers) <= names(Plan) & set(KEYS)
     assert not Savers().in_use()
     assert tuple(SCHEDULES) == get_args(ScheduleName)
