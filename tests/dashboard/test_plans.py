@@ -56,6 +56,7 @@ def test_requests_two_plans_and_compares_them(dashboard, server):
     assert capacities == [[0, 13_750 / 1024], [1, 13_750 / 1024]]  # what TensorFlow gets of a T4
 
 
+@pytest.mark.slow
 def test_the_empty_state_runs_an_example(dashboard, tmp_path):
     with Server(tmp_path) as dashboard.server:
         page = dashboard.open("/")

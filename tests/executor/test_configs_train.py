@@ -18,7 +18,8 @@ def data_for(name):
     return lambda: models.batches(*arrays, batch=8)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "llama")) for name in TYPES])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TYPES)
 def test_a_config_trains_under_a_hybrid_plan_as_in_stock_keras(name):
     result = whale.verify(TINY[name], data_for(name), "local:8", strategy=HYBRID, seed=1)
     assert result.passed, result.failed

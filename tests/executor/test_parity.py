@@ -18,6 +18,7 @@ BUILDERS = {
 # Adam would hide a gradient of the wrong scale, so where only one optimizer runs quickly, it is SGD.
 SGD_FIRST = [pytest.param(*key, marks=[pytest.mark.slow] * (key[1] != "sgd")) for key in BUILDERS]
 CNN_FIRST = [pytest.param(*key, marks=[] if key[0] == "cnn" else [pytest.mark.slow]) for key in BUILDERS]
+ONE_FIRST = [pytest.param(*key, marks=[pytest.mark.slow] * (key != ("cnn", "sgd"))) for key in BUILDERS]
 TIED_BYTES = {"cnn": 0, "transformer": 31 * 16 * 4, "unet": 0}
 
 
@@ -54,9 +55,7 @@ def test_pipeline(name, optimizer):
     assert held.sum() == total + TIED_BYTES[name]
 
 
-@pytest.mark.parametrize(
-    ("name", "optimizer"), [pytest.param(*key, marks=[pytest.mark.slow] * (key != ("cnn", "sgd"))) for key in BUILDERS]
-)
+@pytest.mark.parametrize(("name", "optimizer"), ONE_FIRST)
 def test_all_three_together(name, optimizer):
     _, held, total = parity(name, optimizer, HYBRID)
     by_replica = held.reshape(2, 2, 2).swapaxes(0, 1)
@@ -64,7 +63,7 @@ def test_all_three_together(name, optimizer):
     assert total <= by_replica[0].sum() - TIED_BYTES[name] < 1.1 * total
 
 
-@pytest.mark.parametrize(("name", "optimizer"), CNN_FIRST)
+@pytest.mark.parametrize(("name", "optimizer"), ONE_FIRST)
 def test_the_planners_own_choice_when_one_device_is_too_small(name, optimizer):
     data = getattr(models, f"{name}_data")
     least = whale.estimate(BUILDERS[name, optimizer], data=data, strategy="micro_batch_size=1,recompute=full")

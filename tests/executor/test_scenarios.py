@@ -101,6 +101,7 @@ def test_norms_cover_whole_variables_and_sparse_gradients_act_as_in_keras(name):
     assert_parity(partial(recommender, OPTIMIZERS[name]), repeated_ids, HYBRID)
 
 
+@pytest.mark.slow
 def test_a_table_of_a_million_rows_with_repeated_ids_exchanges_only_those_rows():
     run = assert_parity(partial(recommender, models.adam, 1_000_000), repeated_ids, "dp=3,tp=2,micro_batch_size=2")
     assert run.plan.estimate.memory.gradient_bytes < 10_000
@@ -284,6 +285,7 @@ def test_an_op_without_a_rule_is_listed_and_forbids_micro_batches():
         whale.estimate(build, "local:2", batch_size=8, strategy="micro_batch_size=2")
 
 
+@pytest.mark.slow
 def test_dilated_grouped_and_depthwise_convolutions_split_by_batch():
     def build():
         images = keras.Input((8, 8, 3))
