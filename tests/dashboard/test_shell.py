@@ -4,6 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
+from tests.dashboard.pages import CONFIG, PRICED_CLUSTER
+
 
 def test_a_token_in_the_address_signs_in_and_is_taken_out(dashboard, server):
     page = dashboard.page
@@ -28,7 +30,13 @@ def test_a_shared_address_opens_after_signing_in(dashboard, server, plans):
     dashboard.expect_logged("401")
 
 
-def test_the_keyboard_alone_compares_and_explores_plans(dashboard, plans):
+def test_the_keyboard_alone_compares_and_explores_plans(dashboard, server, plans):
+    # Made anew, so that they are on the list's first page whatever other tests have added.
+    asked = {"data": "dp=4", "pipeline": "dp=2,tp=2,layers=1:1,micro_batch_size=2"}
+    plans = {
+        name: server.create("/v1/estimates", model=CONFIG, batch_size=20, cluster=PRICED_CLUSTER, strategy=strategy)
+        for name, strategy in asked.items()
+    }
     page = dashboard.open("/plans")
     for name in ("pipeline", "data"):  # the newer comes first
         dashboard.tab_to(page.locator(f"input[value='{plans[name]['id']}']"))
