@@ -13,6 +13,7 @@ from tests.api.server import Server, archive_of, is_alive, problem, until
 from tests.postgres import administer
 
 
+@pytest.mark.slow
 def test_kill_9_loses_nothing_that_was_acknowledged(tmp_path, database_url, script):
     script.gate.touch()
     env = script.env | {"WHALE_TOKEN": "chosen"}

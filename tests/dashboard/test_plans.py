@@ -20,6 +20,7 @@ def upload(page, content):
     page.get_by_label("File", exact=True).set_input_files(file)
 
 
+@pytest.mark.slow
 def test_requests_two_plans_and_compares_them(dashboard, server):
     page = dashboard.open("/plans")
     page.get_by_role("link", name="New plan").click()

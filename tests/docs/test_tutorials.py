@@ -53,6 +53,7 @@ def test_a_unet_that_does_not_fit(tmp_path):
     assert float(re.search(r"Held-out accuracy: (\S+)", said)[1]) > 0.9
 
 
+@pytest.mark.slow
 def test_the_cheapest_plan_on_a_mixed_cluster(tmp_path):
     said = follow("mixed-cluster.md", tmp_path)
     cheapest, alone = (json.loads((tmp_path / name).read_text()) for name in ("cheapest.json", "a100.json"))

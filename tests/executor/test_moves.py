@@ -83,7 +83,7 @@ def placed(meshes, home, dtype, values):
     return value
 
 
-@pytest.mark.parametrize("shares", [(), ((5, 1, 1), ())])
+@pytest.mark.parametrize("shares", [pytest.param((), marks=pytest.mark.slow), ((5, 1, 1), ())])
 def test_random_moves_and_their_gradients(shares):
     stages = {0: Mesh(tuple(range(6)), (3, 2), shares), 1: Mesh(tuple(range(6, 10)), (2, 2))}
     meshes = Meshes(

@@ -39,7 +39,7 @@ def test_data_parallel(name, optimizer):
     assert list(held) == [total] * 3
 
 
-@pytest.mark.parametrize(("name", "optimizer"), SGD_FIRST)
+@pytest.mark.parametrize(("name", "optimizer"), CNN_FIRST)
 def test_operator_sharding(name, optimizer):
     run, held, total = parity(name, optimizer, "tp=2")
     vectors = sum(4 * int(np.prod(weight.shape)) for weight in run.model.weights if len(weight.shape) == 1)

@@ -80,9 +80,7 @@ def random_plan(build, seed):
     }
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in (4, 5))) for seed in range(40)]
-)
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed != 5)) for seed in range(40)])
 def test_a_random_plan_for_a_random_graph_has_parity(seed):
     build = partial(random_model, seed)
     assert_parity(build, data, cluster=None, plan=random_plan(build, seed))
