@@ -19,7 +19,7 @@ from whale.executor.shards import slices
 from whale.ir.graph import Tensor
 from whale.ir.instructions import Home, bridge
 from whale.ir.layout import PARTIAL, REPLICATED, Mesh, Placement, axes_of, extent
-from whale.ir.schedule import Action, Transfer, make_schedule
+from whale.ir.schedule import SCHEDULES, Action, Transfer, make_schedule
 
 SHAPE = (5, 7, 6)
 
@@ -110,7 +110,7 @@ def on_hosts():
     assert len(set().union(*(check_moves(seed, meshes) for seed in range(50)))) == 6
 
 
-@pytest.mark.parametrize("name", ["1f1b", "gpipe", "eager_1f1b"])
+@pytest.mark.parametrize("name", SCHEDULES)
 def test_the_one_order_keeps_each_meshs_list_and_sends_between_the_two_passes(name):
     for meshes, turns, micro_batches in itertools.product((2, 3, 4), (1, 2), (1, 4, 9)):
         sources = [sorted({0, stage - 1}) if stage else [] for stage in range(meshes * turns)]

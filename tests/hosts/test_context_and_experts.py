@@ -8,7 +8,7 @@ from tests.hosts.jobs import Job
 STRATEGIES = [
     "cp=3,tp=2,ep=6,attention_blocks=true",
     "dp=2,cp=3,cp_mode=all_to_all,ep=2",
-    "dp=3,pp=2,ep=3,micro_batch_size=1,schedule=zero_bubble",
+    "dp=3,pp=2,ep=3,micro_batch_size=1,schedule=eager_zero_bubble",
 ]
 
 

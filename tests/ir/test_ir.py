@@ -7,7 +7,7 @@ import pytest
 from whale.errors import InputError
 from whale.inputs.strategy import read_strategy
 from whale.ir.layout import PARTIAL, REPLICATED, Ends, Mesh, Placement, apportion, boxes, route
-from whale.ir.schedule import Action, Schedule, make_schedule
+from whale.ir.schedule import SCHEDULES, Action, Schedule, make_schedule
 from whale.ir.strategy import Strategy
 
 
@@ -51,10 +51,11 @@ def test_schedules_run_each_pass_once_and_bound_the_activations(name, in_flight)
 
 
 def test_no_interleaved_schedule_deadlocks_even_with_skips():
-    for name, meshes, turns, count in itertools.product(("1f1b", "eager_1f1b"), (2, 3, 4), (1, 2, 3), range(1, 14)):
+    for name, meshes, turns, count in itertools.product(SCHEDULES, (2, 3, 4), (1, 2, 3), range(1, 14)):
         stages = meshes * turns
         schedule = make_schedule(name, [range(stage) for stage in range(stages)], meshes, count)
-        assert len(set(schedule.walk())) == 2 * stages * count + stages - 1
+        put_off = (stages - 1) * count if SCHEDULES[name].defers else 0
+        assert len(set(schedule.walk())) == 2 * stages * count + put_off + stages - 1
 
 
 def test_a_schedule_that_would_deadlock_is_refused():

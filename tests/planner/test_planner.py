@@ -140,7 +140,18 @@ def test_the_eager_schedule_hides_transfers_between_hosts_only_and_is_chosen_for
     plain, eager = estimates("2xT4")
     assert eager.estimate.communication_s == plain.estimate.communication_s
     plan = whale.plan(profile, hosts, batch_size=4)  # with more samples, compute hides the traffic of dp=2
-    assert plan.schedule == "eager_1f1b" and "schedule=eager_1f1b" in plan.strategy
+    assert plan.schedule.startswith("eager_") and f"schedule={plan.schedule}" in plan.strategy
+
+
+def test_the_eager_zero_bubble_schedule_fills_the_wait_for_the_last_backward_pass():
+    profile = gpt(n_layer=4, n_embd=256, n_head=4, vocab_size=100)
+    hosts = {"nodes": [{"device": "cpu", "devices": 1, "count": 2, "network": "100 Mbit/s"}]}
+    plain, deferring = (
+        whale.estimate(profile, hosts, batch_size=8, strategy=f"pp=2,layers=2:2,micro_batch_size=2,schedule={name}")
+        for name in ("eager_1f1b", "eager_zero_bubble")
+    )
+    assert deferring.estimate.step_time_s < 0.95 * plain.estimate.step_time_s
+    assert [event.kind for event in deferring.timeline[1][-5:-2]] == ["weights"] * 3
 
 
 def test_a_plan_without_throughput_cannot_be_compared():

@@ -16,6 +16,7 @@ from rich.text import Text
 
 from whale.inputs.aims import format_duration
 from whale.inputs.units import format_size
+from whale.ir.schedule import SCHEDULES
 
 if TYPE_CHECKING:
     from whale.ir.plan import Alternative, Plan, Stage
@@ -255,6 +256,6 @@ def _timeline(found: Plan) -> Table:
         for cell in range(*(round(end_s * scale) for end_s in skipped.spans_s[number])) if skipped else ():
             letters[cell] = "~" if letters[cell] == "." else letters[cell]
         rows.append([f"{number}, ..." if len(found.stages) > meshes else str(number), "".join(letters)])
-    weights = " Weights' gradients," if found.schedule == "zero_bubble" else ""
+    weights = " Weights' gradients," if SCHEDULES[found.schedule].defers else ""
     more = ", ~ more micro-batches" if skipped else ""
     return table(f"Simulated step: Forward, Backward,{weights} Reduce, Update, . idle{more}", "Stage|", rows)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from whale.errors import InputError
 
-ScheduleName = Literal["1f1b", "gpipe", "eager_1f1b", "zero_bubble"]
+ScheduleName = Literal["1f1b", "gpipe", "eager_1f1b", "zero_bubble", "eager_zero_bubble"]
 DEFAULT_SCHEDULE: ScheduleName = "1f1b"
 
 
@@ -138,14 +138,15 @@ class ScheduleKind:
     warm_up: Callable[[int, int, int, int], int]  # with the arguments of the function `warm_up`, after the name
     receives_ahead: bool = False  # it leaves a micro-batch the time to travel while the next stage computes another
     fills_waits: bool = True  # a stage has other passes to run while a micro-batch is in the later stages
-    defers: bool = False  # the n-th mesh puts off its weights' gradients by n passes, so that earlier ones wait less
+    defers: int = 0  # the n-th mesh puts off its weights' gradients by n times so many passes, so others wait less
 
 
 SCHEDULES: dict[ScheduleName, ScheduleKind] = {
     "1f1b": ScheduleKind(_warm_up_1f1b),
     "gpipe": ScheduleKind(lambda _, __, interleave, micro_batches: interleave * micro_batches, fills_waits=False),
     "eager_1f1b": ScheduleKind(_warm_up_eager, receives_ahead=True),  # Zhuang et al., 2022
-    "zero_bubble": ScheduleKind(_warm_up_1f1b, defers=True),  # ZB-H1 of Qi et al., 2023
+    "zero_bubble": ScheduleKind(_warm_up_1f1b, defers=1),  # ZB-H1 of Qi et al., 2023
+    "eager_zero_bubble": ScheduleKind(_warm_up_eager, receives_ahead=True, defers=2),  # their ZB-H2
 }
 
 
@@ -179,7 +180,7 @@ def make_schedule(name: ScheduleName, sources: Sequence[Sequence[int]], meshes: 
             actions.append(action)
             if SCHEDULES[name].defers and action.stage:  # the first stage's inputs need no gradient
                 put_off.append(action._replace(kind="weights"))
-            if len(put_off) > mesh:
+            if len(put_off) > SCHEDULES[name].defers * mesh:
                 actions.append(put_off.popleft())
             actions += forward[position + ahead : position + ahead + 1]
         actions += put_off

@@ -111,7 +111,7 @@ class Rules:
         interleaves = sorted({1, *(count for count in counts if is_open and stages * count <= most)})
         names = [pins.schedule_or_default]
         if not pins.schedule and is_open and self._on_gpus:  # CPU stages use the cores of those that wait
-            names += [name for name, kind in SCHEDULES.items() if kind.defers]
+            names += [name for name, kind in SCHEDULES.items() if kind.defers and not kind.receives_ahead]
         found = [
             Turns(name, count)
             for name in names
