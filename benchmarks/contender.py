@@ -51,17 +51,12 @@ def mirrored(name: str, _: str) -> tuple[Step, dict]:
 
 
 def whale(name: str, variant: str) -> tuple[Step, dict]:
-    """Planned anew each time, for the link as it is then. `variant` is a strategy, "xla" or nothing."""
+    """Planned anew each time, for the link as it is then. `variant` is a strategy, or nothing."""
     import workloads
 
     import whale
 
-    def build() -> object:
-        built = getattr(workloads, name)()
-        built.jit_compile = variant == "xla"
-        return built
-
-    model = whale.parallelize(build, strategy=variant if "=" in variant else None)
+    model = whale.parallelize(getattr(workloads, name), strategy=variant or None)
     batches = iter(getattr(workloads, f"{name}_data")())
     model.train_on_batch(*next(batches))
     plan = {"strategy": f"{model.plan.strategy} ({model.plan.runtime})", "predicted": model.plan.estimate.step_time_s}

@@ -22,6 +22,7 @@ from pathlib import Path
 CORES = sorted(os.sched_getaffinity(0))[:2]
 HOSTS = [f"whale-{os.getpid()}-{rank}" for rank in range(2)]
 ADDRESSES = ["10.213.0.1", "10.213.0.2"]
+RIVALS = {"encoder": "pp=2", "wide_head": "tp=2"}  # to dp=2, so that a wrong choice shows at any rate
 CONTENDER = str(Path(__file__).with_name("contender.py"))
 
 
@@ -124,9 +125,8 @@ def main() -> None:
             shape(rate)
             for workload in given.workloads:
                 print(f"{f'{workload}, {rate}':<22} step  over MWMS  one core  predicted  error", flush=True)
-                # XLA speeds up only the encoder, and one rate shows by how much.
-                compiled = {"The same, XLA": (whale, "xla")} if (workload, rate) == ("encoder", "200mbit") else {}
-                compare(contenders | compiled, workload, given.rounds, given.steps)
+                rival = {f"Whale, {RIVALS[workload]}": (whale, RIVALS[workload])}
+                compare(contenders | rival, workload, given.rounds, given.steps)
 
 
 if __name__ == "__main__":
