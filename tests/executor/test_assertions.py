@@ -39,8 +39,11 @@ def with_a_huge_last_row():
 def test_an_assertion_sees_every_device_and_micro_batch():
     model = whale.parallelize(asserting(each_element), "local:4", strategy="dp=2,pp=2,micro_batch_size=2")
     assert np.isfinite(model.train_on_batch(X, Y))
-    with pytest.raises(whale.WhaleError, match="assertion in guard failed: too large"):
+    before = [variable.numpy() for variable in (*model.weights, *model.optimizer.variables)]
+    with pytest.raises(whale.WhaleError, match=r"^An assertion in guard failed: too large\. Correct"):
         model.train_on_batch(with_a_huge_last_row(), Y)
+    np.testing.assert_equal([variable.numpy() for variable in (*model.weights, *model.optimizer.variables)], before)
+    assert np.isfinite(model.train_on_batch(X, Y))
 
 
 @pytest.mark.slow
@@ -55,6 +58,36 @@ def test_assertions_run_beside_metrics_and_predictions(check):
         model.predict_on_batch(with_a_huge_last_row())
     with pytest.raises(whale.WhaleError, match="guard failed: too large"):
         model.train_on_batch(with_a_huge_last_row(), Y)
+
+
+class OwnStep(keras.Model):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(*data, self(data[0]))
+        gradients = tape.gradient(loss, self.trainable_weights)
+        tf.debugging.assert_less(tf.linalg.global_norm(gradients), 100.0, "too large")
+        self.optimizer.apply(gradients, self.trainable_weights)
+        return {"loss": loss}
+
+
+def with_own_step():
+    plain = asserting(lambda _: None)
+    model = OwnStep(plain.input, plain.output)
+    model.compile(plain.optimizer, plain.loss)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [lambda: asserting(each_element, ["accuracy"]), with_own_step])
+def test_a_run_whose_data_fails_an_assertion_keeps_its_last_whole_step(build, tmp_path):
+    def run(*inputs, **options):
+        return whale.run(build, lambda: ((x, Y) for x in inputs), "local:2", strategy="dp=2,zero=1", seed=1, **options)
+
+    with pytest.raises(whale.WhaleError, match="failed: too large"):
+        run(X, X, with_a_huge_last_row(), checkpoint_dir=tmp_path)
+    resumed = run(X, X, X, checkpoint_dir=tmp_path)
+    assert resumed.resumed_at_step == 2
+    np.testing.assert_equal(resumed.model.get_weights(), run(X, X, X).model.get_weights())
 
 
 def test_an_assertion_that_only_a_branch_holds_is_refused():

@@ -29,6 +29,15 @@ def as_report(error: BaseException, rank: int) -> str:
     return f"<whale {rank} {status}>{' '.join(cause.split())[:1500]}</whale>"
 
 
+def as_assertion(message: str) -> str:
+    """What an assertion in a step says, in a form that `explain` finds inside TensorFlow's messages."""
+    return f"<assertion>{message.encode().hex()}</assertion>"
+
+
+def failed_assertion(message: str) -> WhaleError:
+    return WhaleError(f"{message}. Correct the data or the model, or remove the assertion.")
+
+
 def explain(error: tf.errors.OpError, hosts: Hosts) -> WhaleError:
     return (_of_peer(error.message, hosts) if len(hosts.addresses) > 1 else None) or _of_step(error)
 
@@ -48,6 +57,8 @@ def _of_peer(message: str, hosts: Hosts) -> WhaleError | None:
 
 
 def _of_step(error: tf.errors.OpError) -> WhaleError:
+    if asserted := re.search(r"<assertion>(\w*)</assertion>", error.message):
+        return failed_assertion(bytes.fromhex(asserted[1]).decode())
     lines = [line.strip() for line in error.message.splitlines()]
     first_of_several = (line.partition(": ")[2].strip() for line in lines if line.startswith("(0) "))
     only = (line for line in reversed(lines) if line and not line.startswith(("[[", "The error could be from")))

@@ -21,33 +21,24 @@ _MOST_SKIPPED = 25  # steps in a row; by then a loss scale has fallen from its s
 _WAY_OUT = "Check the data for NaN, lower the learning rate, or clip the gradients."
 
 
-class Finiteness:
-    """The loss is checked at each step, and the weights of a large model less often.
+class _Watch:
+    """Each device adds up its own shards, and only the sums come to the host.
 
-    Each device adds up its own shards, and only the sums come to the host. A sum can overflow, so a weight whose sum is
-    not finite is then read to make sure.
+    A sum can overflow, so a variable whose sum is not finite is then read to make sure.
     """
 
-    def __init__(self, trainer: Trainer, step: int) -> None:
-        self._trainer, self._first_step = trainer, step
-        optimizers = optimizers_of(trainer.model)
-        self.skips_steps = any(isinstance(found, keras.optimizers.LossScaleOptimizer) for found in optimizers)
-        self._step = self._checked_step = step
-        self._skipped = 0  # steps in a row
-        self._weights = [
-            weight for weight in trainer.model.weights if tf.as_dtype(keras_internals.storage_dtype(weight)).is_floating
-        ]
-        self._watch(range(len(self._weights)))
+    def __init__(self, trainer: Trainer, variables: Iterable[keras.Variable]) -> None:
+        self._trainer = trainer
+        self.variables = [found for found in variables if tf.as_dtype(keras_internals.storage_dtype(found)).is_floating]
+        self._watch(range(len(self.variables)))
         # Such as a mask of -inf, or a running minimum that starts at inf.
-        if exempt := set().union(*trainer.network.gather("first look at the weights", self._find())):
-            self._watch(index for index in range(len(self._weights)) if index not in exempt)
-        elements = sum(math.prod(weight.shape) for weight in self._weights)
-        self._interval = min(1 + elements // _WEIGHTS_A_STEP, _LONGEST_INTERVAL)
+        if exempt := set().union(*trainer.network.gather("first look at the weights", self.find_here())):
+            self._watch(index for index in range(len(self.variables)) if index not in exempt)
 
     def _watch(self, indices: Iterable[int]) -> None:
         self._by_device: dict[str, list[tuple[int, tf.Variable]]] = {}
         for index in indices:
-            for shard in self._trainer.shards.own(self._weights[index]):
+            for shard in self._trainer.shards.own(self.variables[index]):
                 self._by_device.setdefault(shard.device, []).append((index, shard))
         self._sums = tf.function(self._add_up, autograph=False).get_concrete_function()
 
@@ -60,8 +51,8 @@ class Finiteness:
                 sums.append(tf.identity(stacked))
         return sums
 
-    def _find(self) -> list[int]:
-        """The weights of which this host holds a value that is not finite."""
+    def find_here(self) -> list[int]:
+        """The variables of which this host holds a value that is not finite."""
         found = []
         with tf.device(HOST_DEVICE):  # or the sums would pass through the first GPU
             by_device = [sums.numpy() for sums in self._sums()]
@@ -70,8 +61,30 @@ class Finiteness:
             found += [index for index, shard in suspects if not np.isfinite(shard.numpy()).all()]
         return found
 
+    def find(self) -> keras.Variable | None:
+        """The first variable that is not finite on any host."""
+        firsts = self._trainer.network.meet("look at the weights", min(self.find_here(), default=-1))
+        found = [index for (index,) in firsts if index >= 0]
+        return self.variables[min(found)] if found else None
+
+
+class Finiteness:
+    """The loss is checked at each step, the weights of a large model less often, and all before it is stored."""
+
+    def __init__(self, trainer: Trainer, step: int, has_checkpoints: bool) -> None:
+        self._first_step = step
+        optimizers = optimizers_of(trainer.model)
+        self.skips_steps = any(isinstance(found, keras.optimizers.LossScaleOptimizer) for found in optimizers)
+        self._step = self._checked_step = step
+        self._skipped = 0  # steps in a row
+        self._weights = _Watch(trainer, trainer.model.weights)
+        # A NaN can wait in the optimizer's state for some steps, as it does in accumulated gradients.
+        self._stored = _Watch(trainer, trainer.state) if has_checkpoints else self._weights
+        elements = sum(math.prod(weight.shape) for weight in self._weights.variables)
+        self._interval = min(1 + elements // _WEIGHTS_A_STEP, _LONGEST_INTERVAL)
+
     def is_finite_here(self) -> bool:
-        return not self._find()
+        return not self._stored.find_here()
 
     def after_step(self, step: int, loss: float) -> None:
         self._step = step
@@ -84,20 +97,24 @@ class Finiteness:
             raise self._all_skipped()
 
     def check_weights(self) -> None:
-        if self._checked_step == self._step:
-            return
-        firsts = self._trainer.network.meet("look at the weights", min(self._find(), default=-1))
-        if found := [index for (index,) in firsts if index >= 0]:
-            since = "" if self._checked_step == self._step - 1 else f" It was finite after step {self._checked_step}."
+        self._check(self._weights)
+
+    def check_stored(self) -> None:
+        """Call it just before a checkpoint or the model is written, since a callback may have assigned a weight."""
+        self._check(self._stored)
+
+    def _check(self, watch: _Watch) -> None:
+        if (found := watch.find()) is not None:
+            is_late = self._checked_step < self._step - 1
+            since = f" The weights were finite after step {self._checked_step}." if is_late else ""
             raise DivergedError(
-                f"{self._weights[min(found)].path} is not finite after step {self._step}, so training has stopped."
-                f"{since} {_WAY_OUT}",
+                f"{found.path} is not finite after step {self._step}, so training has stopped.{since} {_WAY_OUT}",
                 self._step,
             )
         self._checked_step = self._step
 
     def at_end(self) -> None:
-        self.check_weights()
+        self.check_stored()
         if self._skipped > 1 and self._skipped == self._step - self._first_step:
             raise self._all_skipped()
 

@@ -168,8 +168,7 @@ class Fit:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         with _running_callbacks():
             self._hooks.on_train_end(dict(history[-1][1]) if history else None)
-        if self._network.size > 1:  # a host that keeps the model needs what another's callback wrote
-            steps_of(model).trainer.shards.before_step(None)
+        steps_of(model).trainer.shards.before_step(None)  # what those wrote, on any host, goes to the shards
         # The trained model outlives the run, and must not keep the devices' shards.
         model.train_function = model.test_function = model.predict_function = None
         model.history = keras.callbacks.History()

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 
-from whale.errors import WhaleError
 from whale.executor.class_merges import MERGES
 from whale.executor.context import Context
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.emitter import Emitter, MicroBatch
+from whale.executor.failures import as_assertion, failed_assertion
 from whale.executor.kernels import KERNELS, Shard
 from whale.executor.meshes import Value
 from whale.executor.metric_cut import Cut, find_cuts
@@ -23,7 +24,7 @@ from whale.ir.graph import Tensor
 from whale.ir.instructions import Home, on_host
 from whale.ir.layout import REPLICATED, extent
 from whale.ir.program import Program
-from whale.profiler import keras_internals, tf_hooks
+from whale.profiler import keras_internals, tf_hooks, tf_internals
 from whale.profiler.metrics import MetricTrace
 from whale.profiler.nodes import Capture, tensorflow_shape
 from whale.profiler.tape import Tape
@@ -77,6 +78,30 @@ class Metrics:
                 found["metric", tensor] = results.gathered(("metric", tensor), like, homes, is_sum)
         return found
 
+    def guard(self, builder: RoutineBuilder) -> None:
+        """Make a step's assignments wait for its assertions, so that one that fails changes nothing.
+
+        The builder's outputs have what `collect` gave. An assertion on the metrics' own state is left to `update`.
+        """
+        if not self._trace.assertions or not builder.effects:
+            return
+        capture, graph, program = self._trace.capture, self._cut.graph, self._cut.program
+        batch = [self._context.source(builder, t, on_host(program.axes))[0] for t in program.graph.inputs]
+        reported = [builder.outputs["reported", number] for number in range(self._trace.from_update)]
+        of_state = graph.downstream(variable.tensor for variable in graph.variables)
+        counts = zip(self._trace.assertions, graph.outputs[-len(self._trace.assertions) :], strict=True)
+        messages = {count: message for message, count in counts if count not in of_state}
+        with tf.device(HOST_DEVICE):
+            values = dict(zip(graph.inputs, [*batch, *reported], strict=False))
+            values |= {tensor: self._merged(tensor, builder.outputs["metric", tensor]) for tensor in self._cut.leaving}
+            _evaluate(capture, sorted(graph.upstream(messages).intersection(self._cut.host_ops)), values)
+            checks = [
+                tf.raw_ops.Assert(condition=_value(capture, values, count) < 1, data=[as_assertion(message)])
+                for count, message in messages.items()
+            ]
+        for assignment, check in itertools.product(builder.effects, checks):
+            tf_internals.run_after(assignment, check)
+
     def update(self, batch: Sequence[tf.Tensor], values: Mapping[Key, tf.Tensor]) -> tuple[Any, tf.Tensor | None]:
         """Finish the metrics with a step's results. Return any logs, and the loss. Raise if an assertion has failed."""
         reported = [values["reported", number] for number in range(self._trace.from_update)]
@@ -89,7 +114,7 @@ class Metrics:
         for message, failures in zip(self._trace.assertions, found[count:], strict=False):
             if failures.numpy():
                 with self._context.meshes.network.failing_together():
-                    raise WhaleError(f"{message}. Correct the data or the model, or remove the assertion.")
+                    raise failed_assertion(message)
         if isinstance(logs, dict) and all(isinstance(position, int) for position in logs.values()):
             logs = {name: found[position] for name, position in logs.items()}  # the usual case, and far quicker
         elif logs is not None:
@@ -108,7 +133,7 @@ class Metrics:
                 if self._trace.logs is not None and self._trace.own_losses is None:
                     keras_internals.track_loss(self._trace.model, values[-1], values[0].shape[0])
                 pairs = zip(tensors, values, strict=False)
-                return self._on_host({t: self._merged(t, v) if t in self._cut.offers else v for t, v in pairs})
+                return self._on_host({tensor: self._merged(tensor, value) for tensor, value in pairs})
 
         with tf.device(HOST_DEVICE):
             function = tf.function(on_host, autograph=False)
@@ -134,6 +159,8 @@ class Metrics:
         return found
 
     def _merged(self, tensor: int, offers: tf.Tensor) -> tf.Tensor:
+        if tensor not in self._cut.offers:
+            return offers
         graph, offer = self._cut.graph, self._cut.offers[tensor]
         by_device = tf.reshape(offers, (*offer.like.shape[:-1], offer.ways, -1))
         merged = MERGES[graph.ops[graph.producer[tensor]].type].merge(by_device, offer.k)

@@ -127,7 +127,9 @@ class _Rounds:
         with builder.graph.as_default():
             results = Results(self._context, builder, [self._program], [last.builder.outputs])
             self._updater.finish(builder, results, self._own.reported)
-            builder.outputs.update(metrics.collect(results) if metrics else {})
+            if metrics:
+                builder.outputs.update(metrics.collect(results))
+                metrics.guard(builder)
         lenders = _Lenders(self._builders)
         return [found.build(lenders) for found in reversed(self._builders)][::-1]
 

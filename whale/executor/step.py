@@ -72,6 +72,8 @@ class Step:
         builder = context.builder("end")
         with builder.graph.as_default():
             results = Results(context, builder, self.programs, offered)
+            # Assignments wait for the assertions, whose transfers must therefore not wait for the update's.
+            early = self.metrics.collect(results) if self.metrics and self.trace.asserts else None
             if self.trace.own:
                 passes = [PassGradients(context, self.programs, results.take) for _ in self.trace.own.passes]
                 own, updater = own_update(context, self.program, passes, partial(_arriving, results))
@@ -80,7 +82,9 @@ class Step:
                 _optimizers_update(context, results, optimizer).finish(builder, results)
             else:
                 results.collect()
-            builder.outputs.update(self.metrics.collect(results) if self.metrics else {})
+            if self.metrics:
+                builder.outputs.update(self.metrics.collect(results) if early is None else early)
+                self.metrics.guard(builder)
         return builder.build()
 
     @cached_property

@@ -101,7 +101,7 @@ class TrainingLoop:
                 self._fit.resume(stored.extras(), course.stream.place, checkpoints.load_variables)
             else:
                 self._fit.begin()
-        self._finiteness = Finiteness(self._trainer, self._step)
+        self._finiteness = self._new_finiteness()
         if checkpoints and course.stream.is_other_data:
             checkpoints.note_other_data()
         if log_dir:
@@ -133,7 +133,10 @@ class TrainingLoop:
         """A new plan brings one, and so does a callback that freezes layers or compiles the model again."""
         if self._steps.trainer is not self._trainer:
             self._follow_trainer()
-            self._finiteness, self._before_end = Finiteness(self._trainer, self._step), None
+            self._finiteness, self._before_end = self._new_finiteness(), None
+
+    def _new_finiteness(self) -> Finiteness:
+        return Finiteness(self._trainer, self._step, self._checkpoints is not None)
 
     def _follow_trainer(self) -> None:
         self._trainer = self._steps.trainer
@@ -192,6 +195,7 @@ class TrainingLoop:
         self._write_last_checkpoint()
         self._is_whole, self._before_end = False, None
         self._fit.end()
+        self._finiteness.check_weights()
 
     @property
     def _is_last_step(self) -> bool:
@@ -225,7 +229,7 @@ class TrainingLoop:
         if self._logs:
             self._logs.add_step(report.number, report.loss)
         if self._checkpoints:
-            self.stopped_by = self._checkpoints.after_step(self._finiteness.check_weights)
+            self.stopped_by = self._checkpoints.after_step(self._finiteness.check_stored)
         self._listener.on_step(report)
         total = f" of {report.total}" if report.total else ""
         self._listener.progress(f"Step {report.number}{total}: loss {report.loss:.4f}")
@@ -268,7 +272,7 @@ class TrainingLoop:
         if self._is_last_epoch:  # so that a longer run can go on as if this one had not ended
             self._write_last_checkpoint()
         if options.callbacks or options.validation:
-            self._finiteness.check_weights()
+            self._finiteness.check_stored()
             if self._checkpoints:
                 self._before_end = _BeforeEpochEnd(fit.state(), self._variables_digest())
         with self._in_callbacks(always=options.validation is not None):

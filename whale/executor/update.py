@@ -164,5 +164,5 @@ def own_update(
         *(found for gradients, own in pairs for found in gradients.arriving(own.row_counts)),
         *map(read, step.read),
     ]
-    in_turns = not program.graph.has_rounds and not step.read
+    in_turns = not program.graph.has_rounds and not step.read and not (step.reported and context.trace.asserts)
     return step, Updater(context, program, step.update, inputs, in_turns=in_turns)

@@ -21,9 +21,17 @@ _FOLDED_ELEMENTS = 32  # enough for any shape, axis or padding
 _ALIASES = {"Identity", "IdentityN", "EnsureShape", "PreventGradient", "Snapshot", "GuaranteeConst"}
 _OF_SHAPE: dict[str, Callable[[Shape], Any]] = {"Shape": list, "ShapeN": list, "Size": prod, "Rank": len}
 _CALLS, _CONDITIONS = ("PartitionedCall", "StatefulPartitionedCall"), ("If", "StatelessIf")
-_WRITES = ("AssignVariable", "AssignAddVariable", "AssignSubVariable", "ResourceScatter", "ResourceStridedSliceAssign")
+_WRITES = (
+    *("AssignVariable", "AssignAddVariable", "AssignSubVariable", "ResourceStridedSliceAssign"),
+    *("ResourceScatter", "ResourceApply", "ResourceSparseApply"),
+)
+_TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove")
 
 Known = dict[Any, int]  # our number for each TensorFlow tensor, by its reference
+
+
+def is_write(op: tf.Operation) -> bool:
+    return bool(op.type.startswith(_WRITES))
 
 
 class Flattener:
@@ -63,7 +71,12 @@ class Flattener:
         """Add what `outputs` need. `origin_of` takes an op's position in the graph."""
         ops = graph.get_operations()
         for position, op in enumerate(ops):
-            if op.type.startswith(_WRITES):
+            if op.type.startswith(_TABLE_WRITES):
+                raise InputError(
+                    f"{origin_of(position).layer or 'The model'} writes to a lookup table, which Whale cannot keep in "
+                    "step on several devices. Fill the table before training, or in the dataset."
+                )
+            if is_write(op):
                 raise InputError(
                     f"{origin_of(position).layer or 'The model'} writes to a plain tf.Variable, which Whale cannot "
                     "keep in step on several devices. Create it with add_weight(trainable=False)."

@@ -18,8 +18,8 @@ from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.utils import tracking
 
+from whale.errors import InputError
 from whale.profiler import tf_hooks, tf_views
-from whale.profiler.keras_slots import live_slots
 from whale.profiler.tf_views import View
 
 _HOST = "/device:CPU:0"
@@ -234,12 +234,10 @@ class _Stateless(TFOptimizer):
     add_variable_from_reference = BaseOptimizer.add_variable_from_reference
 
     def _apply_weight_decay(self, variables: list[keras.Variable]) -> None:
-        with _named_as_in_tensorflow(variables):
-            BaseOptimizer._apply_weight_decay(self, variables)
+        BaseOptimizer._apply_weight_decay(self, list(map(_as_in_tensorflow, variables)))
 
     def _backend_update_step(self, gradients: list[Any], variables: list[keras.Variable], learning_rate: Any) -> None:
-        with _named_as_in_tensorflow(variables), live_slots(self):
-            BaseOptimizer._backend_update_step(self, gradients, variables, learning_rate)
+        BaseOptimizer._backend_update_step(self, gradients, list(map(_as_in_tensorflow, variables)), learning_rate)
 
     def _backend_increment_gradient_accumulators(self, gradients: list[Any], sums: list[keras.Variable]) -> None:
         for gradient, total in zip(gradients, sums, strict=True):
@@ -248,16 +246,21 @@ class _Stateless(TFOptimizer):
     _overwrite_model_variables_with_average_value = BaseOptimizer._overwrite_model_variables_with_average_value
 
     def _var_key(self, variable: keras.Variable) -> object:
-        return variable._value._unique_id
+        return _as_in_tensorflow(variable)._unique_id
 
     def assign(self, variable: keras.Variable, value: Any) -> None:
+        if isinstance(value, tf.IndexedSlices):  # Keras would keep the other rows, and any one of a repeated id's
+            raise InputError(
+                f"{type(self).__name__} assigns the sparse rows of an embedding's gradient to {variable.name}, which "
+                "has no one result for a repeated id. Make them dense with tf.convert_to_tensor, or use assign_add."
+            )
         variable.assign(tf.cast(tf.convert_to_tensor(value), variable.dtype))
 
     def assign_add(self, variable: keras.Variable, value: Any) -> None:
-        variable.assign(variable.value + tf.cast(tf.convert_to_tensor(value), variable.dtype))
+        variable.assign(tf.convert_to_tensor(variable) + tf.cast(tf.convert_to_tensor(value), variable.dtype))
 
     def assign_sub(self, variable: keras.Variable, value: Any) -> None:
-        variable.assign(variable.value - tf.cast(tf.convert_to_tensor(value), variable.dtype))
+        variable.assign(tf.convert_to_tensor(variable) - tf.cast(tf.convert_to_tensor(value), variable.dtype))
 
 
 @contextmanager
@@ -298,17 +301,9 @@ def is_watched_by_tapes(variable: keras.Variable) -> bool:
     return bool(variable.trainable or getattr(variable._value, "trainable", False))
 
 
-@contextmanager
-def _named_as_in_tensorflow(variables: list[keras.Variable]) -> Iterator[None]:
-    """In stock Keras, `update_step` and `exclude_from_weight_decay` see names such as dense/kernel:0."""
-    names = [variable._name for variable in variables]
-    try:
-        for variable in variables:
-            variable._name = variable._value.name
-        yield
-    finally:
-        for variable, name in zip(variables, names, strict=True):
-            variable._name = name
+def _as_in_tensorflow(variable: keras.Variable | tf.Variable) -> tf.Variable:
+    """Stock Keras gives `update_step` and `exclude_from_weight_decay` the inner variable, named as dense/kernel:0."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
 
 
 # What a LossScaleOptimizer runs between `apply` and its inner optimizer.

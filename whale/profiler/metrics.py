@@ -57,7 +57,8 @@ class MetricRun:
     def __init__(self, model: keras.Model, model_scope: TracingScope) -> None:
         self._graph = tf.compat.v1.get_default_graph()
         self._first = len(self._graph.get_operations())
-        self._model, self._model_scope, self._scope = model, model_scope, TracingScope(self._graph)
+        self._model, self._model_scope = model, model_scope
+        self._scope = TracingScope(self._graph, [*model.variables, *model_scope.variables.values()])
         self._logs: Any = None
         self._values: list[tf.Tensor] = []
 

@@ -113,7 +113,8 @@ def trace_update(optimizer: keras.Optimizer, gradients: Sequence[Gradient]) -> U
     graph = tf_internals.tracing_graph("update")
     inputs: list[tf.Tensor] = []
     failure = blaming(f"Whale cannot trace the optimizer {type(optimizer).__name__}", "Write it with keras.ops")
-    with graph.as_default(), TracingScope(graph) as scope, failure, warnings.catch_warnings():
+    listed = [*optimizer.variables, *(gradient.variable for gradient in gradients)]
+    with graph.as_default(), TracingScope(graph, listed) as scope, failure, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Converting sparse IndexedSlices")
         values = {id(gradient.variable): placeholders(gradient, inputs) for gradient in gradients}
         # As in Keras's train_step, a weight on which the loss does not depend is listed too, with None.
@@ -148,7 +149,7 @@ def apply_scaled(
     variables: Sequence[keras.Variable] | None,
 ) -> None:
     """Keras's dynamic loss scaling without its conditions, so that every device skips the same steps."""
-    scale, count = optimizer.dynamic_scale.value, optimizer.step_counter.value
+    scale, count = scope.read(optimizer.dynamic_scale), scope.read(optimizer.step_counter)
     if keras_internals.is_overridden(optimizer, "check_finite", keras.optimizers.LossScaleOptimizer):
         finite = optimizer.check_finite(gradients)
     else:

@@ -71,7 +71,7 @@ def refuse_training_in_metrics(model: keras.Model, spec: Any) -> None:
         return
     trace_model(model, spec)  # builds it, and says so if it cannot take this data
     graph = tf_internals.tracing_graph("metrics")
-    with graph.as_default(), TracingScope(graph) as scope:
+    with graph.as_default(), TracingScope(graph, model.variables) as scope:
         batch = keras.tree.map_structure(lambda s: s and tf.compat.v1.placeholder(s.dtype, s.shape), spec)
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         predicted = keras_internals.forward(model, x, True)

@@ -30,9 +30,9 @@ class Version(NamedTuple):
 
 
 class StepScope(TracingScope):
-    def __init__(self, graph: tf.Graph, hints: Hints | None) -> None:
-        super().__init__(graph)
-        self.tapes = Tapes(graph, self._current, hints)
+    def __init__(self, graph: tf.Graph, listed: Iterable[keras.Variable], hints: Hints | None) -> None:
+        super().__init__(graph, listed)
+        self.tapes = Tapes(graph, self._current, self.aliases.owner, hints)
         self.versions: list[Version] = []
         self.optimizers: list[keras.Optimizer] = []  # that the step applied, without their inner ones
         self.has_built = False  # one of those
@@ -41,8 +41,8 @@ class StepScope(TracingScope):
     def _current(self) -> Iterable[tuple[keras.Variable, tf.Tensor]]:
         return [(variable, self.assigned.get(key, self.placeholders[key])) for key, variable in self.variables.items()]
 
-    def get_current_value(self, variable: keras.Variable) -> tf.Tensor:
-        value = super().get_current_value(variable)
+    def read(self, variable: keras.Variable) -> tf.Tensor:
+        value = super().read(variable)
         self.tapes.notice_read(variable, value)
         return value
 
@@ -50,7 +50,7 @@ class StepScope(TracingScope):
         start, is_weight = self._graph.version, keras_internals.is_watched_by_tapes(variable)
         held = trained = tf.stop_gradient(value)
         if is_weight and held.dtype.is_floating and not self._is_applying:
-            trained = in_place_of(held, super().get_current_value(variable))
+            trained = in_place_of(held, super().read(variable))
         placeholder = tf.compat.v1.placeholder(held.dtype, variable.shape)
         ops = range(start, self._graph.version)
         self.versions.append(Version(variable, placeholder, held, trained, ops, is_weight and self._is_applying))
@@ -72,6 +72,8 @@ class StepScope(TracingScope):
             applied.built = self.has_built = True
         if applied not in self.optimizers:
             self.optimizers.append(applied)
+        self.aliases.add(applied.variables)
+        self._trained.update(id(self.aliases.owner(variable)) for variable in trainable_variables or ())
         self._is_applying = True
         try:
             return original(applied, grads, trainable_variables)
@@ -84,7 +86,8 @@ class StepRun:
 
     def __init__(self, model: keras.Model, batch: Any, mode: str, hints: Hints) -> None:
         self.model, self.mode, self.graph = model, mode, tf_internals.tracing_graph("step")
-        self.origins, self.scope = Origins(self.graph), StepScope(self.graph, hints if mode == "train" else None)
+        self.origins = Origins(self.graph)
+        self.scope = StepScope(self.graph, model.variables, hints if mode == "train" else None)
         name, before = f"{keras_internals.STEP_PREFIXES[mode]}_step", _size(model)
         shapes = keras.tree.map_structure(lambda spec: spec and tuple(spec.shape), batch)
 
@@ -97,7 +100,6 @@ class StepRun:
             self.origins.observing(model),
             marking_loops(model) as self.loops,
             restating_layers(model),
-            tf_hooks.inlining_functions(self.graph),
             tf_hooks.following_tapes(self.scope.tapes),
             keras_internals.stateless_optimizers(apply_scaled),
             keras_internals.intercepting_updates(self.scope.apply),

@@ -12,7 +12,8 @@ import tensorflow as tf
 from whale.errors import InputError
 from whale.ir.graph import Variable
 from whale.profiler import keras_internals, tf_hooks, tf_views
-from whale.profiler.flatten import Flattener, Known
+from whale.profiler.flatten import Flattener, Known, is_write
+from whale.profiler.tf_aliases import Aliases
 
 Role = Literal["trainable", "frozen", "seed"]
 
@@ -24,16 +25,25 @@ class _AssignedInsideError(InputError):
 class TracingScope(keras.StatelessScope):
     """Gives each variable that is read a placeholder, so that none is missed and none is allocated."""
 
-    def __init__(self, graph: tf.Graph, trained: Iterable[keras.Variable] = ()) -> None:
-        """The `trained` variables get the gradients of their new values too, as real variables do."""
+    def __init__(
+        self, graph: tf.Graph, listed: Iterable[keras.Variable], trained: Iterable[keras.Variable] = ()
+    ) -> None:
+        """The code may have kept the `value` of the `listed` variables from earlier.
+
+        The `trained` variables get the gradients of their new values too, as real variables do.
+        """
         super().__init__(collect_losses=True)
         self._graph, self._trained, self._hooks = graph, set(map(id, trained)), ExitStack()
         self.variables: dict[int, keras.Variable] = {}
         self.placeholders: dict[int, tf.Tensor] = {}
         self.assigned: dict[int, tf.Tensor] = {}
+        self.aliases = Aliases(self.read, self.add_update)
+        self.aliases.add(listed)
 
     def __enter__(self) -> TracingScope:
         self._hooks.enter_context(tf_hooks.conditions(self._graph, self._condition))
+        self._hooks.enter_context(self.aliases.following())
+        self._hooks.enter_context(tf_hooks.inlining_functions(self._graph))
         super().__enter__()
         return self
 
@@ -41,6 +51,19 @@ class TracingScope(keras.StatelessScope):
         self._hooks.close()
         super().__exit__(*error)
         tf_views.pin_views_of(self._graph)  # those read behind Keras's back, as by a SavedModel's functions
+        if error[0] is None:
+            self._refuse_unfollowed()
+
+    def _refuse_unfollowed(self) -> None:
+        """An op on a variable's storage would see no assignment of this step, and pass on no gradient."""
+        for variable, ops in self.aliases.unfollowed(self._graph):
+            writer = next((op for op in ops if is_write(op)), None)
+            if writer or id(variable) in self._trained or id(variable) in self.assigned:
+                raise InputError(
+                    f"The {(writer or ops[0]).type} op uses the storage of {variable.path} directly, where Whale cannot "
+                    "follow it. Read the variable as a tensor, outside any concrete function, and "
+                    "change it with assign, assign_add or assign_sub."
+                )
 
     def placeholder(self, variable: keras.Variable) -> tf.Tensor:
         if id(variable) not in self.placeholders:
@@ -50,7 +73,11 @@ class TracingScope(keras.StatelessScope):
             self.variables[id(variable)] = variable
         return self.placeholders[id(variable)]
 
-    def get_current_value(self, variable: keras.Variable) -> tf.Tensor:
+    def get_current_value(self, variable: keras.Variable) -> tf.Variable | tf.Tensor:
+        """The variable's `value`. As in stock Keras, it is read only when an op uses it."""
+        return self.aliases.value_of(variable)
+
+    def read(self, variable: keras.Variable) -> tf.Tensor:
         return self.assigned[id(variable)] if id(variable) in self.assigned else self.placeholder(variable)
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
@@ -61,7 +88,7 @@ class TracingScope(keras.StatelessScope):
                 "Assign it outside."
             )
         self.placeholder(variable)
-        self.assigned[id(variable)] = self._as_read(variable, value)
+        self.assigned[id(variable)] = self._as_read(variable, tf.convert_to_tensor(value))
 
     def _as_read(self, variable: keras.Variable, value: tf.Tensor) -> tf.Tensor:
         """What a read gives after an assignment. No gradient reaches what was assigned."""
@@ -81,7 +108,7 @@ class TracingScope(keras.StatelessScope):
         condition, before = tf.reshape(tf.cast(condition, tf.bool), ()), dict(self.assigned)
         results, states = [], []
         for branch in (if_true, if_false):
-            results.append(branch())
+            results.append(tf.nest.map_structure(_read_now, branch()))
             states.append(self.assigned)
             self.assigned = dict(before)
         for key in dict.fromkeys(key for state in states for key in state if state[key] is not before.get(key)):
@@ -101,6 +128,10 @@ class TracingScope(keras.StatelessScope):
     def record(self, variable: keras.Variable, role: Role, known: Known) -> Variable:
         assigned = known[self.assigned[id(variable)].ref()] if id(variable) in self.assigned else None
         return Variable(variable.path, known[self.placeholders[id(variable)].ref()], role, assigned)
+
+
+def _read_now(result: Any) -> Any:
+    return tf.convert_to_tensor(result) if isinstance(result, keras.Variable | tf.Variable) else result
 
 
 def in_place_of(value: tf.Tensor, original: tf.Tensor) -> tf.Tensor:

@@ -52,13 +52,20 @@ class _Recording:
 
 
 class Tapes:
-    """`current` gives each variable that the step has met so far, with its value."""
+    """`current` gives each variable that the step has met so far, with its value.
+
+    `owner` gives the Keras variable whose `value` a TensorFlow variable is.
+    """
 
     def __init__(
-        self, graph: tf.Graph, current: Callable[[], Iterable[tuple[keras.Variable, tf.Tensor]]], hints: Hints | None
+        self,
+        graph: tf.Graph,
+        current: Callable[[], Iterable[tuple[keras.Variable, tf.Tensor]]],
+        owner: Callable[[Any], Any],
+        hints: Hints | None,
     ) -> None:
         """Without `hints`, no gradient is left to Whale."""
-        self._graph, self._current, self._hints = graph, current, hints
+        self._graph, self._current, self._owner, self._hints = graph, current, owner, hints
         self._recordings: dict[int, _Recording] = {}
         self._variable_of: dict[Any, keras.Variable] = {}  # by the reference of a value that it has had
         self._count = 0
@@ -98,7 +105,7 @@ class Tapes:
         for found in map(self._source, tf.nest.flatten(tensor)):
             if isinstance(found, keras.Variable):
                 self._recordings[id(tape)].named.add(id(found))
-                self._watch(self._recordings[id(tape)], found, found.value)
+                self._watch(self._recordings[id(tape)], found, tf.convert_to_tensor(found))
             else:
                 original(tape, found)
 
@@ -106,7 +113,7 @@ class Tapes:
         return tuple(self._recordings[id(tape)].read.values()) if id(tape) in self._recordings else ()
 
     def _source(self, found: Any) -> Any:
-        """In stock Keras a variable's `value` is a variable too."""
+        found = self._owner(found)
         if isinstance(found, tf.Variable):
             raise InputError(
                 f"The step trains {found.name}, a plain tf.Variable, which Whale cannot keep in step on several "

@@ -56,7 +56,7 @@ def intercepting(owner: type, name: str, handle: Callable[..., Any]) -> Iterator
 
 @contextmanager
 def inlining_functions(graph: tf.Graph) -> Iterator[None]:
-    """Trace the user's `tf.function`s into the graph itself, where their tapes and assignments can be followed."""
+    """Trace the user's `tf.function`s into the graph itself, where their tapes and variables can be followed."""
 
     def call(original: Callable[..., Any], function: Function, /, *args: Any, **kwargs: Any) -> Any:
         package = str(getattr(tf_decorator.unwrap(function.python_function)[1], "__module__", "")).partition(".")[0]

@@ -204,6 +204,17 @@ def _function_being_traced() -> Any:
     return graph if graph.building_function else None
 
 
+def is_tracing_to_run() -> bool:
+    """Whether ops go into a function's graph, and not into the one in which Keras only infers shapes."""
+    graph = _function_being_traced()
+    return graph is not None and not graph.name.startswith(_SHAPES_GRAPH)
+
+
+def storage_of(variable: tf.Variable) -> tf.Tensor | None:
+    """The handle that functions hold. Asking for it here fills no view."""
+    return variable._storage if isinstance(variable, View) else variable._handle
+
+
 def pinned_view(variable: tf.Variable) -> View:
     """Make a variable a view in place, with the storage that it has."""
     view = variable if isinstance(variable, View) else _converted(variable)

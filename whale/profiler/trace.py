@@ -44,6 +44,10 @@ class Trace:
         """The graph's outputs that are predictions or their masks."""
         return self.capture.graph.outputs[: sum(at is not None for at in keras.tree.flatten(self.predictions))]
 
+    @property
+    def asserts(self) -> bool:
+        return bool(self.metrics and self.metrics.assertions)
+
     def with_graph(self, graph: Graph) -> Trace:
         return replace(self, capture=replace(self.capture, graph=graph))
 
@@ -60,7 +64,7 @@ class _Run:
         )
         with (
             self.graph.as_default(),
-            TracingScope(self.graph, model.trainable_weights if mode == "train" else ()) as self.scope,
+            TracingScope(self.graph, model.variables, model.trainable_weights if mode == "train" else ()) as self.scope,
             self.origins.observing(model),
             marking_loops(model) as self.loops,
             restating_layers(model),
