@@ -131,6 +131,30 @@ def titan(recipe):
     }
 
 
+def constants(recipe):
+    """What torchtitan's model of two blocks is built with."""
+    from torchtitan.config import ConfigManager
+    from torchtitan.protocols.train_spec import get_train_spec
+
+    config = ConfigManager().parse_args(recipe["argv"])
+    exec(recipe["files"][f"{config.experimental.custom_import}.py"], {})
+    spec = get_train_spec(config.model.name)
+    model = dataclasses.replace(spec.model_args[config.model.flavor], n_layers=2)
+    model.update_from_config(config)
+    with torch.device("meta"):
+        built = spec.model_cls(model)
+    if hasattr(built, "rope_cache"):
+        cos, _, sin, _ = built._precompute_rope_cache()[1].chunk(4)
+        turned = torch.complex(cos, sin)
+    elif hasattr(built, "_precompute_freqs_cis"):
+        turned = built._precompute_freqs_cis()[1]
+    else:
+        turned = sys.modules[type(built).__module__].precompute_freqs_cis(model)[1]
+    block = built.layers["0"]
+    scale = getattr(block.attention, "softmax_scale", None)
+    return {"frequencies": turned.angle().tolist(), "norm_eps": block.ffn_norm.eps, "score_scale": scale}
+
+
 def checked(recipe):
     try:
         return (titan if recipe["stack"] == "torchtitan" else megatron)(recipe)
@@ -148,7 +172,7 @@ def import_titan():
     unused = ["triton", "triton.language", "datasets", "datasets.distributed", "tokenizers", "torch.utils.tensorboard"]
     sys.modules |= {name: mock.MagicMock() for name in (*unused, "torchdata", "torchdata.stateful_dataloader")}
     sys.modules["torchdata.stateful_dataloader"].StatefulDataLoader = type("StatefulDataLoader", (), {})
-    for name in ("llama3", "qwen3", "deepseek_v3"):
+    for name in ("llama3", "llama4", "qwen3", "deepseek_v3", "gpt_oss"):
         importlib.import_module(f"torchtitan.models.{name}")
     del sys.modules["triton"], sys.modules["triton.language"]
 
@@ -156,6 +180,7 @@ def import_titan():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     recipes = json.load(sys.stdin)
-    if any(recipe["stack"] == "torchtitan" for recipe in recipes):
+    check = constants if sys.argv[1:] == ["constants"] else checked
+    if check is constants or any(recipe["stack"] == "torchtitan" for recipe in recipes):
         import_titan()
-    print("\n" + json.dumps([checked(recipe) for recipe in recipes]))
+    print("\n" + json.dumps([check(recipe) for recipe in recipes]))

@@ -32,6 +32,7 @@ REFUSED = (
     "mixtral/gelu",
     "llama4_text",
     "phi3/longrope",
+    *("llama/llama3", "llama/yarn", "qwen2/yarn", "deepseek_v2", "deepseek_v3", "gpt_oss"),
 )
 SP = "sequence_parallel=true"
 

@@ -88,7 +88,8 @@ def test_flavors_of_our_own_and_rarer_flags():
         "dp=2,pp=2,micro_batch_size=1,zero=3,interleave=4,layers=1:1:1:1:1:1:1:1,schedule=zero_bubble,recompute=full"
     )
     routed = TINY["qwen3_moe"] | {"mlp_only_layers": [], "attention_bias": False}
-    requests = [(LLAMA, dense, "fp8"), (routed, "dp=2,ep=2,zero=3", None), (TINY["deepseek_v3"], "dp=1", None)]
+    latent = TINY["deepseek_v3"] | {"rope_scaling": YARN}
+    requests = [(LLAMA, dense, "fp8"), (routed, "dp=2,ep=2,zero=3", None), (latent, "dp=1", None)]
     validate(
         [
             whale.estimate(model, "4xH100", batch_size=8, strategy=strategy, precision=precision, runtime="torchtitan")

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from whale.executor.data_shards import refuse_shards
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.feeding import same_batch
 from whale.executor.metric_cut import Cut, find_cuts
@@ -38,8 +39,9 @@ class SharedBatches(Batches):
         super().__init__(data, is_for_task=bool(task_classes(model)))
 
     def _open(self) -> None:
-        self._dataset = preprocessed(self._model, self._dataset)
         self._network = Network.current
+        refuse_shards(self._network, self.source.original)
+        self._dataset = preprocessed(self._model, self._dataset)
         decoding = find_decoding(self._dataset) if self._network.size > 1 else None
         self._wanted = None
         if decoding:

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from whale.executor.data_shards import Examples
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.network import Network, checksum
 from whale.profiler.batches import spec_of, tensors_of
@@ -45,6 +46,7 @@ def same_batch(network: Network, purpose: str, batch: Any, like: Any) -> Any:
     if len(set(found)) == 1:
         return batch
     _say_that_batches_differ()
+    _examples_for(network, purpose).add(batch)
     if found[0] == (_ENDED,):
         return None
     tensors = []
@@ -57,8 +59,13 @@ def same_batch(network: Network, purpose: str, batch: Any, like: Any) -> Any:
 
 
 @cache
+def _examples_for(network: Network, purpose: str) -> Examples:
+    return Examples(network)
+
+
+@cache
 def _say_that_batches_differ() -> None:
     _log.warning(
-        "Note: the hosts read different batches, so the first host's are sent to all, and only those are trained on. "
-        "Give every host the whole dataset, not a shard of it. A dataset whose order is repeatable is faster."
+        "Note: the hosts read different batches, so the first host's are sent to all. A dataset whose order is "
+        "repeatable is faster."
     )

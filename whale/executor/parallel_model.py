@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import os
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import keras
 
 from whale.errors import InputError
+from whale.executor.data_shards import refuse_shards
 from whale.executor.network import Network
 from whale.executor.peers import peers_of
 from whale.executor.step_functions import Choose, StepFunction, StepFunctions
 from whale.executor.trainer import free_devices
 from whale.ir.plan import Plan
 from whale.profiler import overrides
+from whale.profiler.keras_saves import intercepting_saves
 from whale.profiler.trace import Mode
 
 _LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
@@ -56,7 +58,8 @@ class ParallelModel:
             )
         free_devices(model)
         peers_of(Network.current).stay_until_all_end()
-        kind = type("ParallelModel", (ParallelModel, type(model)), {"_whale_steps": StepFunctions(model, choose)})
+        bases = ParallelModel if Network.current.size == 1 else _OnSeveralHosts, type(model)
+        kind = type("ParallelModel", bases, {"_whale_steps": StepFunctions(model, choose)})
         parallel: ParallelModel = object.__new__(kind)
         object.__setattr__(parallel, "__dict__", vars(model))
         return parallel
@@ -79,20 +82,37 @@ class ParallelModel:
         """The plain Keras model. It has the same weights and optimizer, and its steps run on one device."""
         return self._whale_steps.model
 
-    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        _save_once(self.keras_model.save, filepath, *args, **kwargs)
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        with saving_once():
+            self.keras_model.save(*args, **kwargs)
 
-    def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        _save_once(self.keras_model.save_weights, filepath, *args, **kwargs)
+    def save_weights(self, *args: Any, **kwargs: Any) -> None:
+        with saving_once():
+            self.keras_model.save_weights(*args, **kwargs)
+
+
+def _on_every_host(name: str) -> Callable[..., Any]:
+    def loop(self: _OnSeveralHosts, *args: Any, **kwargs: Any) -> Any:
+        refuse_shards(Network.current, args[0] if args else kwargs.get("x"))
+        with saving_once():
+            return getattr(super(_OnSeveralHosts, self), name)(*args, **kwargs)
+
+    return loop
+
+
+class _OnSeveralHosts(ParallelModel):
+    """Every host runs the loops, with the same data and the same callbacks."""
+
+    fit, evaluate, predict = map(_on_every_host, ("fit", "evaluate", "predict"))
 
 
 def steps_of(model: ParallelModel) -> StepFunctions:
     return model._whale_steps
 
 
-def _save_once(save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-    write = partial(save, filepath, *args, **kwargs)
-    if Network.current.size > 1 and isinstance(filepath, str | os.PathLike):
-        peers_of(Network.current).save_once(os.fspath(filepath), write)
-    else:
-        write()
+@contextmanager
+def saving_once() -> Iterator[None]:
+    """Inside, a file of any Keras model is written by one host, since several at once would spoil it."""
+    network = Network.current
+    with intercepting_saves(peers_of(network).save_once) if network.size > 1 else nullcontext():
+        yield

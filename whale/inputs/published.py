@@ -17,6 +17,7 @@ from whale.inputs.files import read_json
 from whale.inputs.hub import HubModel, MissingFileError
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_OTHER_WEIGHTS = (".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth", ".safetensors")
 _DTYPES = {
     **{"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16},
     **{"F8_E4M3": ml_dtypes.float8_e4m3fn, "U8": np.uint8},
@@ -69,7 +70,15 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def has_weights(folder: Path) -> bool:
-    return any(os.path.lexists(folder / name) for name in (_WHOLE, _INDEX))
+    """Weights in another form are refused, or the model would start from random ones."""
+    if any(os.path.lexists(folder / name) for name in (_WHOLE, _INDEX)):
+        return True
+    for path in sorted(path for path in folder.iterdir() if path.suffix.lower() in _OTHER_WEIGHTS):
+        raise InputError(
+            f"{folder} has {path.name}, but Whale reads only {_WHOLE} or {_INDEX}, as `save_pretrained` writes them. "
+            "For random weights, name the config.json itself."
+        )
+    return False
 
 
 def open_model(source: HubModel | Path, fp8_block: tuple[int, int]) -> dict[str, Tensor]:

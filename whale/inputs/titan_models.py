@@ -137,34 +137,66 @@ def arguments_of(model: Architecture) -> Arguments:
     """For a flavor of llama3, qwen3 or deepseek_v3 that is this model."""
     name = NAMES[model.family]
     found: Arguments = {"dim": model.hidden, "n_layers": model.layers, "n_heads": model.heads}
-    found |= {"vocab_size": model.classes, "norm_eps": model.norm_epsilon, "rope_theta": model.rope_theta}
+    found |= {"vocab_size": model.classes, **constants_of(model)}
     if name == "llama3":
-        keys = ("scaling_factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        scaling = dict(zip(keys, astuple(model.rope_llama3) if model.rope_llama3 else (1.0,), strict=False))
         # Its width has no argument. A smaller one is rounded up to a multiple, so the multiple is the width.
         width = {"multiple_of": model.intermediate, "ffn_dim_multiplier": model.intermediate / model.hidden / 4}
-        return found | width | {"n_kv_heads": model.key_value_heads, "rope_scaling_args": scaling}
+        return found | width | {"n_kv_heads": model.key_value_heads}
     if model.experts:
         found["moe_inter_dim"] = model.expert_intermediate
-        found["moe_args"] = {
-            "num_experts": model.experts,
-            "num_shared_experts": model.shared_intermediate // model.expert_intermediate,
-            "top_k": model.experts_per_token,
-            "score_func": model.router_scores,
-            "route_norm": model.router_normalises,
-            "route_scale": model.router_scale,
-            "score_before_experts": False,
-        }
-    if model.expert_groups > 1:
-        found["moe_args"] |= {"num_expert_groups": model.expert_groups, "num_limited_groups": model.groups_per_token}
     if name == "qwen3":
         found |= {"n_kv_heads": model.key_value_heads, "head_dim": model.head_dim, "hidden_dim": model.intermediate}
         return found | {"enable_weight_tying": model.tied, "moe_enabled": model.experts > 0}
     found |= {"inter_dim": model.intermediate, "n_dense_layers": len(model.dense_layers)}
     found |= {"q_lora_rank": model.query_rank, "kv_lora_rank": model.key_value_rank, "v_head_dim": model.value_dim}
-    found |= {"qk_nope_head_dim": model.head_dim - model.rope_dim, "qk_rope_head_dim": model.rope_dim, "rope_factor": 1}
-    if (yarn := model.rope_yarn) and model.score_scale and yarn.factor > 1:
-        weight = (sqrt(model.score_scale * sqrt(model.head_dim)) - 1) / (0.1 * log(yarn.factor))
-        found |= {"rope_factor": yarn.factor, "original_seq_len": yarn.original_positions, "mscale": round(weight, 6)}
-        found |= {"beta_fast": yarn.beta_fast, "beta_slow": yarn.beta_slow}
-    return found
+    return found | {"qk_nope_head_dim": model.head_dim - model.rope_dim, "qk_rope_head_dim": model.rope_dim}
+
+
+def constants_of(model: Architecture) -> Arguments:
+    """The arguments in which models with the same shapes can differ."""
+    name, yarn = NAMES[model.family], model.rope_yarn
+    found: Arguments = {"norm_eps": model.norm_epsilon, "rope_theta": model.rope_theta}
+    if name in ("llama3", "llama4"):
+        keys = ("scaling_factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        scaling = astuple(model.rope_llama3) if model.rope_llama3 else (1.0, 1.0, 4.0)
+        found["rope_scaling_args"] = dict(zip(keys, scaling, strict=False))
+    if name == "llama4":
+        unrotated = model.unrotated_layers
+        found["every_n_layers_nope"] = (*unrotated, model.layers)[1] if unrotated else None
+        found["fixed_attn_block_size"] = model.attention_chunk or model.positions
+    elif name == "gpt_oss":
+        found |= {"swiglu_limit": model.gate_limit, "rope_factor": yarn.factor if yarn else 1}
+        if yarn:
+            found |= {"original_seq_len": yarn.original_positions, "ntk_alpha": yarn.beta_slow}
+            found["ntk_beta"] = yarn.beta_fast
+    elif model.experts:
+        found["moe_args"] = _routing(model)
+    return found | _latent_stretch(model) if name == "deepseek_v3" else found
+
+
+def _routing(model: Architecture) -> Arguments:
+    groups = {"num_expert_groups": model.expert_groups, "num_limited_groups": model.groups_per_token}
+    return {
+        "num_experts": model.experts,
+        "num_shared_experts": model.shared_intermediate // model.expert_intermediate,
+        "top_k": model.experts_per_token,
+        "score_func": model.router_scores,
+        "route_norm": model.router_normalises,
+        "route_scale": model.router_scale,
+        "score_before_experts": False,
+        **(groups if model.expert_groups > 1 else {}),
+    }
+
+
+def _latent_stretch(model: Architecture) -> Arguments:
+    """torchtitan stretches only sequences over `original_seq_len`, and the config all of them.
+
+    So that length is given as 1, with the betas for one position.
+    """
+    yarn = model.rope_yarn
+    if not (yarn and model.score_scale and yarn.factor > 1):
+        return {"rope_factor": 1}
+    weight = (sqrt(model.score_scale * sqrt(model.head_dim)) - 1) / (0.1 * log(yarn.factor))
+    betas = {"beta_fast": yarn.beta_fast, "beta_slow": yarn.beta_slow}
+    turns = {key: beta / yarn.original_positions for key, beta in betas.items()}
+    return {"rope_factor": yarn.factor, "mscale": round(weight, 6), "original_seq_len": 1, **turns}

@@ -41,6 +41,11 @@ class Source:
         self.random_at_hooks: list[GlobalRandom] = []  # for each call of a PyDataset's hooks, two in a pass
 
     @property
+    def original(self) -> Any:
+        """What holds the examples."""
+        return self.dataset
+
+    @property
     def count(self) -> int | None:
         """The batches in a pass, if that is known."""
         count = int(self.dataset.cardinality())
@@ -105,6 +110,10 @@ class _Generated(_Adapted):
 
 class _OfPyDataset(_Adapted):
     """Its hooks often shuffle it in place, so a resumed run calls them again, with the same random numbers."""
+
+    @property
+    def original(self) -> Any:
+        return self._adapter.py_dataset
 
     @property
     def is_endless(self) -> bool:

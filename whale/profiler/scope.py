@@ -60,9 +60,9 @@ class TracingScope(keras.StatelessScope):
             writer = next((op for op in ops if is_write(op)), None)
             if writer or id(variable) in self._trained or id(variable) in self.assigned:
                 raise InputError(
-                    f"The {(writer or ops[0]).type} op uses the storage of {variable.path} directly, where Whale cannot "
-                    "follow it. Read the variable as a tensor, outside any concrete function, and "
-                    "change it with assign, assign_add or assign_sub."
+                    f"The {(writer or ops[0]).type} op uses the storage of {variable.path} directly, where Whale "
+                    "cannot follow it. Read the variable as a tensor, outside any concrete function, and change it "
+                    "with assign, assign_add or assign_sub."
                 )
 
     def placeholder(self, variable: keras.Variable) -> tf.Tensor:

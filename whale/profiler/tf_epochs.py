@@ -103,6 +103,17 @@ def counters_of(dataset: Dataset) -> list[Counter]:
     return counters_among(value for function in _functions(dataset) for value in function.captured_inputs)
 
 
+def tensors_in(dataset: Dataset) -> list[tf.Tensor]:
+    """The tensors that it starts from, such as arrays and lists of files, and those that its functions hold."""
+    given = (tensor for node in _nodes(dataset) for tensor in getattr(node, "_tensors", ()))
+    held = (value for function in _functions(dataset) for value in function.captured_inputs)
+    return [found for found in (*given, *held) if tf.is_tensor(found) and found.dtype not in (tf.resource, tf.variant)]
+
+
+def shard_indices(dataset: Dataset) -> list[int]:
+    return [int(node._index) for node in _nodes(dataset) if _kind(node) == "_ShardDataset"]
+
+
 def draws_noise(dataset: Dataset) -> bool:
     return any("Random" in kind for function in _functions(dataset) for kind in op_types(function.graph))
 

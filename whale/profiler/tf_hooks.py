@@ -42,7 +42,7 @@ def conditions(graph: tf.Graph, handle: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextmanager
-def intercepting(owner: type, name: str, handle: Callable[..., Any]) -> Iterator[None]:
+def intercepting(owner: object, name: str, handle: Callable[..., Any]) -> Iterator[None]:
     """In this thread, a call of the method goes to `handle`, with the method itself before its arguments."""
     original, thread = vars(owner)[name], threading.get_ident()
 

@@ -136,6 +136,12 @@ def refuse(stack: str, lacks: Mapping[str, object], way_out: str = "Plan again w
         raise InputError(f"{stack} has no flags for {', or for '.join(named)}. {way_out}")
 
 
+def refuse_stretch(stack: str, is_lacking: bool) -> None:
+    """A stretch changes the scores at every length, so without it the stack would train another model."""
+    way_out = 'To train without it, set the config\'s rope_scaling to {"rope_type": "default"}, and plan again.'
+    refuse(stack, {"this model's stretch of its rotary positions": is_lacking}, way_out)
+
+
 def as_argv(flags: Flags) -> tuple[str, ...]:
     argv = []
     for flag, value in flags.items():

@@ -7,8 +7,18 @@ from itertools import groupby
 from math import isclose, log, sqrt
 
 from whale.costmodel.runtimes import runtime_of
-from whale.inputs.architecture import Architecture, Llama3Scaling
-from whale.service.launch.job import LOG_STEPS, Flags, Job, Launch, Places, as_argv, checkpoint_steps, refuse
+from whale.inputs.architecture import Architecture, Llama3Scaling, Yarn
+from whale.service.launch.job import (
+    LOG_STEPS,
+    Flags,
+    Job,
+    Launch,
+    Places,
+    as_argv,
+    checkpoint_steps,
+    refuse,
+    refuse_stretch,
+)
 
 STACK, VERSION = "Megatron-LM", "0.16.1"
 
@@ -36,11 +46,7 @@ def launch(job: Job, places: Places) -> Launch:
     plan, model, notes = job.plan, job.model, list[str]()
     refuse(STACK, _model_lacks(model, plan.seq_len or 0), "Plan for another runtime.")
     refuse(STACK, _plan_lacks(job))
-    if stretch := _missing_stretch(model):
-        notes.append(
-            f"{STACK} has no flags for this model's stretch of its rotary positions, which serves lengths over "
-            f"{stretch:,}. The command trains it without."
-        )
+    refuse_stretch(STACK, _lacks_stretch(model))
     if _needs_deepep(job):
         notes.append("The experts span several nodes, so the command dispatches tokens with DeepEP. Install that.")
     if not places.data:
@@ -71,20 +77,17 @@ def _model_lacks(model: Architecture, seq_len: int) -> dict[str, object]:
         "biases on only some layers": (model.output_bias or model.feedforward_bias) and not all_biases,
         f"{'a gated' if activation[1] else 'a plain'} {model.activation} layer": activation not in _ACTIVATIONS,
         "this gate's slope": model.gate_limit and model.gate_slope != _QUICK_GELU_SLOPE,
-        "this model's stretch of its rotary positions": 0 < _missing_stretch(model) < seq_len,
     }
 
 
-def _missing_stretch(model: Architecture) -> int:
-    """The length up to which the model was first trained, if no flag stretches its positions beyond. Otherwise 0."""
+def _lacks_stretch(model: Architecture) -> bool:
+    """The flags give only Llama 3.1's and DeepSeek's."""
     llama, yarn = model.rope_llama3, model.rope_yarn
-    if llama and llama != Llama3Scaling(llama.factor, 1, 4, 8192):
-        return llama.original_positions
-    if yarn and not (
-        model.key_value_rank and (yarn.original_positions, yarn.beta_fast, yarn.beta_slow) == (4096, 32, 1)
-    ):
-        return yarn.original_positions
-    return model.rope_long.original_positions if model.rope_long else 0
+    if llama:
+        return llama != Llama3Scaling(llama.factor, 1, 4, 8192)
+    if yarn:
+        return not model.key_value_rank or yarn != Yarn(yarn.factor, 32, 1, 4096, truncate=True)
+    return model.rope_long is not None
 
 
 def _plan_lacks(job: Job) -> dict[str, object]:
@@ -135,7 +138,7 @@ def _model(model: Architecture, seq_len: int) -> Flags:
 
 def _attention(model: Architecture) -> Flags:
     is_grouped, window = model.key_value_heads != model.heads, model.sliding_window
-    llama = None if _missing_stretch(model) else model.rope_llama3
+    llama = model.rope_llama3
     return {
         "--kv-channels": model.head_dim,
         "--group-query-attention": is_grouped,
@@ -167,7 +170,7 @@ def _latent_attention(model: Architecture) -> Flags:
         "--rope-type": "rope",
     }
     yarn = model.rope_yarn
-    if not yarn or _missing_stretch(model) or isclose(yarn.factor, 1):
+    if not yarn or isclose(yarn.factor, 1):
         return flags
     # The architecture holds the magnitudes, 1 + 0.1 w ln(factor), and the flags take their weights w.
     of_all = sqrt((model.score_scale or model.head_dim**-0.5) * sqrt(model.head_dim))

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+from math import isclose, log
+
 from whale.inputs import titan_models
 from whale.inputs.architecture import Architecture
 from whale.ir.stacks import titan_flags
-from whale.service.launch.job import LOG_STEPS, Flags, Job, Launch, Places, as_argv, checkpoint_steps, refuse
+from whale.service.launch.job import (
+    LOG_STEPS,
+    Flags,
+    Job,
+    Launch,
+    Places,
+    as_argv,
+    checkpoint_steps,
+    refuse,
+    refuse_stretch,
+)
 
 STACK, VERSION = "torchtitan", "0.2.2"
 
 _OWN_FLAVOR, _OWN_MODULE = "whale", "whale_flavor"
-# The table of each model's flavors, and the class of its entries.
+# The table of each model's flavors, and the class of its entries where Whale can add one of any size.
 _TABLES = {
     "llama3": ("llama3_args", "TransformerModelArgs"),
+    "llama4": ("llama4_args", None),
     "qwen3": ("qwen3_args", "Qwen3ModelArgs"),
     "deepseek_v3": ("deepseekv3_args", "DeepSeekV3ModelArgs"),
+    "gpt_oss": ("gptoss_configs", None),
 }
+_GATE_SLOPE = 1.702
 # By the schedule, and whether it is interleaved.
 _SCHEDULES = {
     ("1f1b", False): "1F1B",
@@ -27,17 +42,17 @@ _CONVERTERS = {"fp8": "float8", "mxfp8": "mx"}
 
 
 def launch(job: Job, places: Places) -> Launch:
-    model, files, notes = job.model, {}, []
+    model, notes = job.model, []
     name = titan_models.NAMES.get(model.family, "")
     refuse(STACK, {f"a {model.family} model": not name}, "Plan for megatron-core.")
     refuse(STACK, {"multi-token prediction": model.mtp_layers}, "Plan for megatron-core.")
-    flags: Flags = {"--model.name": name, "--model.flavor": titan_models.flavor_of(model)}
-    if flags["--model.flavor"]:
-        notes.append("torchtitan's flavor has the model's shape, and its own constants for rotary positions and norms.")
-    else:
-        refuse(STACK, _flavor_lacks(name, model, job.plan.seq_len or 0), "Plan for megatron-core.")
-        files[f"{_OWN_MODULE}.py"] = _flavor_module(name, model)
-        flags |= {"--model.flavor": _OWN_FLAVOR, "--experimental.custom_import": _OWN_MODULE}
+    flavor = titan_models.flavor_of(model)
+    refuse(STACK, {} if flavor else _new_flavor_lacks(name, model, job.plan.seq_len or 0), "Plan for megatron-core.")
+    refuse(STACK, _constants_lack(name, model, job.plan.seq_len or 0), "Change that in the config.")
+    refuse_stretch(STACK, _lacks_stretch(name, model))
+    files = {f"{_OWN_MODULE}.py": _flavor_module(name, flavor, model)}
+    flags: Flags = {"--model.name": name, "--model.flavor": flavor or _OWN_FLAVOR}
+    flags["--experimental.custom_import"] = _OWN_MODULE
     refuse(STACK, _plan_lacks(job))
     if not places.data or not places.tokenizer:
         notes.append("Without --data and --tokenizer, the command uses the small samples in torchtitan's clone.")
@@ -46,36 +61,58 @@ def launch(job: Job, places: Places) -> Launch:
     return Launch(STACK, VERSION, ("-m", "torchtitan.train"), as_argv(flags), env, files, tuple(notes))
 
 
-def _flavor_lacks(name: str, model: Architecture, seq_len: int) -> dict[str, object]:
+def _new_flavor_lacks(name: str, model: Architecture, seq_len: int) -> dict[str, object]:
     is_llama = name == "llama3"
     return {
-        f"a {model.family} model of this size": name not in _TABLES,
+        f"a {model.family} model of this size": not _TABLES[name][1],
         "biases": model.qkv_bias or model.output_bias or model.feedforward_bias,
         f"the activation {model.activation}": model.activation != "silu",
         "a sliding window": model.sliding_window and model.sliding_window < seq_len,
         "tied embeddings in this family": model.tied and name != "qwen3",
         "heads that do not divide the width evenly": is_llama and model.heads * model.head_dim != model.hidden,
         "dense layers among routed ones": name == "qwen3" and model.dense_layers,
-        "this stretch of the rotary positions": model.rope_long
-        or model.rope_linear_factor != 1
-        or (model.rope_yarn and name != "deepseek_v3")
-        or (model.rope_llama3 and not is_llama),
     }
 
 
-def _flavor_module(name: str, model: Architecture) -> str:
-    """Python that adds the model to torchtitan's table. It holds only numbers and our own words."""
+def _constants_lack(name: str, model: Architecture, seq_len: int) -> dict[str, object]:
+    """What torchtitan's code fixes, in a model that has its weights' shapes."""
+    unrotated, layers = model.unrotated_layers, range(model.layers)
+    every = unrotated[1] if unrotated[1:] else model.layers
+    has_chunks = model.attention_chunk and model.attention_chunk < seq_len
+    return {
+        "use_qk_norm": model.qk_norm == "rotated",
+        "attention's temperature": model.temperature and model.temperature_step <= seq_len,
+        "these no_rope_layers": unrotated and unrotated != tuple(layers[:: max(every, 2)]),
+        "these layers with chunks": has_chunks and (not unrotated or model.full_attention_layers != unrotated),
+        "these layers with a window": name == "gpt_oss" and model.full_attention_layers != tuple(layers[1::2]),
+        "this gate's slope": model.gate_limit and model.gate_slope != _GATE_SLOPE,
+    }
+
+
+def _lacks_stretch(name: str, model: Architecture) -> bool:
+    yarn = model.rope_yarn
+    if model.rope_long or model.rope_linear_factor != 1 or (model.rope_llama3 and not name.startswith("llama")):
+        return True
+    if yarn and name == "gpt_oss":
+        return yarn.truncate or not isclose(model.rope_amplitude, 1 + 0.1 * log(yarn.factor))
+    return bool(yarn and not (name == "deepseek_v3" and yarn.truncate and isclose(model.rope_amplitude, 1)))
+
+
+def _flavor_module(name: str, flavor: str | None, model: Architecture) -> str:
+    """Python that gives a built-in flavor the model's constants, or adds one. It holds only numbers and our words."""
     table, kind = _TABLES[name]
-    lines = [f"from torchtitan.models.{name} import {kind}, {table}"]
-    values = {key: repr(value) for key, value in titan_models.arguments_of(model).items()}
+    lines = [f"from torchtitan.models.{name} import {table if flavor else f'{kind}, {table}'}"]
+    arguments = titan_models.constants_of(model) if flavor else titan_models.arguments_of(model)
+    values = {key: repr(value) for key, value in arguments.items()}
     for key, (module, record) in {
         "moe_args": ("moe", "MoEArgs"),
-        "rope_scaling_args": ("llama3.model.args", "RoPEScalingArgs"),
+        "rope_scaling_args": (f"{name}.model.args", "RoPEScalingArgs"),
     }.items():
         if key in values:
             lines.append(f"from torchtitan.models.{module} import {record}")
             values[key] = f"{record}(**{values[key]})"
-    lines += ["", f'{table}["{_OWN_FLAVOR}"] = {kind}(', *(f"    {key}={value}," for key, value in values.items()), ")"]
+    start = f'vars({table}["{flavor}"]).update(' if flavor else f'{table}["{_OWN_FLAVOR}"] = {kind}('
+    lines += ["", start, *(f"    {key}={value}," for key, value in values.items()), ")"]
     return "\n".join(lines) + "\n"
 
 

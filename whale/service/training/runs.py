@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from whale.errors import InputError, WhaleError
 from whale.inputs.adapters import SUFFIX as ADAPTERS
+from whale.inputs.configs import weights_of
 from whale.inputs.models import Config
 from whale.ir.plan import Plan
 from whale.ir.results import EpochReport, Run, StepReport, Verification
@@ -45,6 +46,8 @@ class Watcher:
 def execute(request: RunRequest, watcher: Watcher, keeps_model: bool = False) -> Run:
     """Train in this process. Unless the model is kept or saved, no host ever holds all of it."""
     destination = check_saving(request, request.save) if request.save is not None and hosts.is_first() else None
+    if destination and destination.suffix == ADAPTERS:
+        _refuse_adapters_of_lost_weights(request)
     log_dir = check_log_dir(request.log_dir) if request.log_dir is not None and hosts.is_first() else None
     with prepared(request, watcher.stop) as job:
         keeps = keeps_model or (destination is not None and destination.suffix != ADAPTERS)
@@ -69,7 +72,7 @@ def _train(
 ) -> tuple[Run, Trainer, WhaleError | None]:
     """Also return the failure of the last checkpoint, if any, which must not keep the model from being saved."""
     from whale.executor import saving
-    from whale.executor.parallel_model import ParallelModel, steps_of
+    from whale.executor.parallel_model import ParallelModel, saving_once, steps_of
     from whale.executor.training_loop import Course, Listener, TrainingLoop
 
     with job.network.failing_together():
@@ -84,9 +87,10 @@ def _train(
             check_room(destination, saving.size_bytes(saved))
         if log_dir and not (job.checkpoints and job.checkpoints.latest):
             set_history_aside(log_dir)
-        loop.start(log_dir)
+        with saving_once():
+            loop.start(log_dir)
     with setting_on_signals(watcher.stop) if job.checkpoints else nullcontext():
-        with job.network.failing_together():
+        with job.network.failing_together(), saving_once():
             result = loop.run()
         if loop.stopped_by:  # on every host, so none is told of it as of a failure
             raise loop.stopped_by
@@ -109,6 +113,15 @@ def check_saving(request: ModelRequest, save: Destination) -> Path:
             f"{destination.name} would hold the adapters of --lora. Pass --lora RANK, or save to a .keras file."
         )
     return destination
+
+
+def _refuse_adapters_of_lost_weights(request: RunRequest) -> None:
+    source = trainable(request)
+    if isinstance(source, Config) and request.seed is None and weights_of(source.source) is None:
+        raise InputError(
+            "The model starts from random weights, and its adapters would be of no use without them. Name published "
+            "weights, pass --seed so that the same can be made again, or save to a .keras file."
+        )
 
 
 def verify(request: RunRequest) -> Verification:
