@@ -82,12 +82,16 @@ def _walk(graph: Graph, softmax: int, forwards: bool) -> list[int]:
     return chain if graph.from_data.issuperset(graph.ops[chain[-1]].inputs) else []
 
 
+def rearranges(op: Op) -> bool:
+    return op.rule.family == "view" or op.type in _REARRANGING
+
+
 def rearranging_ops(graph: Graph, tensor: int) -> list[int]:
     """The ops that only transpose or repeat something to make a tensor, as grouped heads repeat their keys."""
     found = []
     while tensor in graph.producer and len(graph.consumers[tensor]) == 1:
         op = graph.ops[graph.producer[tensor]]
-        if op.rule.family != "view" and op.type not in _REARRANGING:
+        if not rearranges(op):
             break
         found.append(graph.producer[tensor])
         tensor = op.inputs[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,15 +33,17 @@ class Repeat:
 
 def crossing_bytes(graph: Graph, units: Sequence[Unit], unit_of_op: Sequence[int]) -> np.ndarray:
     """For each position, the bytes made before that unit and needed from it on. A loop's state cannot cross at all."""
-    change = np.zeros(len(units) + 2)
-    barred = np.zeros(len(units) + 2)
+    change, barred = [0.0] * (len(units) + 2), [0] * (len(units) + 2)
     for tensor, index in graph.producer.items():
         first, last = unit_of_op[index] + 1, unit_of_op[graph.consumers.get(tensor, [index])[-1]] + 1
-        total, amount = (
-            (barred, 1) if graph.tensors[tensor].dtype == "variant" else (change, graph.tensors[tensor].bytes)
-        )
-        total[first] += amount
-        total[last] -= amount
+        if first == last:
+            continue
+        if graph.tensors[tensor].dtype == "variant":
+            barred[first] += 1
+            barred[last] -= 1
+        else:
+            change[first] += graph.tensors[tensor].bytes
+            change[last] -= graph.tensors[tensor].bytes
     return np.where(np.cumsum(barred) > 0, np.inf, np.cumsum(change))[:-1]
 
 
@@ -65,9 +68,10 @@ def find_repeats(
 
 
 def _structure(graph: Graph, unit: Unit, index: int) -> object:
-    ops = (graph.ops[position] for position in unit.ops)
+    ops, tensors = graph.ops[unit.ops.start : unit.ops.stop], graph.tensors
     # The tensors' shapes and the gradient's presence decide an op's cost; its own constants do not.
-    described = tuple((op.type, op.backward is None, *(graph.tensors[t] for t in op.operands)) for op in ops)
+    kinds = tuple([(op.type, op.backward is None, len(op.inputs)) for op in ops])
+    described = kinds, *[(tensors[t].shape, tensors[t].dtype) for op in ops for t in op.inputs + op.outputs]
     return described, unit.leader == index, tuple(unit.weight_splits), unit.pin
 
 
@@ -160,7 +164,7 @@ def find_segments(units: Sequence[Unit], blocks: Sequence[range], crossing: np.n
         starts.add(min(loose[at : at + (stride + 1) // 2], key=lambda index: crossing[index]))
     chosen = [0]
     for start in sorted(starts):
-        enough = np.searchsorted(leaders, start) - np.searchsorted(leaders, chosen[-1]) >= size
+        enough = bisect_left(leaders, start) - bisect_left(leaders, chosen[-1]) >= size
         if start < len(units) and enough and np.isfinite(crossing[start]):
             chosen.append(start)
     return tuple(chosen)

@@ -73,6 +73,12 @@ class Dimensions:
             self._classes[op] = {factor: self._sets.find(dim) for factor, dim in self._firsts[op].items()}
         return self._classes[op]
 
+    def factors(self, name: Dim) -> dict[int, int]:
+        """`factor` for all ops that have one."""
+        members = {dim for dim in set(self._earlier.values()) if self._sets.find(dim) == name}
+        firsts = self._firsts.items()
+        return {op: factor for op, first in firsts for factor in reversed(first) if first[factor] in members}
+
     def factor(self, op: int, name: Dim | None) -> int | None:
         """Return the op's first factor in a class."""
         for factor, found in self.classes(op).items():

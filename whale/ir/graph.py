@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from typing import Literal
 
@@ -37,11 +37,11 @@ class Tensor:
     shape: Shape
     dtype: str
 
-    @property
+    @cached_property
     def item_bytes(self) -> int:
         return _ITEM_BYTES.get(self.dtype) or (1 if self.dtype.startswith(("float8", "float4")) else 8)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return elements(self.shape) * self.item_bytes
 
@@ -125,6 +125,12 @@ class Op:
     def operands(self) -> tuple[int, ...]:
         return self.inputs + self.outputs
 
+    def with_flops(self, flops: int) -> Op:
+        """As `replace`, which takes too long for every op of a deep model."""
+        other = object.__new__(Op)
+        vars(other).update(vars(self), flops=flops)
+        return other
+
 
 @dataclass(frozen=True)
 class Update:
@@ -177,8 +183,11 @@ class Graph:
     def consumers(self) -> dict[int, list[int]]:
         found: dict[int, list[int]] = {}
         for index, op in enumerate(self.ops):
-            for tensor in dict.fromkeys(op.inputs):
-                found.setdefault(tensor, []).append(index)
+            for tensor in op.inputs:
+                if tensor not in found:
+                    found[tensor] = [index]
+                elif found[tensor][-1] != index:
+                    found[tensor].append(index)
         return found
 
     @cached_property
@@ -240,17 +249,18 @@ class Graph:
 
     def with_batch_size(self, batch_size: int) -> Graph:
         """Resize a graph whose own batch size is a prime that divides only the sizes which grow with the batch."""
-        symbol = self.batch_size
-
-        def resize(size: int) -> int:
-            return resize(size // symbol) * batch_size if size > 0 and size % symbol == 0 else size
-
-        resized = {tensor: Tensor(tuple(map(resize, tensor.shape)), tensor.dtype) for tensor in set(self.tensors)}
+        resize = cache(lambda size: self.resized(size, batch_size))
+        tensors = cache(lambda shape, dtype: Tensor(tuple(map(resize, shape)), dtype))
         return replace(
             self,
-            tensors=tuple(resized[tensor] for tensor in self.tensors),
-            ops=tuple(replace(op, flops=resize(op.flops)) for op in self.ops),
+            tensors=tuple([tensors(tensor.shape, tensor.dtype) for tensor in self.tensors]),
+            ops=tuple([op.with_flops(resize(op.flops)) if op.flops else op for op in self.ops]),
         )
+
+    def resized(self, size: int, batch_size: int) -> int:
+        """What one of its sizes or counts becomes in `with_batch_size`."""
+        grows = size > 0 and size % self.batch_size == 0
+        return self.resized(size // self.batch_size, batch_size) * batch_size if grows else size
 
     def with_local_statistics(self) -> Graph:
         """Let BatchNorm take the mean of the samples at hand for that of the batch, which changes the maths."""
@@ -265,12 +275,12 @@ class Graph:
         named += [variable.assigned for variable in self.variables if variable.assigned is not None]
         if not self.inputs or not self.ops or any(not 0 <= tensor < count for tensor in named):
             raise InputError("The profile's inputs, variables or loss are not in its graph. Profile the model again.")
+        rank_of, producer = {at: len(tensor.shape) for at, tensor in enumerate(self.tensors)}.get, self.producer
         for index, op in enumerate(self.ops):
-            known = op.outputs and all(0 <= tensor < count for tensor in op.operands)
             if (
-                not known
-                or [len(self.tensors[tensor].shape) for tensor in op.operands] != list(map(len, op.rule.dims))
-                or any(self.producer.get(tensor, -1) >= index for tensor in op.inputs)
+                not op.outputs
+                or list(map(rank_of, op.operands)) != list(map(len, op.rule.dims))
+                or max([producer.get(tensor, -1) for tensor in op.inputs], default=-1) >= index
             ):
                 raise InputError(f"The profile's op {op.name} does not match its tensors. Profile the model again.")
 

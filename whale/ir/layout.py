@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import chain, product
 from math import gcd, prod
 from typing import Literal, NamedTuple, TypeVar
@@ -79,10 +79,11 @@ class Mesh:
         return division_of(self.shape, self.roles)
 
     def axes_for(self, degree: Literal["dp", "cp", "ep"]) -> tuple[int, ...]:
-        if not self.roles:
-            return (0,) if degree == "dp" else ()
-        roles = enumerate(self.roles)
-        return tuple(axis for axis, role in roles if (role.experts if degree == "ep" else role.kind == degree))
+        return self._axes[degree]
+
+    @cached_property
+    def _axes(self) -> dict[str, tuple[int, ...]]:
+        return _axes_by_degree(self.roles)
 
     def shares_on(self, axis: Axis) -> tuple[int, ...]:
         """Empty for an even split."""
@@ -107,6 +108,12 @@ class Mesh:
         return list(found.values())
 
 
+@cache
+def _axes_by_degree(roles: Roles) -> dict[str, tuple[int, ...]]:
+    found = {kind: tuple(axis for axis, role in enumerate(roles) if role.kind == kind) for kind in ("dp", "cp")}
+    return found | {"dp": found["dp"] or (0,), "ep": tuple(axis for axis, role in enumerate(roles) if role.experts)}
+
+
 def summed(layout: Layout) -> Layout:
     return tuple(REPLICATED if placement == PARTIAL else placement for placement in layout)
 
@@ -117,6 +124,7 @@ def gradient_layout(layout: Layout) -> Layout:
     return tuple(dual.get(placement, placement) for placement in layout)
 
 
+@lru_cache(maxsize=1 << 12)
 def axes_of(layout: Layout, placement: Placement, mesh_shape: Shape) -> tuple[int, ...]:
     return tuple(axis for axis, found in enumerate(layout) if found == placement and mesh_shape[axis] > 1)
 
@@ -185,6 +193,8 @@ def extent(bounds: Box) -> Shape:
 
 @lru_cache(maxsize=1 << 16)
 def shard(shape: Shape, layout: Layout, mesh_shape: Shape, place: tuple[int, ...], shares: Shares = ()) -> Shape:
+    if layout.count(REPLICATED) == len(layout):
+        return shape
     return extent(box(shape, layout, mesh_shape, place, shares))
 
 

@@ -42,21 +42,23 @@ class Timing:
 
 
 def whole_in_time(graph: Graph) -> Timing:
-    return Timing(frozenset(_host_ops(graph, [])))
+    return Timing(frozenset(_host_ops(graph)))
 
 
-def split_in_time(graph: Graph, dimensions: Dimensions, batch: Dim) -> Timing:
+def split_in_time(graph: Graph, dimensions: Dimensions, batch: Dim, whole: Timing) -> Timing:
     if dimensions.parts[batch] != graph.batch_size:
         raise CoupledError("the model regroups the samples of a batch")
     # The first pass finds the ops that need the whole batch, and the second runs with their ancestors on the host.
-    timing = _propagate(graph, dimensions, batch, _host_ops(graph, []))
-    return _propagate(graph, dimensions, batch, _host_ops(graph, list(timing.host_ops)))
+    factors = dimensions.factors(batch)
+    timing = _propagate(graph, factors, set(whole.host_ops))
+    host = _with_unruled_sequels(graph, graph.upstream(graph.ops[index].outputs[0] for index in timing.host_ops))
+    return timing if host == timing.host_ops else _propagate(graph, factors, host)
 
 
-def _host_ops(graph: Graph, coupling: list[int]) -> set[int]:
+def _host_ops(graph: Graph) -> set[int]:
     """Seeds, strings, tables and stateful random numbers live on the host, with everything that they need."""
     seeded = graph.downstream(variable.tensor for variable in graph.variables if variable.role == "seed")
-    roots = list(coupling)
+    roots = []
     for index, op in enumerate(graph.ops):
         output = op.outputs[0]
         if op.trait in ("host", "random") and output in graph.from_weights:
@@ -72,7 +74,7 @@ def _host_ops(graph: Graph, coupling: list[int]) -> set[int]:
 def _with_unruled_sequels(graph: Graph, host: set[int]) -> set[int]:
     """Add the ops without a rule that finish the host's work on the data, as the padding of ragged text does."""
     prepared = {tensor for index in host for tensor in graph.ops[index].outputs} & graph.from_data
-    for index, op in enumerate(graph.ops):
+    for index, op in enumerate(graph.ops if prepared else ()):
         is_sequel = not prepared.isdisjoint(op.inputs) and op.outputs[0] not in graph.from_weights
         if is_sequel and op.rule.family == "whole" and index not in host:
             host |= graph.upstream(op.outputs)
@@ -85,7 +87,7 @@ def _is_seed_arithmetic(graph: Graph, op: Op) -> bool:
     return all("int" in tensor.dtype and elements(tensor.shape) <= _SEED_ELEMENTS for tensor in tensors)
 
 
-def _propagate(graph: Graph, dimensions: Dimensions, batch: Dim, host: set[int]) -> Timing:
+def _propagate(graph: Graph, batch_factors: Mapping[int, int], host: set[int]) -> Timing:
     factors: dict[int, int] = {}
     row_dims: dict[int, int] = {}
     counted_once: dict[int, tuple[int, ...]] = {}
@@ -93,16 +95,19 @@ def _propagate(graph: Graph, dimensions: Dimensions, batch: Dim, host: set[int])
     for index, op in enumerate(graph.ops):
         if index in host:
             continue
-        factor = dimensions.factor(index, batch)
-        dims = list(zip(op.operands, op.rule.dims, strict=True))
-        couples = any(t in row_dims and named[row_dims[t]] != factor for t, named in dims[: len(op.inputs)])
-        couples |= "CrossEntropy" in op.type and factor in op.rule.sums  # its classes need an exchange
-        if op.outputs[0] not in graph.from_weights and (couples or factor in op.rule.sums):
+        factor, dims, couples, sums = batch_factors.get(index), op.rule.dims, False, []
+        for position, tensor in enumerate(op.inputs):
+            if tensor in row_dims and dims[position][row_dims[tensor]] != factor:
+                couples = True
+            if tensor in summed_by:
+                sums.append(position)
+        is_summed = factor in op.rule.sums
+        couples |= is_summed and "CrossEntropy" in op.type  # its classes need an exchange
+        if (couples or is_summed) and op.outputs[0] not in graph.from_weights:
             host.add(index)
             continue
         if couples or (factor is None and op.backward and not op.backward.linear):
             raise _coupled(op)
-        sums = [position for position, tensor in enumerate(op.inputs) if tensor in summed_by]
         if sums:
             origin = summed_by[op.inputs[sums[0]]]
             if factor is not None or not _is_linear(graph, op, sums):
@@ -112,10 +117,10 @@ def _propagate(graph: Graph, dimensions: Dimensions, batch: Dim, host: set[int])
                 counted_once[index] = tuple(position for position in range(len(op.inputs)) if position not in sums)
         if factor is not None:
             factors[index] = factor
-            for tensor, named in dims[len(op.inputs) :]:
-                if factor in named:
-                    row_dims[tensor] = named.index(factor)
-                elif factor in op.rule.sums:
+            for position, tensor in enumerate(op.outputs, len(op.inputs)):
+                if factor in dims[position]:
+                    row_dims[tensor] = dims[position].index(factor)
+                elif is_summed:
                     summed_by[tensor] = op
     return Timing(frozenset(host), factors, row_dims, frozenset(summed_by), counted_once)
 

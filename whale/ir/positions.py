@@ -32,6 +32,14 @@ class Attending(NamedTuple):
     key_side: frozenset[int]  # the ops that rearrange its keys and values, which run on all positions
 
 
+class Heads(NamedTuple):
+    """One way to split an attention by its heads."""
+
+    groups: int  # tp splits those, unless there are too few
+    number: int
+    factors: dict[int, int]  # of the heads, in each op that is split
+
+
 class Positions:
     """With `by_heads`, attention takes all positions, since it is to be split in another way."""
 
@@ -41,6 +49,8 @@ class Positions:
         self._graph, self._dimensions, self._batch = graph, dimensions, batch
         self.of_op: dict[int, Placements] = {}
         self.attending: dict[int, Attending] = {}  # by each op of its chain and its key side
+        self._heads: dict[int, list[Heads]] = {}
+        self._known: dict[object, Placements | None] = {}  # repeated blocks ask the same
         shapes = {tensor: graph.tensors[tensor].shape for tensor in graph.inputs}
         self._lies = {t: Placement("sharded", 1, shape[1]) for t, shape in shapes.items() if shape[1:2] > (1,)}
         starting = {attention.scores: attention for attention in attentions}
@@ -57,13 +67,29 @@ class Positions:
             if graph.ops[index].outputs[0] not in graph.from_weights:
                 self._serve_readers(index, graph.ops[index])
 
+    def heads(self, attending: Attending) -> list[Heads]:
+        """With its keys' side first, and then without."""
+        attention, everywhere = attending.attention, self._dimensions
+        if attention.scores not in self._heads:
+            found = self._heads[attention.scores] = []
+            classes, dims = everywhere.classes(attention.scores), self._graph.ops[attention.scores].rule.dims
+            shared = sorted(set.intersection(*map(set, dims)) - {WHOLE})
+            options = (sorted({*attention.chain, *attending.key_side}), attention.chain)
+            within = [(ops, Dimensions(self._graph, ops)) for ops in options]
+            for heads in (factor for factor in shared if classes[factor] != self._batch):
+                for ops, local in within:
+                    name = local.classes(attention.scores)[heads]
+                    factors = {index: factor for index in ops if (factor := local.factor(index, name)) is not None}
+                    found.append(Heads(everywhere.parts[classes[heads]], local.parts[name], factors))
+        return self._heads[attention.scores]
+
     def _follow(self, index: int, op: Op) -> None:
         """Split an op as its largest input with positions lies."""
         graph = self._graph
         carrying = [position for position, tensor in enumerate(op.inputs) if tensor in self._lies]
         if not carrying:
             return
-        main = max(carrying, key=lambda at: (op.inputs[at] in graph.from_weights, graph.tensors[op.inputs[at]].bytes))
+        main = carrying[0] if len(carrying) == 1 else max(carrying, key=lambda at: self._rank(op.inputs[at]))
         lies = self._lies[op.inputs[main]]
         if found := self._placements(op, main, lies):
             self._mark(op, found)
@@ -73,8 +99,13 @@ class Positions:
             alike = (t for t in op.outputs if graph.tensors[t].shape[lies.dim : lies.dim + 1] == (lies.parts,))
             self._lies.update(dict.fromkeys(alike, lies))
 
+    def _rank(self, tensor: int) -> tuple[bool, int]:
+        return tensor in self._graph.from_weights, self._graph.tensors[tensor].bytes
+
     def _mark(self, op: Op, found: Placements) -> None:
-        self._lies.update((t, at) for t, at in zip(op.outputs, found[len(op.inputs) :], strict=True) if at.parts)
+        for position, tensor in enumerate(op.outputs, len(op.inputs)):
+            if found[position].parts:
+                self._lies[tensor] = found[position]
 
     def _serve_readers(self, index: int, op: Op) -> None:
         """Masks, labels and tables of angles are made in parts, if all their readers want the same part."""
@@ -131,10 +162,15 @@ class Positions:
         """Each operand's placement, given that of one. None if the op needs all positions."""
         if op.rule.family == "whole" or op.trait in ("host", "random") or op.loop or "Random" in op.type:
             return None
-        shapes = [self._graph.tensors[tensor].shape for tensor in op.operands]
-        found = _reshaped(shapes, operand, lies) if op.type in _RESHAPES else _by_factor(op, shapes, operand, lies)
-        is_sound = found and all(self._can_lie(t, at) for t, at in zip(op.operands, found, strict=True) if at.parts)
-        return found if is_sound else None
+        tensors, operands = self._graph.tensors, op.operands
+        shapes = [tensors[tensor].shape for tensor in operands]
+        if (found := self._known.get(key := (op.type, op.rule, operand, lies, *shapes), ())) == ():
+            found = _reshaped(shapes, operand, lies) if op.type in _RESHAPES else _by_factor(op, shapes, operand, lies)
+            self._known[key] = found
+        for position, at in enumerate(found or ()):
+            if at.parts and not self._can_lie(operands[position], at):
+                return None
+        return found
 
     def _can_lie(self, tensor: int, at: Placement) -> bool:
         """Only the batch may share a dim with the positions, and then each sample has whole runs."""

@@ -30,7 +30,7 @@ class Profile:
     # For a preset or a config: its `Architecture` as JSON, from which a recipe writes the model's flags.
     architecture: dict[str, Any] | None = field(default=None, repr=False, hash=False)
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         """Trainable and frozen weights, as Keras counts them."""
         graph = self.graph
@@ -56,8 +56,9 @@ class Profile:
     @property
     def flops_per_sample(self) -> int:
         """Forward FLOPs of the matrix products and convolutions, a multiply-add counting as two."""
-        graph = self.smallest_graph
-        return sum(op.flops for op in graph.ops if op.rule.family == "product") // graph.batch_size
+        graph = self.graph
+        counts = [op.flops for op in graph.ops if op.rule.family == "product"]
+        return sum(counts) // graph.batch_size if self.fixed_batch else sum(graph.resized(count, 1) for count in counts)
 
     @property
     def precision(self) -> str:

@@ -8,18 +8,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 from whale.errors import InputError
-from whale.ir.dimensions import Dim
 from whale.ir.graph import Shape, elements
 from whale.ir.instructions import HOST, Compute, Home, Instruction, Move, Split, bridge, on_host, place
 from whale.ir.layout import PARTIAL, REPLICATED, Axis, Layout, Mesh, Placement, shard, summed
 from whale.ir.schedule import DEFAULT_SCHEDULE, Schedule, ScheduleName, make_schedule
 from whale.ir.storage import Storage, store
 from whale.ir.strategy import Recompute, Savers
-from whale.ir.structure import Structure
+from whale.ir.structure import Choice, Structure
 from whale.ir.subdivision import subdivide
-from whale.ir.units import BATCH, applies_weights
+from whale.ir.units import BATCH
 
 Stored = Mapping[int, Mapping[int, Storage]]  # by variable, then by each stage that holds it
 Segment = tuple[Instruction, ...]
@@ -63,9 +63,10 @@ class Program:
         self._places: Mapping[int, tuple[int, ...]] = {}
         self._given = stored
         self._recomputed_until: dict[int, int] = {}
+        self._replayed_segments: dict[int, int] = {}
         self._holders: dict[int, dict[int, Storage]] = {}
         self._computes: dict[int, Compute] = {}
-        self._choices: dict[int, tuple[Dim | str | None, ...]] = {}
+        self._choices: dict[int, tuple[Choice, ...]] = {}
 
     def on(self, stage: int, rank: int) -> Program:
         """The same program, with the sizes of a stage's shards taken on this rank of its mesh, and not the first."""
@@ -97,7 +98,9 @@ class Program:
 
     def shard_shape(self, tensor: int, home: Home) -> Shape:
         """What one device holds: the first, which has the most of an even split, unless `on` named another."""
-        return self._shard(self.shape(tensor, home), home.layout, home.stage)
+        stage, layout, _, _ = home
+        mesh = self.meshes[stage]
+        return shard(self.shape(tensor, home), layout, mesh.shape, self._places.get(stage, self._first), mesh.shares)
 
     def shard_bytes(self, tensor: int, home: Home) -> int:
         return elements(self.shard_shape(tensor, home)) * self.graph.tensors[tensor].item_bytes
@@ -115,26 +118,23 @@ class Program:
         return shard(shape, layout, mesh.shape, self._places.get(stage, self._first), mesh.shares)
 
     def compute(self, index: int) -> Compute:
-        if index not in self._computes:
-            stage, savers = self.stage_of(index), self.assignment.savers
-            mesh = self.meshes[stage]
-            splits = self._splits(index, mesh.shape)
-            found = Compute(index, splits, place(self.graph.ops[index], stage, splits, self.timing.factors.get(index)))
-            if savers.sequence_parallel and self._feeds_split_product(index):
-                savers = savers.without("sequence_parallel")
-            is_divided = mesh.roles or (savers.sequence_parallel and mesh.shape[-1] > 1)
-            self._computes[index] = subdivide(self.structure, found, mesh, savers) if is_divided else found
-        return self._computes[index]
+        if (found := self._computes.get(index)) is None:
+            found = self._computes[index] = self._place(index, self._choice(self.structure.unit_of_op[index]))
+        return found
 
-    def _feeds_split_product(self, index: int) -> bool:
-        """Whether an op only flattens a layer's input. It then waits for the gather, which other layers can share."""
-        graph, op, unit = self.graph, self.graph.ops[index], self.structure.unit_of_op[index]
-        readers = graph.consumers.get(op.outputs[0], ())
-        is_before = all(applies_weights(graph, graph.ops[at]) and not graph.ops[at].routing for at in readers)
-        is_own = all(self.structure.unit_of_op[at] == unit for at in readers)
-        return op.rule.family == "view" and is_before and is_own and self._choice(unit)[-1] is not None
+    def _place(self, index: int, choices: tuple[Choice, ...]) -> Compute:
+        structure, stage, savers = self.structure, self.stage_of(index), self.assignment.savers
+        mesh, row_factor = self.meshes[stage], self.timing.factors.get(index)
+        splits = self._splits(index, choices, mesh.shape, row_factor)
+        found = Compute(index, splits, place(self.graph.ops[index], stage, splits, row_factor))
+        along_sequence = savers.sequence_parallel and mesh.shape[-1] > 1
+        if along_sequence and choices[-1] is not None and structure.flattens_for_product(index):
+            along_sequence = False  # it waits for the gather, which other layers can share
+        if mesh.roles or along_sequence:
+            return subdivide(structure, found, mesh, savers.cp_mode, along_sequence)
+        return found
 
-    def _choice(self, unit: int) -> tuple[Dim | str | None, ...]:
+    def _choice(self, unit: int) -> tuple[Choice, ...]:
         """What a unit splits on each axis: the batch, one of its own classes of dims, or nothing."""
         if unit in self._choices:
             return self._choices[unit]
@@ -145,49 +145,35 @@ class Program:
             at = units[at].source
         for index in reversed(chain):
             source = units[index].source
-            asked = self.assignment.splits[index] if source is None else self._choices[source]
-            known: Mapping[Dim, Dim] | Mapping[str, Dim] = units[index].weight_splits or units[index].inherited
-            lookup: dict[object, Dim | str] = {BATCH: BATCH, **known}  # type: ignore[dict-item]
-            self._choices[index] = tuple(lookup.get(name) for name in asked)
+            asked = self._asked(index) if source is None else self._choices[source]
+            known: Mapping[Any, Choice] = units[index].weight_splits or units[index].inherited
+            self._choices[index] = tuple([name if name == BATCH else known.get(name) for name in asked])
         return self._choices[unit]
 
-    def _splits(self, index: int, mesh_shape: Shape) -> tuple[Split | None, ...]:
+    def _asked(self, leader: int) -> tuple[str | None, ...]:
+        asked, roles = self.assignment.splits[leader], self.assignment.meshes[0].roles
+        return tuple({"dp": asked[Axis.DP], "tp": asked[Axis.TP]}.get(role.kind) for role in roles) or asked
+
+    def _splits(
+        self, index: int, choices: tuple[Choice, ...], mesh_shape: Shape, row_factor: int | None
+    ) -> tuple[Split | None, ...]:
         structure = self.structure
-        unit = structure.unit_of_op[index]
         splits: list[Split | None] = []
         ways: dict[int, int] = {}
-        choices = self._choice(unit)
-        if roles := self.assignment.meshes[0].roles:
-            choices = tuple({"dp": choices[Axis.DP], "tp": choices[Axis.TP]}.get(role.kind) for role in roles)
         for choice, size in zip(choices, mesh_shape, strict=True):
             splits.append(None)
-            if size == 1 or choice is None:
+            if size == 1 or choice is None or (found := structure.split_of(index, choice)) is None:
                 continue
-            if isinstance(choice, str):
-                factor = structure.dimensions.factor(index, structure.batch)
-            else:
-                factor = structure.units[unit].dimensions.factor(index, choice)
-                if factor is None and self._passes_through(index):
-                    factor = structure.dimensions.factor(index, structure.dimensions.of(choice))
-            if factor is None:
-                continue
-            name = structure.dimensions.classes(index)[factor]
-            parts = structure.dimensions.parts[name]
-            is_sliced = self.timing.factors.get(index, factor) == factor
-            if name == structure.batch and self.is_sliced:
-                parts = self.rows if is_sliced else 1
+            split, is_batch = found
+            factor, is_sliced = split.factor, row_factor in (None, split.factor)
+            if is_batch and self.is_sliced:
+                split = Split(factor, self.rows if is_sliced else 1)
             # Replicas beyond the number of samples stay idle, unless each needs samples for statistics of its own.
-            may_idle = name == structure.batch and is_sliced and not structure.local_statistics
-            if may_idle or parts >= ways.get(factor, 1) * size:
+            may_idle = is_batch and is_sliced and not structure.local_statistics
+            if may_idle or split.parts >= ways.get(factor, 1) * size:
                 ways[factor] = ways.get(factor, 1) * size
-                splits[-1] = Split(factor, parts)
+                splits[-1] = split
         return tuple(splits)
-
-    def _passes_through(self, index: int) -> bool:
-        """Whether an op rearranges something beside its unit's main input, as values are repeated beside the keys."""
-        op, unit = self.graph.ops[index], self.structure.units[self.structure.unit_of_op[index]]
-        rearranges = op.rule.family == "view" or op.type in ("Tile", "Transpose")
-        return rearranges and unit.source is not None and op.outputs[0] in self.graph.from_data
 
     def holders(self, variable: int) -> Mapping[int, Storage]:
         """Each stage that uses a variable stores it as its first op needs it. The first such stage updates it."""
@@ -211,18 +197,18 @@ class Program:
 
     def home(self, tensor: int, stage: int) -> Home:
         """Where a stage finds a tensor."""
-        if tensor in self.graph.variable_of:
-            holders = self.holders(self.graph.variable_of[tensor])
-            if stage not in holders and HOST not in holders:
-                name = self.graph.variables[self.graph.variable_of[tensor]].name
-                raise InputError(f"For a batch of this shape, stage {stage} needs {name} too. Plan with one stage.")
-            return holders[stage if stage in holders else HOST].weight
-        if tensor not in self.graph.producer:
+        graph = self.graph
+        if (index := graph.producer.get(tensor)) is not None:
+            home = self.compute(index).homes[graph.ops[index].operands.index(tensor)]
+            stays = home.stage == stage or PARTIAL not in home.layout
+            return home if stays else home._replace(layout=summed(home.layout))
+        if tensor not in graph.variable_of:
             return on_host(self.axes)
-        index = self.graph.producer[tensor]
-        op = self.graph.ops[index]
-        home = self.compute(index).homes[len(op.inputs) + op.outputs.index(tensor)]
-        return home if home.stage == stage else home._replace(layout=summed(home.layout))
+        holders = self.holders(graph.variable_of[tensor])
+        if stage not in holders and HOST not in holders:
+            name = graph.variables[graph.variable_of[tensor]].name
+            raise InputError(f"For a batch of this shape, stage {stage} needs {name} too. Plan with one stage.")
+        return holders[stage if stage in holders else HOST].weight
 
     def lower(self, ops: Iterable[int]) -> Segment:
         """Return the ops with the bridges that they need. Ops that read a tensor in the same form share one bridge."""
@@ -245,11 +231,10 @@ class Program:
     def arrivals(self, compute: Compute) -> list[Move]:
         moves = []
         for tensor, wanted in zip(self.graph.ops[compute.op].inputs, compute.homes, strict=False):
-            whole = wanted.row_dim is None and wanted.layout.count(REPLICATED) == self.axes
-            if whole and self.graph.is_constant(tensor):  # each device has its own copy of a whole constant
-                continue
             if (source := self.home(tensor, wanted.stage)) != wanted:
-                moves += bridge(tensor, source, wanted)
+                whole = wanted.row_dim is None and wanted.layout.count(REPLICATED) == self.axes
+                if not (whole and self.graph.is_constant(tensor)):  # each device has its own copy of a whole constant
+                    moves += bridge(tensor, source, wanted)
         return moves
 
     def read(self, step: Instruction) -> list[tuple[int, Home]]:
@@ -302,8 +287,10 @@ class Program:
 
     def replayed_segments(self, stage: int) -> int:
         """How many of a stage's first segments the backward pass runs again."""
-        full = self.assignment.savers.recompute == "full"
-        return sum(full and stop <= self.recomputed_until(stage) for stop in self._segment_bounds(stage)[1:])
+        if stage not in self._replayed_segments:
+            stops = self._segment_bounds(stage)[1:] if self.assignment.savers.recompute == "full" else ()
+            self._replayed_segments[stage] = sum(stop <= self.recomputed_until(stage) for stop in stops)
+        return self._replayed_segments[stage]
 
     @cached_property
     def stages(self) -> tuple[tuple[Segment, ...], ...]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
+from whale.ir.axes import Roles
 from whale.ir.graph import Shape, elements
 from whale.ir.instructions import Home
 from whale.ir.layout import REPLICATED, Layout, Mesh, Placement, axes_of
@@ -20,19 +22,22 @@ class Storage(NamedTuple):
 
 def store(shape: Shape, used: Home, mesh: Mesh, savers: Savers) -> Storage:
     """Place a variable that its ops use at `used`."""
-    spread = used._replace(layout=_spread(shape, used.layout, mesh))
-    update, gradient, weight = (spread if savers.zero >= level else used for level in (1, 2, 3))
+    if not savers.zero and savers.offload == "none":
+        return Storage(used, used, used)
+    spread = used._replace(layout=_spread(shape, used.layout, mesh.shape, mesh.roles))
+    update, gradient, weight = [spread if savers.zero >= level else used for level in (1, 2, 3)]
     if savers.offload == "all":
         weight, gradient = weight._replace(offloaded=True), gradient._replace(offloaded=True)
     return Storage(weight, gradient, update._replace(offloaded=savers.offload != "none"))
 
 
-def _spread(shape: Shape, layout: Layout, mesh: Mesh) -> Layout:
+@lru_cache(maxsize=1 << 12)
+def _spread(shape: Shape, layout: Layout, mesh_shape: Shape, roles: Roles) -> Layout:
     """Shard a dim that is still whole over the replicas: the first that divides evenly, or else the longest."""
-    axes = axes_of(layout, REPLICATED, mesh.shape)
-    if mesh.division.shard_group:
-        axes = tuple(axis for axis in axes if mesh.roles[axis].shard_group)
-    ways = elements(mesh.shape[axis] for axis in axes)
+    axes = axes_of(layout, REPLICATED, mesh_shape)
+    if any(role.shard_group for role in roles):
+        axes = tuple(axis for axis in axes if roles[axis].shard_group)
+    ways = elements(mesh_shape[axis] for axis in axes)
     free = [dim for dim, size in enumerate(shape) if size >= ways and all(at.dim != dim for at in layout)]
     if not free:
         return layout

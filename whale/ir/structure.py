@@ -8,14 +8,16 @@ from functools import cached_property
 import numpy as np
 
 from whale.errors import InputError
-from whale.ir.attention import Attention, find_attention
+from whale.ir.attention import Attention, find_attention, rearranges
 from whale.ir.blocks import Repeat, crossing_bytes, find_blocks, find_repeats, find_segments, named_blocks
-from whale.ir.dimensions import Dimensions
+from whale.ir.dimensions import Dim, Dimensions
 from whale.ir.graph import Graph
+from whale.ir.instructions import Split
 from whale.ir.microbatches import CoupledError, Timing, split_in_time, whole_in_time
 from whale.ir.positions import Positions
-from whale.ir.units import find_units
+from whale.ir.units import applies_weights, find_units
 
+Choice = Dim | str | None  # what a unit splits on one axis: one of its own classes of dims, the batch, or nothing
 _ROUNDS = "the model's train_step takes several gradients, or uses its weights again after their update"
 
 
@@ -31,6 +33,39 @@ class Structure:
         self.unit_of_op = [index for index, unit in enumerate(self.units) for _ in unit.ops]
         self.leaders = [index for index, unit in enumerate(self.units) if unit.leader == index]
         self._positions: dict[bool, Positions] = {}
+        self._splits: dict[tuple[int, Choice], tuple[Split, bool] | None] = {}
+
+    def split_of(self, op: int, choice: Dim | str) -> tuple[Split, bool] | None:
+        """The factor of an op that its unit's choice splits, if any, and whether that is the batch."""
+        if (key := (op, choice)) not in self._splits:
+            factor, dimensions = self._factor(op, choice), self.dimensions
+            if factor is None:
+                self._splits[key] = None
+            else:
+                name = dimensions.classes(op)[factor]
+                self._splits[key] = Split(factor, dimensions.parts[name]), name == self.batch
+        return self._splits[key]
+
+    def _factor(self, index: int, choice: Dim | str) -> int | None:
+        if isinstance(choice, str):
+            return self.dimensions.factor(index, self.batch)
+        op, unit = self.graph.ops[index], self.units[self.unit_of_op[index]]
+        factor = unit.dimensions.factor(index, choice)
+        # It may rearrange something beside its unit's main input, as values are repeated beside the keys.
+        passes = rearranges(op) and op.type != "BroadcastTo" and op.outputs[0] in self.graph.from_data
+        if factor is None and passes and unit.source is not None:
+            return self.dimensions.factor(index, self.dimensions.of(choice))
+        return factor
+
+    def flattens_for_product(self, index: int) -> bool:
+        """Whether an op only flattens the input of its layer's product with weights."""
+        graph, op = self.graph, self.graph.ops[index]
+        return op.rule.family == "view" and all(
+            self.unit_of_op[at] == self.unit_of_op[index]
+            and applies_weights(graph, graph.ops[at])
+            and not graph.ops[at].routing
+            for at in graph.consumers.get(op.outputs[0], ())
+        )
 
     @cached_property
     def crossing_bytes(self) -> np.ndarray:
@@ -106,7 +141,7 @@ class Structure:
         """How the graph runs in micro-batches. Raises `InputError`, naming the layer, when it cannot."""
         if self.graph.has_rounds:
             raise CoupledError(_ROUNDS)
-        return split_in_time(self.graph, self.dimensions, self.batch)
+        return split_in_time(self.graph, self.dimensions, self.batch, self.whole_batch)
 
     def check_stages(self, count: int) -> None:
         if count > 1 and self.graph.has_rounds:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 
 from whale.errors import InputError
-from whale.ir.dimensions import Dimensions
-from whale.ir.graph import WHOLE
-from whale.ir.instructions import POSITIONS, Compute, Split
+from whale.ir.graph import Shape
+from whale.ir.instructions import POSITIONS, Compute, Home, Split
 from whale.ir.layout import PARTIAL, REPLICATED, Mesh, Placement
 from whale.ir.positions import Attending, Placements
-from whale.ir.strategy import Savers
+from whale.ir.strategy import ContextMode
 from whale.ir.structure import Structure
 
+Splits = tuple[Split | None, ...]
 
-def subdivide(structure: Structure, compute: Compute, mesh: Mesh, savers: Savers) -> Compute:
+
+def subdivide(structure: Structure, compute: Compute, mesh: Mesh, mode: ContextMode, along_sequence: bool) -> Compute:
+    """With `along_sequence`, a tp axis that splits nothing else in the op splits its sequence."""
     graph, op = structure.graph, structure.graph.ops[compute.op]
     context, experts, last = mesh.axes_for("cp"), mesh.axes_for("ep"), len(mesh.shape) - 1
-    by_heads = bool(context) and savers.cp_mode == "all_to_all"
+    by_heads = bool(context) and mode == "all_to_all"
     positions = structure.positions(by_heads)
     if by_heads and compute.op in positions.attending:
         return _by_heads(structure, compute, mesh, positions.attending[compute.op])
@@ -26,28 +29,41 @@ def subdivide(structure: Structure, compute: Compute, mesh: Mesh, savers: Savers
     if exchanges and last in experts:
         compute = _on(compute, (last,), None, (REPLICATED,) * len(op.operands))
     is_idle = mesh.shape[last] > 1 and not compute.splits[last] and op.outputs[0] in graph.from_weights
-    takes_last = (savers.sequence_parallel and op.trait != "statistic") or (exchanges and last in experts)
+    takes_last = (along_sequence and op.trait != "statistic") or (exchanges and last in experts)
     axes = (*context, last) if is_idle and takes_last else context
     if axes and (found := positions.of_op.get(compute.op)):
-        parts = max(at.parts for at in found)
-        if parts >= prod(mesh.shape[axis] for axis in axes) and not _collides(compute, found):
-            compute = _on(compute, axes, Split(POSITIONS, parts), found)
+        compute = Compute(compute.op, *_by_positions(compute.splits, compute.homes, mesh.shape, axes, found))
     return _dealt(structure, compute, mesh, exchanges) if experts else compute
 
 
+@lru_cache(maxsize=1 << 14)
+def _by_positions(
+    splits: Splits, homes: tuple[Home, ...], mesh_shape: Shape, axes: tuple[int, ...], placements: Placements
+) -> tuple[Splits, tuple[Home, ...]]:
+    parts = max(at.parts for at in placements)
+    if parts < prod(mesh_shape[axis] for axis in axes) or _collides(homes, placements):
+        return splits, homes
+    return _replaced(splits, homes, axes, Split(POSITIONS, parts), placements)
+
+
 def _on(compute: Compute, axes: tuple[int, ...], split: Split | None, placements: Placements) -> Compute:
-    splits = tuple(split if axis in axes else found for axis, found in enumerate(compute.splits))
-    homes = tuple(
-        home._replace(layout=tuple(new if axis in axes else at for axis, at in enumerate(home.layout)))
-        for home, new in zip(compute.homes, placements, strict=True)
+    return Compute(compute.op, *_replaced(compute.splits, compute.homes, axes, split, placements))
+
+
+@lru_cache(maxsize=1 << 14)
+def _replaced(
+    splits: Splits, homes: tuple[Home, ...], axes: tuple[int, ...], split: Split | None, placements: Placements
+) -> tuple[Splits, tuple[Home, ...]]:
+    return tuple([split if axis in axes else found for axis, found in enumerate(splits)]), tuple(
+        Home(stage, tuple([new if axis in axes else at for axis, at in enumerate(layout)]), row_dim, offloaded)
+        for (stage, layout, row_dim, offloaded), new in zip(homes, placements, strict=True)
     )
-    return Compute(compute.op, splits, homes)
 
 
-def _collides(compute: Compute, placements: Placements) -> bool:
+def _collides(homes: tuple[Home, ...], placements: Placements) -> bool:
     """Whether another axis splits the sequence already, as a weight's dim."""
-    pairs = zip(compute.homes, placements, strict=True)
-    return any(new.parts and not new.run and at.dim == new.dim for home, new in pairs for at in home.layout)
+    pairs = zip(homes, placements, strict=True)
+    return any(at.dim == new.dim for home, new in pairs if new.parts and not new.run for at in home.layout)
 
 
 def _dealt(structure: Structure, compute: Compute, mesh: Mesh, exchanges: bool) -> Compute:
@@ -80,7 +96,7 @@ def _by_heads(structure: Structure, compute: Compute, mesh: Mesh, attending: Att
     factors, heads = _heads(structure, attending, mesh)
     if compute.op not in factors:
         found = structure.positions(False).before_gathering.get(compute.op)
-        is_split = found and found[0].parts >= mesh.cp and not _collides(compute, found)
+        is_split = found and found[0].parts >= mesh.cp and not _collides(compute.homes, found)
         return _on(compute, axes, Split(POSITIONS, found[0].parts), found) if found and is_split else compute
     factor, tp_split = factors[compute.op], compute.splits[-1]
     runs = mesh.tp if tp_split and tp_split.factor == factor else 1
@@ -94,17 +110,10 @@ def _by_heads(structure: Structure, compute: Compute, mesh: Mesh, attending: Att
 
 def _heads(structure: Structure, attending: Attending, mesh: Mesh) -> tuple[dict[int, int], int]:
     """The factor of the heads in each op that is split by them, and how many there are."""
-    attention, everywhere = attending.attention, structure.dimensions
-    scores, classes = structure.graph.ops[attention.scores], everywhere.classes(attention.scores)
-    shared = set.intersection(*map(set, scores.rule.dims)) - {WHOLE}
-    for heads in (factor for factor in sorted(shared) if classes[factor] != structure.batch):
-        groups = everywhere.parts[classes[heads]]  # tp splits those, unless there are too few
-        for ops in (sorted({*attention.chain, *attending.key_side}), attention.chain):
-            local = Dimensions(structure.graph, ops)
-            name = local.classes(attention.scores)[heads]
-            if local.parts[name] >= mesh.cp * mesh.tp and (groups % mesh.tp == 0 or groups < mesh.tp):
-                found = {index: factor for index in ops if (factor := local.factor(index, name)) is not None}
-                return found, local.parts[name]
+    for groups, count, factors in structure.positions(True).heads(attending):
+        if count >= mesh.cp * mesh.tp and (groups % mesh.tp == 0 or groups < mesh.tp):
+            return factors, count
+    scores = structure.graph.ops[attending.attention.scores]
     raise InputError(
         f"cp_mode=all_to_all deals out the heads of {scores.layer or 'attention'}, of which there are too few for "
         f"cp={mesh.cp} and tp={mesh.tp}, or not a multiple of tp. Use cp_mode=ring."

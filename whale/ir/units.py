@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from whale.ir.dimensions import Dim, Dimensions
 from whale.ir.graph import WHOLE, Graph, Op, Pin, elements
@@ -22,17 +23,19 @@ def splits_weight(choice: str) -> bool:
     return choice not in (BATCH, NOTHING)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Unit:
+    """Most units of a deep model are never lowered, so their dims are linked only when something asks."""
+
+    graph: Graph = field(repr=False)
     name: str  # the layer's path; its other units add "#2", "#3", ..., or "#ops1", ... when they have no weights
     pin: Pin
     ops: range
     variables: tuple[int, ...]
-    dimensions: Dimensions
     leader: int
-    weight_splits: Mapping[str, Dim]  # of a leader: "kernel:1" and the like, each with its class
-    source: int | None  # of a follower: the unit that it follows
-    inherited: Mapping[Dim, Dim]  # of a follower: its class for each class of its source
+    weight_splits: Mapping[str, Dim] = field(default_factory=dict)  # of a leader: "kernel:1" and the like, with classes
+    source: int | None = None  # of a follower: the unit that it follows
+    followed: tuple[Unit, int] | None = field(default=None, repr=False)  # that unit, and the tensor that it hands on
     has_loop: bool = False  # a recurrent layer's, which applies weights but cannot split them
     experts: Dim | None = None  # the class of its routed experts
 
@@ -40,38 +43,47 @@ class Unit:
     def is_weighted(self) -> bool:
         return bool(self.weight_splits) or self.has_loop
 
+    @cached_property
+    def dimensions(self) -> Dimensions:
+        return Dimensions(self.graph, self.ops)
+
+    @cached_property
+    def inherited(self) -> Mapping[Dim, Dim]:
+        """Of a follower: its class for each class of its source."""
+        if self.followed is None:
+            return {}
+        source, tensor = self.followed
+        dims = [(tensor, position) for position in range(len(self.graph.tensors[tensor].shape))]
+        return {source.dimensions.of(dim): self.dimensions.of(dim) for dim in dims}
+
 
 def find_units(graph: Graph) -> tuple[Unit, ...]:
     units: list[Unit] = []
     unit_of_op: list[int] = []
-    runs = _runs(graph)
-    for ops, name in zip(runs, _names(graph, runs), strict=True):
-        pin = graph.ops[ops[-1]].pin or Pin()
-        pin = replace(pin, stage=next((op.pin.stage for op in graph.ops[ops.start : ops.stop] if op.pin), None))
-        tensors = dict.fromkeys(tensor for index in ops for tensor in graph.ops[index].inputs)
-        variables = tuple(graph.variable_of[tensor] for tensor in tensors if tensor in graph.variable_of)
-        dimensions = Dimensions(graph, ops)
-        splits, experts = _weight_splits(graph, ops, variables, dimensions), None
-        for index in (index for index in ops if graph.ops[index].routing):
-            experts = dimensions.classes(index).get(graph.ops[index].rule.sums[0])
-            # Splitting each expert's width balances the devices whatever the tokens choose.
-            splits = {name: dim for name, dim in splits.items() if dim != experts} or splits
-        arriving = [t for t in tensors if t in graph.from_data and graph.producer.get(t, ops.start) < ops.start]
-        returns = bool(units) and _returns_from_experts(graph, ops.start, units[-1].ops.start)
-        has_loop = any(graph.ops[index].loop for index in ops)
-        if splits or not arriving or returns or has_loop:
-            units.append(Unit(name, pin, ops, variables, dimensions, len(units), splits, None, {}, has_loop, experts))
-        else:
-            # Attention follows its scores, even where a short sequence makes its values larger.
-            mixes = any(graph.ops[index].rule.family == "product" for index in ops)
-            softened = [t for t in arriving if mixes and _has_softmax(graph, units[unit_of_op[graph.producer[t]]].ops)]
-            candidates = softened or arriving
-            main = max(candidates, key=lambda t: (t in graph.from_weights, elements(graph.tensors[t].shape), t))
-            source = unit_of_op[graph.producer[main]]
-            dims = [(main, position) for position in range(len(graph.tensors[main].shape))]
-            inherited = {units[source].dimensions.of(dim): dimensions.of(dim) for dim in dims}
-            units.append(Unit(name, pin, ops, variables, dimensions, units[source].leader, {}, source, inherited))
-        unit_of_op += [len(units) - 1] * len(ops)
+    applying = {index for index, op in enumerate(graph.ops) if applies_weights(graph, op)}
+    runs, unpinned = _runs(graph, applying), Pin()
+    for ops, name in zip(runs, _names(graph, runs, applying), strict=True):
+        own, pin = graph.ops[ops.start : ops.stop], unpinned
+        if pins := [op.pin for op in own if op.pin]:
+            pin = replace(own[-1].pin or unpinned, stage=pins[0].stage)
+        tensors = dict.fromkeys([tensor for op in own for tensor in op.inputs])
+        variables = tuple([graph.variable_of[tensor] for tensor in tensors if tensor in graph.variable_of])
+        unit = Unit(graph, name, pin, ops, variables, len(units), has_loop=any(op.loop for op in own))
+        if not applying.isdisjoint(ops):
+            _find_splits(unit, [index for index in ops if index in applying])
+        if not unit.is_weighted and not (units and _returns_from_experts(graph, ops.start, units[-1].ops.start)):
+            arriving = [t for t in tensors if t in graph.from_data and graph.producer.get(t, ops.start) < ops.start]
+            if len(arriving) > 1:
+                # Attention follows its scores, even where a short sequence makes its values larger.
+                mixes = any(op.rule.family == "product" for op in own)
+                soft = [t for t in arriving if mixes and _has_softmax(graph, units[unit_of_op[graph.producer[t]]].ops)]
+                sizes = [(t in graph.from_weights, elements(graph.tensors[t].shape), t) for t in soft or arriving]
+                arriving = [max(sizes)[-1]]
+            if arriving:
+                unit.source = unit_of_op[graph.producer[arriving[0]]]
+                unit.leader, unit.followed = units[unit.source].leader, (units[unit.source], arriving[0])
+        unit_of_op += [len(units)] * len(ops)
+        units.append(unit)
     return tuple(units)
 
 
@@ -79,12 +91,12 @@ def _has_softmax(graph: Graph, ops: range) -> bool:
     return any(graph.ops[index].type == "Softmax" for index in ops)
 
 
-def _names(graph: Graph, runs: list[range]) -> list[str]:
+def _names(graph: Graph, runs: list[range], applying: set[int]) -> list[str]:
     """Units with weights are numbered apart, so that their names hold when dropout is off or Keras's ops change."""
     layers: list[str] = []
     for ops in runs:
         layers.append(graph.ops[ops[-1]].layer or (layers[-1] if layers else "inputs"))
-    weighted = [any(applies_weights(graph, graph.ops[index]) for index in ops) for ops in runs]
+    weighted = [not applying.isdisjoint(ops) for ops in runs]
     taken = {layer for layer, has_weights in zip(layers, weighted, strict=True) if has_weights}
     seen = Counter[tuple[str, bool]]()
     names = []
@@ -127,13 +139,13 @@ def _returns_from_experts(graph: Graph, index: int, start: int) -> bool:
     return False
 
 
-def _runs(graph: Graph) -> list[range]:
-    starts, applied = [0], False
+def _runs(graph: Graph, applying: set[int]) -> list[range]:
+    starts, applied, before = [0], False, graph.ops[0]
     for index, op in enumerate(graph.ops):
-        applies = applies_weights(graph, op) and op.outputs[0] in graph.from_data
-        if (index and (op.layer != graph.ops[index - 1].layer or _scope(op) != _scope(graph.ops[index - 1]))) or (
-            applied and _returns_from_experts(graph, index, starts[-1])
-        ):
+        applies = index in applying and op.outputs[0] in graph.from_data
+        differs = op.layer != before.layer or (op.pin is not before.pin and _scope(op) != _scope(before))
+        before = op
+        if differs or (applied and _returns_from_experts(graph, index, starts[-1])):
             starts.append(index)
             applied = False
         elif applies and applied:
@@ -145,14 +157,18 @@ def _runs(graph: Graph) -> list[range]:
     return [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(graph.ops)], strict=True)]
 
 
-def _weight_splits(graph: Graph, ops: range, variables: tuple[int, ...], dimensions: Dimensions) -> dict[str, Dim]:
-    heavy = {
-        name for index in ops if applies_weights(graph, graph.ops[index]) for name in dimensions.classes(index).values()
-    }
+def _find_splits(unit: Unit, applying: list[int]) -> None:
+    """Fill in what a unit can split, given its ops that apply weights."""
+    graph, dimensions = unit.graph, unit.dimensions
+    heavy = {name for index in applying for name in dimensions.classes(index).values()}
     splits: dict[str, Dim] = {}
-    for variable in (graph.variables[index] for index in variables):
+    for variable in (graph.variables[index] for index in unit.variables):
         for position in range(len(graph.tensors[variable.tensor].shape)):
             name = dimensions.of((variable.tensor, position))
             if name in heavy and name not in splits.values():
                 splits.setdefault(f"{variable.name.rpartition('/')[2]}:{position}", name)
-    return splits
+    for index in (index for index in applying if graph.ops[index].routing):
+        unit.experts = dimensions.classes(index).get(graph.ops[index].rule.sums[0])
+        # Splitting each expert's width balances the devices whatever the tokens choose.
+        splits = {name: dim for name, dim in splits.items() if dim != unit.experts} or splits
+    unit.weight_splits = splits

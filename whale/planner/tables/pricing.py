@@ -26,7 +26,7 @@ from whale.ir.layout import REPLICATED, Axis, Mesh
 from whale.ir.program import Assignment, Program
 from whale.ir.recomputation import passes_keys
 from whale.ir.strategy import Savers, placing
-from whale.ir.structure import Structure
+from whale.ir.structure import Choice, Structure
 from whale.planner.tables.folding import Folding, Labels
 from whale.planner.tables.price_list import PriceList
 from whale.planner.tables.seats import Seat
@@ -73,19 +73,17 @@ class VariablePrice(NamedTuple):
     dense_bytes: Any = 0.0  # of the weight, if its gradient goes through a bucket
 
 
-class _Template(Program):
-    """Shardings differ in few layers, so their templates share the ops that they place alike."""
+class _Sharing(Program):
+    """Shardings differ in few layers, so their programs of one stage share the ops that they place alike."""
 
     def __init__(self, structure: Structure, assignment: Assignment, rows: int, known: dict[object, Compute]) -> None:
         super().__init__(structure, assignment, rows)
         self._known = known
 
-    def compute(self, index: int) -> Compute:
-        if index not in self._computes:
-            if (key := (index, self._choice(self.structure.unit_of_op[index]))) not in self._known:
-                self._known[key] = super().compute(index)
-            self._computes[index] = self._known[key]
-        return self._computes[index]
+    def _place(self, index: int, choices: tuple[Choice, ...]) -> Compute:
+        if (found := self._known.get(key := (index, choices))) is None:
+            found = self._known[key] = super()._place(index, choices)
+        return found
 
 
 class Pricing:
@@ -137,15 +135,17 @@ class Pricing:
         shape = (1 + key.has_dp, *(key.inner_shape or [*[2] * len(key.roles[1:-1]), 1 + key.has_tp]))
         mesh = Mesh(tuple(range(prod(shape))), shape, (), key.roles)
         assignment = Assignment((mesh,), (0,), self.folding.splits(labels), savers=key.savers)
-        known = self._computes.setdefault(key._replace(savers=placing(key.savers, "ops")), {})
-        return _Template(
-            self.structure, assignment, ANY_ROWS if key.has_micro_batches else self.graph.batch_size, known
-        )
+        return self._sharing(assignment, ANY_ROWS if key.has_micro_batches else self.graph.batch_size)
 
     def program(self, seat: Seat, rows: int, labels: Labels, savers: Savers) -> Program:
         """The whole model as one stage on a seat's real mesh."""
         assignment = Assignment((seat.mesh,), (0,), self.folding.splits(labels), savers=savers)
-        return Program(self.structure, assignment, rows).on(0, seat.rank)
+        return self._sharing(assignment, rows).on(0, seat.rank)
+
+    def _sharing(self, assignment: Assignment, rows: int) -> Program:
+        (mesh,) = assignment.meshes
+        known = self._computes.setdefault((mesh.shape, mesh.roles, rows, placing(assignment.savers, "ops")), {})
+        return _Sharing(self.structure, assignment, rows, known)
 
     def new_list(self) -> PriceList[Any]:
         return PriceList(self._kinds)
