@@ -107,7 +107,7 @@ def test_the_plan_is_the_best_of_an_enumeration(seed):
     plan = whale.plan(
         profile, cluster, batch_size=batch_size, strategy="interleave=1,sequence_parallel=false", memory_margin=0
     )
-    assert_is_the_best(plan, enumerated(profile, cluster, batch_size, [Savers(), Savers(zero=1)]))
+    assert_is_the_best(plan, enumerated(profile, cluster, batch_size, [Savers(zero=zero) for zero in range(3)]))
 
 
 @pytest.mark.parametrize("seed", seeds([], range(12)))

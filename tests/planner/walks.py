@@ -18,7 +18,7 @@ def leaves(problem, pins, seed=0):
             alike = [branch for branch in children if branch.level == last.level]
             if not below and last.level in (Level.SIZE, Level.SCHEDULE, Level.CUTS):  # a closer bound
                 below = alike[:1]
-            if not below and (below := [branch for branch in children if branch.level == Level.EXACT]):
+            if not below and (below := [branch for branch in children if branch.level in (Level.QUICK, Level.EXACT)]):
                 branches = []  # a stronger saver, of which the bounds so far say nothing
             if not below:
                 break

@@ -134,21 +134,18 @@ class Layers:
         def is_split(leader: int, dim: Dim) -> bool:
             if users[dim] > 1:
                 return agreeing[dim] == users[dim]
-            is_vocabulary = leader not in self._in_blocks and hidden is not None and parts[dim] > parts[hidden]
+            is_vocabulary = structure.block_of_unit[leader] < 0 and hidden is not None and parts[dim] > parts[hidden]
             return is_vocabulary or bool(structure.units[leader].experts)
 
         chosen = {leader: name for leader, name in picks.items() if is_split(leader, options[leader][name])}
         return {leader: chosen.get(leader, NOTHING) for leader in options}
 
     @cached_property
-    def _in_blocks(self) -> set[int]:
-        return {unit for block in self.structure.blocks for unit in block}
-
-    @cached_property
     def _widths(self) -> dict[Dim, int]:
         """The dims that tp splits inside blocks, with their parts. A vocabulary is padded to fit."""
         units, dimensions = self.structure.units, self.structure.dimensions
-        split = ((at, name) for at, name in self.splits.items() if name != NOTHING and at in self._in_blocks)
+        blocks = self.structure.block_of_unit
+        split = ((at, name) for at, name in self.splits.items() if name != NOTHING and blocks[at] >= 0)
         return {dim: dimensions.parts[dim] for dim in (dimensions.of(units[at].weight_splits[n]) for at, n in split)}
 
     @cached_property

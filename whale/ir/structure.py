@@ -80,6 +80,14 @@ class Structure:
         return self._named_blocks or find_blocks(self.graph, self.units, self.repeats, self._attending)
 
     @cached_property
+    def block_of_unit(self) -> list[int]:
+        """-1 outside the blocks."""
+        found = [-1] * len(self.units)
+        for number, block in enumerate(self.blocks):
+            found[block.start : block.stop] = [number] * len(block)
+        return found
+
+    @cached_property
     def _named_blocks(self) -> tuple[range, ...]:
         return named_blocks(self.units, self._attending)
 

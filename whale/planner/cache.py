@@ -22,6 +22,7 @@ from whale.planner.sharding.costs import ShardingCosts
 from whale.planner.sharding.ilp import Solver
 from whale.planner.tables.cuts import Cuts
 from whale.planner.tables.folding import WHOLE_LABEL, Folding, Labels
+from whale.planner.tables.least_costs import LeastTables
 from whale.planner.tables.pricing import Pricing, VariablePrice
 from whale.planner.tables.ranges import Band, Path, Spans
 from whale.planner.tables.seats import Seat, Seating, joined
@@ -41,6 +42,7 @@ class SearchCache:
         self.seating = Seating(cluster)
         self.pricing = Pricing(folding)
         self.tables = Tables(self.pricing)
+        self.least_tables = LeastTables(self.tables)
         self.micro_batch_obstacle: CoupledError | None = None
         try:
             self._host_ops = self.structure.micro_batched.host_ops
@@ -52,6 +54,9 @@ class SearchCache:
         self.even_path: dict[object, Path] = {}
         self.layout_paths: dict[object, list[Path]] = {}
         self.replicas: dict[object, Any] = {}
+        self.passes: dict[object, Any] = {}
+        self.holdings: dict[object, Any] = {}
+        self.turnings: dict[object, Any] = {}
         self.pools: dict[object, Any] = {}
         self.fastest: dict[object, list[Labels]] = {}
         self.least_step_s: dict[object, tuple[float, float]] = {}
@@ -61,7 +66,7 @@ class SearchCache:
         self._effort = 0.0
         self.cuts = cache(lambda *units: Cuts(folding, np.array(units), self._host_ops))
         self.band, self.spans = cache(Band), cache(Spans)
-        self.sample_bytes = cache(self._sample_bytes)
+        self.sample_bytes, self.progress = cache(self._sample_bytes), cache(self._progress)
 
     def alone(self, group: int, devices_used: int) -> Seat:
         """One device of a group of nodes."""
@@ -91,6 +96,11 @@ class SearchCache:
             found.setdefault(groups[group].device, []).append(self.cluster.devices_of(group))
         return list(map(joined, found.values()))
 
+    def _progress(self, cuts: Cuts) -> np.ndarray:
+        """For each cut, the part of the model's least time that lies before it."""
+        before = cuts.counts @ self.least_s(self.alone(0, 1))
+        return before / before[-1] if before[-1] else np.linspace(0, 1, cuts.count)
+
     def _sample_bytes(self, recompute: Recompute, attention_blocks: bool = False) -> float:
         """What one sample keeps between its two passes, if no device holds a copy of what another does."""
         rows = self.batch_size if self.micro_batch_obstacle else 1
@@ -111,7 +121,12 @@ class SearchCache:
         key = (replace(assignment, splits=()), tuple(assignment.splits.values()))  # type: ignore[arg-type]
         if key not in self._simulated:
             found = within_hosts(simulate(self.structure, assignment, self.cluster), self.cluster)
-            self.spend(40 * len(self.structure.graph.ops) + 8 * sum(map(len, found.timeline)) + 1000)
+            self.spend(
+                150 * len(self.folding.ops)
+                + 10 * len(self.structure.graph.ops)
+                + 8 * sum(map(len, found.timeline))
+                + 1000
+            )
             self._simulated[key] = found
         return self._simulated[key]
 
@@ -126,5 +141,5 @@ class SearchCache:
         """The work done so far, in rough microseconds. It is counted and not timed, so a search always ends alike."""
         ops, solvers = len(self.folding.ops), self._solvers.values()
         solving = sum(150 * ops + 40 * solver.costs.cells * solver.solves for solver in solvers)
-        tables = 50 * self.pricing.calls + 20 * ops * self.tables.lowerings
+        tables = 35 * self.pricing.calls + 10 * ops * self.tables.lowerings
         return self._effort + tables + solving + self.seating.devices_seated

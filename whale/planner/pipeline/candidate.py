@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,9 +50,17 @@ class Candidate:
     shifts: int = field(default=0, compare=False)  # how often its shares have given way to memory
 
 
+@functools.cache
+def _throughout(savers: Savers, recomputes: bool) -> Savers:
+    """The savers of the blocks that `recompute_blocks` names, or of the others."""
+    return replace(savers, recompute=savers.recompute if recomputes else "none", recompute_blocks=None)
+
+
 class Pipeline:
-    def __init__(self, cache: SearchCache, candidate: Candidate) -> None:
-        self.cache, self.candidate = cache, candidate
+    def __init__(self, cache: SearchCache, candidate: Candidate, is_rough: bool = False) -> None:
+        """If it `is_rough`, its tables are `LeastCosts`, which serve only for bounds."""
+        self.cache, self.candidate, self.is_rough = cache, candidate, is_rough
+        self._source: Callable[..., Any] = (cache.least_tables if is_rough else cache.tables).table
         self.seats = cache.seating.of_pipeline(candidate.meshes)
         self.meshes = len(candidate.meshes)
         self.stages = self.meshes * candidate.interleave
@@ -73,10 +83,7 @@ class Pipeline:
     def _table(self, seat: Seat, last: bool, recomputes: bool) -> UnitCosts:
         candidate, rows = self.candidate, self.last_rows if last else self.candidate.rows
         if (key := (seat, rows, recomputes)) not in self._tables:
-            savers = candidate.savers
-            if savers.recompute_blocks:
-                savers = replace(savers, recompute=savers.recompute if recomputes else "none", recompute_blocks=None)
-            self._tables[key] = self.cache.tables.table(seat, rows, candidate.labels, savers)
+            self._tables[key] = self._source(seat, rows, candidate.labels, _throughout(candidate.savers, recomputes))
         return self._tables[key]
 
     def room_bytes(self, seat: Seat) -> float:

@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from whale.ir.schedule import SCHEDULES, ScheduleName, warm_up
+from whale.planner.cache import SearchCache
 from whale.planner.tables.cuts import Cuts
 from whale.planner.tables.seats import PipelineSeats
 from whale.planner.tables.unit_costs import CutEffects
+
+# A stretch that takes a part x of the model needs at least x times the first of these, plus the second.
+Share = tuple[float, float]
+_LEAST = 1e-30
 
 
 def spread(
@@ -34,27 +40,44 @@ def bubble_factor(stages: int, micro_batches: int) -> float:
     return stages / micro_batches / (1 - (1 - 1 / micro_batches) ** stages)
 
 
-def stretches_s(
-    cuts: Cuts, columns: Sequence[np.ndarray], lengths: Sequence[int], micro_batches: int | None, extra_s: np.ndarray
-) -> float:
+class Load(NamedTuple):
+    """A column over the whole model, as if it grew evenly with `SearchCache.progress`."""
+
+    total: float
+    low: float  # the least and the most by which its sum up to any cut is above that even growth
+    high: float
+
+    @classmethod
+    def of(cls, cache: SearchCache, cuts: Cuts, column: np.ndarray) -> Load:
+        before = cuts.counts @ column
+        above = (before - before[-1] * cache.progress(cuts)).tolist()
+        return cls(float(before[-1]), min(above), max(above))
+
+    def share(self, stretch: int, stretches: int) -> Share:
+        return self.total, (self.low if stretch < stretches - 1 else 0.0) - (self.high if stretch else 0.0)
+
+
+def piped_s(shares: Sequence[Share], lengths: Sequence[int], micro_batches: int) -> float:
     """A lower bound on a pipeline's time, in which each stretch of like meshes takes the next part of the model.
 
-    A column has each unit's time for one micro-batch on a stretch's meshes, and `extra_s` what each stage adds to
-    that. Without `micro_batches` both are for a whole step, and no stage waits for another.
+    The shares are for one micro-batch. In a time T, a stretch of n meshes can take a load of T (1 - (1 - 1/m)^n) at
+    most, and leaves the later ones T less that load. A slow one may do best to take nothing.
     """
-    factors = [(micro_batches * bubble_factor(size, micro_batches) if micro_batches else 1) / size for size in lengths]
-    if len(columns) == 1:
-        return float(columns[0] @ cuts.counts[-1] + extra_s.sum()) * factors[0]
-    before = np.array(columns) @ cuts.counts.T  # for each stretch and cut, the time of all units before the cut
-    waits = (
-        cuts.counts @ np.min(columns, axis=0) + np.minimum(extra_s, 0).sum() if micro_batches else np.zeros(cuts.count)
-    )
-    extras_s = np.add.reduceat(extra_s, list(accumulate(lengths[:-1], initial=0)))
-    best = (before[0] + extras_s[0]) * factors[0]  # by the cut at which the stretches so far end
-    for totals, more_s, factor in zip(before[1:-1], extras_s[1:-1], factors[1:-1], strict=True):
-        loads = ((totals + more_s) * factor) + (waits - totals * factor)[:, None]
-        best = np.maximum(loads, best[:, None]).min(axis=0)
-    return float(np.maximum(best, (before[-1, -1] - before[-1] + extras_s[-1]) * factors[-1] + waits).min())
+    reach, needed, kept = 0.0, 1.0, 1 - 1 / micro_batches
+    for (whole_s, more_s), length in zip(reversed(shares), reversed(lengths), strict=True):
+        whole_s, left = whole_s or _LEAST, kept**length
+        reach = max(reach, (1 - left) / whole_s + left * reach)
+        needed += more_s / whole_s
+    return needed / reach
+
+
+def side_by_side_s(shares: Sequence[Share], lengths: Sequence[int], spare: float = 0.0) -> float:
+    """The same if no stage waits for another, and the first can take `spare` times more than the others."""
+    reach, needed = spare / (shares[0][0] or _LEAST), 1.0
+    for (whole_s, more_s), length in zip(shares, lengths, strict=True):
+        reach += length / (whole_s or _LEAST)
+        needed += more_s / (whole_s or _LEAST)
+    return needed / reach
 
 
 @lru_cache(maxsize=4096)
@@ -63,15 +86,8 @@ def most_in_flight(schedule: ScheduleName, stages: int, micro_batches: int) -> n
     return np.array([warm_up(schedule, stage, stages, 1, micro_batches) for stage in range(stages)])
 
 
-def cut_costs_s(
-    seats: PipelineSeats, by_stretch: Sequence[CutEffects], schedule: ScheduleName, interleave: int = 1
-) -> np.ndarray:
-    """For each stage, the least by which its cut lengthens a micro-batch: its transfers, less what they replace."""
-    if len(seats.by_mesh) == 1:
-        return np.zeros(1)
+def cut_costs_s(seats: PipelineSeats, by_stretch: Sequence[CutEffects], schedule: ScheduleName) -> np.ndarray:
+    """For each mesh, the least by which a cut before it lengthens a micro-batch: transfers, less what they replace."""
     byte_s = np.zeros_like(seats.byte_s) if SCHEDULES[schedule].receives_ahead else seats.byte_s
     spans = zip(by_stretch, pairwise(accumulate(seats.lengths, initial=0)), strict=True)
-    parts = [(byte_s[a:b, None] * cut.transfer_bytes - cut.saved_s).min(axis=1) for cut, (a, b) in spans]
-    found = np.concatenate(parts * interleave)
-    found[0] = -by_stretch[0].saved_s.min()  # the first stage receives nothing, but may be spared recomputation
-    return found
+    return np.concatenate([(byte_s[a:b, None] * cut.transfer_bytes - cut.saved_s).min(axis=1) for cut, (a, b) in spans])

@@ -22,7 +22,8 @@ _EFFORT = 1.2e6  # of `SearchCache.effort`: beyond this a good gap ends the sear
 _EXTRA_EFFORT = 1.5e5  # the same, for other cuts and shardings of candidates that are priced already
 _PATIENCE = 10  # without a good gap, it goes on for so many times as long
 _DIVE_EFFORT = 2e5
-_HASTES = (0.98, 0.95, 0.9, 0.7)  # a dive multiplies a bound by one of these for each level that it has come down
+# A dive multiplies a bound by one of these for each level that it has come down. The last goes straight to a plan.
+_HASTES = (0.98, 0.95, 0.9, 0.7, 0.1)
 _SAMPLED_DEVICES = 64  # enough to tell one order of a cluster's kinds from another
 _TIE = 1 - 1e-9
 
@@ -82,7 +83,7 @@ class Search:
         """Search until the best plan is proved, or has a good gap after `effort` times the usual work."""
         start, extra, self._deadline = self._cache.effort, 0.0, deadline
         budget = effort * _EFFORT * (1 + len(self._cache.structure.graph.ops) / 10_000)
-        next_dive, has_looked = budget / 2, False
+        next_dive, has_looked, next_hurry = budget / 2, False, (time.monotonic() + deadline) / 2
         while self.bound < self.value * _TIE:
             before, is_good = self._cache.effort, self.bound * (1 + GOOD_GAP) >= self.value
             queue = self._open if self._open and self._open[0].value < self.value * _TIE else self._extra
@@ -97,6 +98,9 @@ class Search:
                 break
             elif is_spent:  # a plan that lies closer to the bound may be only a few steps away
                 has_looked = not self.dive(budget / 8, better=True)
+            elif time.monotonic() > next_hurry and not is_good:  # the best plan so far will be the answer
+                self.dive(better=True)
+                next_hurry = (2 * time.monotonic() + deadline) / 3
             elif before - start > next_dive and not is_good:
                 self.dive(budget / 4, better=True)
                 next_dive = 2 * (self._cache.effort - start)
@@ -128,6 +132,8 @@ class Search:
             return self._cache.effort < stop
 
         for haste in _HASTES:
+            if has_found():
+                break
             stop, aside = self._cache.effort + effort / len(_HASTES), []
             waiting = [(node.value * haste**node.branch.level, node.order, node) for node in self._open]
             heapq.heapify(waiting)
@@ -162,7 +168,8 @@ class Search:
             argument = excess_bytes(simulation, self._margin)
         for child in branch.expand(argument):
             # A branch back up the tree changes a saver or the shares, so its parent's bound says nothing of it.
-            self._push(child, arrangement, 0.0 if child.level <= Level.EXACT <= branch.level else node.value)
+            goes_up = branch.level >= Level.QUICK and child.level <= min(branch.level, Level.EXACT)
+            self._push(child, arrangement, 0.0 if goes_up else node.value)
         return None
 
     def offer(self, simulation: Simulation) -> None:

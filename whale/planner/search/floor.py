@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +16,15 @@ from whale.ir.layout import Axis, Mesh
 from whale.ir.schedule import ScheduleName
 from whale.ir.strategy import Savers
 from whale.planner.cache import SearchCache
-from whale.planner.pipeline.bounds import UpdateBound
 from whale.planner.pipeline.candidate import Turns
-from whale.planner.pipeline.spreading import bubble_factor, cut_costs_s, most_in_flight, spread, stretches_s
+from whale.planner.pipeline.rough import NO_EFFECTS, Holdings, Passes, Rough
+from whale.planner.pipeline.spreading import bubble_factor, most_in_flight, spread
 from whale.planner.search.space import Arrangement
 from whale.planner.tables.cuts import Cuts
 from whale.planner.tables.folding import Labels
+from whale.planner.tables.least_costs import of_passes
 from whale.planner.tables.seats import Seat
-from whale.planner.tables.unit_costs import CutEffects, UnitCosts
+from whale.planner.tables.unit_costs import CutEffects, Precision, UnitCosts
 
 
 class _Pool(NamedTuple):
@@ -39,7 +40,7 @@ class _Pool(NamedTuple):
 
 def _pool(cache: SearchCache, devices: Sequence[int]) -> _Pool:
     if devices not in cache.pools:
-        counts = np.bincount(cache.seating.groups_of(devices))
+        counts = cache.seating.counts_of(devices)
         seats = {group: cache.alone(group, len(devices)) for group in np.flatnonzero(counts).tolist()}
         columns, sites = [cache.least_s(seat) for seat in seats.values()], [seat.site for seat in seats.values()]
         cache.pools[devices] = _Pool(
@@ -60,6 +61,8 @@ class ComputeFloor:
     def __init__(self, cache: SearchCache, arrangement: Arrangement, whole_blocks: bool) -> None:
         self.seats, self.step_s, self.call_s, self.once_s, is_alike, block_s = _pool(cache, arrangement.devices)
         self.has_equal_stages = is_alike and len({(group.dp, group.tp) for group in arrangement.groups}) == 1
+        if self.has_equal_stages and not cache.structure.fewest_experts:  # some replica has a whole number of samples
+            self.step_s *= -(-cache.batch_size // arrangement.dp) * arrangement.dp / cache.batch_size
         if whole_blocks:
             most = -(-len(cache.structure.blocks) // arrangement.stages)
             self.step_s = max(self.step_s, most * block_s / arrangement.groups[0].mesh_size)
@@ -76,77 +79,89 @@ class SampleFloor:
         labels: Labels | None,
         cuts: Cuts | None,
         shares: bool,
-        updates: Sequence[UpdateBound],
+        holdings: Callable[[int], Sequence[Holdings | None]],
     ) -> None:
         """Without `labels` it leaves out bridges, and without `cuts` the bubble. With `shares`, replicas divide the
-        batch freely."""
+        batch freely. `holdings` gives the ways to keep the variables, for some rows."""
         self._cache, self._arrangement, self._floor, self._labels = cache, arrangement, floor, labels
-        self._cuts, self._shares, self._updates = cuts, shares, updates
+        self._cuts, self._shares, self._holdings = cuts, shares, holdings
         self._seats = cache.seating.of_pipeline(arrangement.meshes)
-        by_group = np.zeros(len(cache.cluster.groups))
-        by_group[list(floor.seats)] = [seat.room_bytes() for seat in floor.seats.values()]
-        firsts = np.cumsum([0, *(len(mesh.devices) for mesh in arrangement.meshes[:-1])])
-        self._rooms = np.add.reduceat(by_group[cache.seating.groups_of(arrangement.devices)], firsts)
-        self._one_sample = functools.cache(self._find_one_sample)
+        self._firsts = [arrangement.meshes[at] for at in accumulate(self._seats.lengths[:-1], initial=0)]
+        self._room_bytes, self._one_sample = functools.cache(self._find_room_bytes), functools.cache(self._passes)
 
     def could_fit(self, savers: Savers, rows: int, schedule: ScheduleName) -> bool:
-        in_flight = most_in_flight(schedule, len(self._rooms), -(-self._cache.batch_size // rows))
         kept_bytes = self._cache.sample_bytes(savers.recompute, savers.attention_blocks) * rows
-        return bool(kept_bytes <= (self._rooms / in_flight).sum())
+        return kept_bytes <= self._room_bytes(schedule, -(-self._cache.batch_size // rows))
+
+    def _find_room_bytes(self, schedule: ScheduleName, micro_batches: int) -> float:
+        """For all that one micro-batch keeps, in all stages."""
+        return float((self._rooms / most_in_flight(schedule, len(self._rooms), micro_batches)).sum())
+
+    @functools.cached_property
+    def _rooms(self) -> np.ndarray:
+        by_group, arrangement = np.zeros(len(self._cache.cluster.groups)), self._arrangement
+        by_group[list(self._floor.seats)] = [seat.room_bytes() for seat in self._floor.seats.values()]
+        firsts = np.cumsum([0, *(len(mesh.devices) for mesh in arrangement.meshes[:-1])])
+        return np.add.reduceat(by_group[self._cache.seating.groups_of(arrangement.devices)], firsts)
 
     def step_s(self, savers: Savers, rows: int, turns: Sequence[Turns], is_partial: bool) -> float:
-        cache, floor, cuts, stages = self._cache, self._floor, self._cuts, self._arrangement.stages
-        cache.spend(120)
-        full, is_plain = cache.batch_size // rows, all(found.is_plain for found in turns)
-        if cuts is None or not (floor.has_equal_stages or is_plain):
+        cache, (full, rest) = self._cache, divmod(self._cache.batch_size, rows)
+        if self._cuts is None:
             return 0.0
-        savers = savers.without("recompute", "recompute_blocks") if savers.recompute_blocks else savers
-        columns, extra_s = self._one_sample(savers, turns[0].schedule, max(found.interleave for found in turns))
-        columns, extra_s = [rows * column for column in columns], rows * extra_s + 2 * floor.call_s
-        if self._updates and rows < cache.batch_size:  # ZeRO-1 accumulates the same whole gradients
-            columns = [a + b for a, b in zip(columns, self._updates[0].accumulate_s, strict=True)]
-        piped_s = stretches_s(cuts, columns, self._seats.lengths, full, extra_s)
-        bound_s = piped_s if is_plain else piped_s / bubble_factor(stages, full)
-        ended_s = (max(bound_s + found.after_s, found.step_s(columns, full, extra_s)) for found in self._updates)
-        return min(ended_s, default=bound_s + floor.once_s)
+        cache.spend(50)
+        rough, passes = Rough(self._seats, self._cuts, turns), self._one_sample(of_passes(savers))
+        samples, last = ([self._samples(mesh, count) for mesh in self._firsts] for count in (rows, rest))
+        shares, forward_s = rough.shares(passes, samples), passes[0].forward_s * samples[0]
+        ends = rough.shares(passes, last) if rest else [(0.0, 0.0)] * len(passes)
+        return min([rough.step_s(full, shares, ends, forward_s, held) for held in self._holdings(rows)], default=inf)
 
-    def _find_one_sample(
-        self, savers: Savers, schedule: ScheduleName, interleave: int
-    ) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each unit's least time on each stretch of like meshes, and what each stage adds to that."""
-        assert self._cuts is not None
-        firsts = (self._arrangement.meshes[at] for at in accumulate(self._seats.lengths[:-1], initial=0))
-        columns, effects = zip(*(self._stretch(mesh, savers, self._cuts) for mesh in firsts), strict=True)
-        extra_s = cut_costs_s(self._seats, effects, schedule)
-        has_weights = self._cuts.has_weights_for(self._arrangement.stages * interleave)
-        return list(columns), np.minimum(extra_s if has_weights else 0, extra_s * interleave)
+    def _samples(self, mesh: Mesh, rows: int) -> float:
+        """The slowest replica has its even share, but for rounding. Mixed ones with shares count as one."""
+        if self._shares:
+            return rows
+        return -(-rows // mesh.dp) if len(self._cache.seating.census(mesh)[0]) == 1 else rows // mesh.dp
 
-    def _stretch(self, mesh: Mesh, savers: Savers, cuts: Cuts) -> tuple[np.ndarray, CutEffects]:
-        cache = self._cache
+    def _passes(self, savers: Savers) -> list[Passes]:
+        """Those of one sample, on each stretch of like meshes."""
+        cache, found, at = self._cache, [], 0
+        for mesh, length in zip(self._firsts, self._seats.lengths, strict=True):
+            kind, at = self._seats.by_mesh[at], at + length
+            is_plain = len(kind) == 1 and not self._shares
+            replica = (cache.pricing.replica_kind(kind[0]), bool(mesh.roles)) if is_plain else kind
+            if (key := (replica, self._shares, self._labels, savers, self._cuts)) not in cache.passes:
+                cache.spend(300)
+                cache.passes[key] = self._stretch(mesh, savers)
+            found.append(cache.passes[key])
+        return found
+
+    def _stretch(self, mesh: Mesh, savers: Savers) -> Passes:
+        cache, cuts = self._cache, self._cuts
+        assert cuts is not None
         groups, counts = cache.seating.census(mesh)
         if tables := self._tables(mesh, groups, savers):
-            kinds = [table.floor_s / table.rows for table in tables]
+            times = [table.passes("bridges") for table in tables]
+            kinds = [found.all_s / tables[0].rows for found in times]
         else:
             seats = (self._floor.seats[group] for group in groups.tolist())
             kinds = [cache.least_s(seat) / (mesh.tp * mesh.cp * cache.batch_size) for seat in seats]
         totals = np.maximum(np.array(kinds) @ cache.folding.copies, 1e-30)
-        slowest = int(totals.argmax())
+        slowest, forward_s, effects = int(totals.argmax()), 0.0, NO_EFFECTS
+        column = kinds[slowest]
         if self._shares:  # as in `spread`
             column = (kinds / totals[:, None]).min(axis=0) / (counts / mesh.tp / totals).sum()
-        else:  # the slowest replica has its even share, but for rounding
-            rounding = 1 if len(kinds) == 1 else cache.batch_size // mesh.dp * mesh.dp / cache.batch_size
-            column = kinds[slowest] * rounding / mesh.dp
-        sizes = saved_s = np.zeros(1)
-        if tables and cuts.count > 2:  # some replica has an even share or more, and the slowest no more than that
-            sizes, saved_s = (part / (tables[slowest].rows * mesh.dp) for part in tables[slowest].cut_effects(cuts))
-        return column, CutEffects(np.zeros_like(sizes) if self._shares else sizes, saved_s)
+        elif tables:
+            forward_s = float(times[slowest].forward_s @ cache.folding.copies) / tables[0].rows
+        if tables and cuts.count > 2:  # with shares, the slowest replica has no more than an even one
+            sizes, saved_s = (part / tables[0].rows for part in tables[slowest].cut_effects(cuts, "bridges"))
+            effects = CutEffects(0 * sizes, saved_s / mesh.dp) if self._shares else CutEffects(sizes, saved_s)
+        return Passes(cache, cuts, column, forward_s, effects)
 
     def _tables(self, mesh: Mesh, groups: np.ndarray, savers: Savers) -> list[UnitCosts]:
-        """Those of one replica on each group of nodes. There are none if a mixed mesh's replicas span nodes."""
+        """Those of one replica on each group of nodes. There are none if a mixed mesh's replicas span several."""
         cache, used = self._cache, len(self._arrangement.devices)
         if mesh.roles or self._labels is None:
             return []
-        if len(groups) > 1 and np.diff(cache.seating.nodes(mesh).reshape(mesh.shape), axis=Axis.TP).any():
+        if len(groups) > 1 and np.diff(cache.seating.groups_of(mesh.devices).reshape(mesh.shape), axis=Axis.TP).any():
             return []
         # One sample less than the batch gives the instructions of a step with micro-batches.
         rows = cache.batch_size if cache.micro_batch_obstacle else max(cache.batch_size - 1, 1)
@@ -234,8 +249,9 @@ class ReplicaFloor:
     def _passes(self, table: UnitCosts, closely: bool) -> _Passes:
         cache = self._cache
         if (key := (table, self._cuts, closely)) not in cache.replicas:
+            precision: Precision = "all" if closely else "products"
             times, cuts = (table.priced if closely else table.quick).all_s, self._cuts
-            saved_s = float(table.cut_effects(cuts).saved_s.max(initial=0)) if cuts.count > 2 else 0.0
+            saved_s = float(table.cut_effects(cuts, precision).saved_s.max(initial=0)) if cuts.count > 2 else 0.0
             block_s = min((cache.folding.block_counts @ times).tolist(), default=0.0)
             cache.replicas[key] = _Passes(float(times @ cache.folding.copies), block_s, saved_s)
         return cache.replicas[key]

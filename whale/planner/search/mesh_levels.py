@@ -7,20 +7,21 @@ and the shares. Together those make a candidate, and `stage_levels.py` goes on f
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
+from math import inf
 from typing import NamedTuple
 
 from whale.ir.axes import UNDIVIDED
-from whale.ir.layout import Mesh
+from whale.ir.layout import Axis, Mesh
 from whale.ir.schedule import SCHEDULES
-from whale.ir.strategy import Recompute, Savers, Strategy, placing
+from whale.ir.strategy import Offload, Recompute, Savers, Strategy, Zero, placing
 from whale.planner.cache import SearchCache
 from whale.planner.pipeline import balance
-from whale.planner.pipeline.bounds import UpdateBound
-from whale.planner.pipeline.candidate import Candidate, Pipeline, Turns
+from whale.planner.pipeline.candidate import Candidate, Turns
+from whale.planner.pipeline.rough import Holdings, holdings_of
 from whale.planner.search import families, space
 from whale.planner.search.annotated import Annotated
 from whale.planner.search.branch import Branch, Level
@@ -32,6 +33,7 @@ from whale.planner.search.space import Arrangement
 from whale.planner.search.stage_levels import StageLevels
 from whale.planner.sharding.costs import Allowed
 from whale.planner.tables.folding import Labels
+from whale.planner.tables.least_costs import of_variables
 
 _REBALANCING_GAIN = 0.9  # other shares are tried for a mesh that would be the best if they saved it this much
 
@@ -51,6 +53,11 @@ class _Chosen(NamedTuple):
 @functools.cache
 def _saving(savers: Savers, recompute: Recompute, attention_blocks: bool) -> Savers:
     return replace(savers, recompute=recompute, attention_blocks=attention_blocks)
+
+
+@functools.cache
+def _storing(savers: Savers, zero: Zero, offload: Offload) -> Savers:
+    return replace(savers, zero=zero, offload=offload)
 
 
 class Tree:
@@ -73,6 +80,7 @@ class Tree:
         if not self.annotated:
             space.check_pins(cache.structure, cache.cluster, pins)
         self._balanced_meshes: dict[object, tuple[Mesh, ...]] = {}
+        self._stored: dict[object, list[Candidate]] = {}
         self._takes_shares = functools.cache(self._is_mixed_alike)
         self._even_rows = functools.cache(self._find_even_rows)
         self._turns = functools.cache(self.rules.turns)
@@ -111,7 +119,11 @@ class Tree:
     def _root(self, arrangement: Arrangement) -> Branch:
         floor = ComputeFloor(self.cache, arrangement, self.stage_levels.has_whole_blocks(arrangement.stages))
         self.cache.spend(25)
-        bound_s = floor.step_s + 2 * floor.call_s + floor.once_s
+        # Without micro-batches, the stages take turns.
+        is_whole = self.cache.micro_batch_obstacle or arrangement.dp >= self.cache.batch_size
+        is_plain = self.stage_levels.chooses_cuts and not (self.pins.interleave or self.pins.schedule)
+        turns = arrangement.stages if is_whole and is_plain and floor.has_equal_stages else 1
+        bound_s = turns * floor.step_s + 2 * floor.call_s + floor.once_s
         return Branch(bound_s, partial(self._families, arrangement, floor), Level.ARRANGEMENT)
 
     def divided(self, arrangement: Arrangement) -> list[Arrangement]:
@@ -133,7 +145,7 @@ class Tree:
             allowed = [self._every_weight(tp)] if pins.tp or tp <= space.widest_tp(cache.cluster) else []
             is_open = not (self._uniform or self.rules.limits or pins.dp or pins.tp or pins.micro_batch_size)
             is_open &= arrangement.division == UNDIVIDED
-            if is_open and tp > 1 and arrangement.stages == 1 and (cache.is_small or self._is_full(arrangement)):
+            if is_open and tp > 1 and arrangement.stages == 1 and (cache.is_small or self._suits_a_hybrid(arrangement)):
                 allowed.append(self._any_split(tp))
         found = [Family(cache, arrangement, labels, savers) for savers in placings[:1] for labels in allowed]
         if found and not found[0].is_hybrid:
@@ -169,11 +181,13 @@ class Tree:
             found = [other if allows(other := replace(savers, tp_overlap=True)) else savers for savers in found]
         return list(filter(allows, found))
 
-    def _is_full(self, arrangement: Arrangement) -> bool:
-        """Whether it has whole nodes, or all the replicas that the batch allows."""
-        node, last = self.cache.seating.node, arrangement.devices[-1]
-        rest = node[last + 1 : last + arrangement.tp + 1]
-        return arrangement.dp == self.cache.batch_size or (rest == node[last]).sum() < arrangement.tp
+    def _suits_a_hybrid(self, arrangement: Arrangement) -> bool:
+        """It needs whole nodes, or all the replicas that the batch allows. Each takes long to solve, so on an unusual
+        number of nodes it splits over one node or all."""
+        node, devices, tp = self.cache.seating.node, arrangement.devices, arrangement.tp
+        rest, size = node[devices[-1] + 1 : devices[-1] + tp + 1], self.cache.cluster.group_of(devices[0]).devices
+        is_full = arrangement.dp == self.cache.batch_size or (rest == node[devices[-1]]).sum() < tp
+        return is_full and (space.is_usual(-(-len(devices) // size), size) or tp in (size, len(devices)))
 
     @cached_property
     def _sequence_parts(self) -> int:
@@ -238,7 +252,7 @@ class Tree:
                 bound_s = max(least_s + calls_s, bounds.step_s(savers, rows, turns, is_partial))
                 sized = chosen._replace(rows=rows, savers=savers, is_partial=is_partial, turns=turns)
                 expand = partial(self._closely, bounds) if isinstance(bounds, ReplicaFloor) else self._shardings
-                found.append(Branch(bound_s, partial(expand, sized), Level.SIZE))
+                found += [Branch(bound_s, partial(expand, sized), Level.SIZE)] if bound_s < inf else []
         return reversed(found)
 
     def _closely(self, bounds: ReplicaFloor, chosen: _Chosen, _: float) -> Iterator[Branch]:
@@ -281,19 +295,40 @@ class Tree:
             leanest = replace(family.savers, offload=offload) if zero < 2 and offload == "optimizer" else None
             whole_blocks = levels.has_whole_blocks(arrangement.stages)
             return ReplicaFloor(cache, arrangement, floor, labels, cuts, leanest, whole_blocks)
-        updates = self._update_bounds(arrangement, labels, family.savers) if labels else []
-        return SampleFloor(cache, arrangement, floor, labels, cuts, self._takes_shares(arrangement), updates)
+        holdings = functools.cache(partial(self._holdings, chosen, labels))
+        least = min(self.row_counts(arrangement), default=0)
+        return SampleFloor(
+            cache,
+            arrangement,
+            floor,
+            labels,
+            cuts,
+            self._takes_shares(arrangement),
+            lambda rows: holdings(least if rows < cache.batch_size else rows),
+        )
 
-    def _update_bounds(self, arrangement: Arrangement, labels: Labels, savers: Savers) -> list[UpdateBound]:
-        """One for each level of ZeRO that is always tried. Only a mixed cluster has so many plans that this pays."""
-        cache = self.cache
-        if len(cache.kinds) == 1 or self.rules.limits or not self.stage_levels.chooses_cuts:
-            return []
-        cache.spend(300)
-        rows = self.row_counts(arrangement)[-1]
-        levels = dict.fromkeys(self.pins.savers(found) for found in (savers, replace(savers, zero=1)))
-        pipelines = (Pipeline(cache, Candidate(arrangement.meshes, rows, labels, found)) for found in levels)
-        return [UpdateBound(pipeline, self.stage_levels.cuts(arrangement.stages)) for pipeline in pipelines]
+    def _holdings(self, chosen: _Chosen, labels: Labels | None, rows: int) -> Sequence[Holdings | None]:
+        """None stands for variables of which nothing is known yet."""
+        cache, levels, arrangement = self.cache, self.stage_levels, chosen.arrangement
+        seats = cache.seating.of_pipeline(arrangement.meshes).by_mesh[0]
+        if not labels or not levels.is_rough(arrangement.meshes[0]) or any(seat.place[Axis.TP] for seat in seats):
+            return [None]
+        first = Candidate(arrangement.meshes, rows, labels, self.weakest(arrangement, chosen.family.savers))
+        if self._takes_shares(arrangement):
+            first = replace(first, meshes=self._balanced(first))
+        return [holdings_of(cache, found, levels.cuts(arrangement.stages)) for found in self._storages(first)]
+
+    def _storages(self, candidate: Candidate) -> list[Candidate]:
+        """`StageLevels.storages`, which are the same for all sizes of micro-batch and savers of activations."""
+        meshes, rows, labels, savers = (
+            candidate.meshes,
+            candidate.rows,
+            candidate.labels,
+            of_variables(candidate.savers),
+        )
+        if (key := (meshes, labels, savers, rows < self.cache.batch_size)) not in self._stored:
+            self._stored[key] = self.stage_levels.storages(Candidate(meshes, rows, labels, savers))
+        return self._stored[key]
 
     def _shardings(self, chosen: _Chosen, _: float) -> Iterator[Branch]:
         for labels in chosen.family.fastest(
@@ -317,13 +352,21 @@ class Tree:
             return  # data parallelism, which another arrangement covers
         meshes, savers, margin = arrangement.meshes, chosen.savers, self.margin
         even = Candidate(meshes, chosen.rows, labels, savers, schedule, 1, chosen.is_partial, margin, chosen.turns)
-        if not self._takes_shares(arrangement):
-            yield from self.stage_levels.branch(even)
+        takes_shares = self._takes_shares(arrangement)
+        for candidate in self._with_storages(replace(even, meshes=self._balanced(even)) if takes_shares else even):
+            for branch in self.stage_levels.branch(candidate):
+                yield branch
+                if takes_shares and arrangement.stages == 1:
+                    expand = partial(self._rebalanced, replace(candidate, meshes=meshes))
+                    yield Branch(branch.bound_s * _REBALANCING_GAIN, expand, Level.QUICK)
+
+    def _with_storages(self, candidate: Candidate) -> Iterator[Candidate]:
+        if not self.stage_levels.is_rough(candidate.meshes[0]):
+            yield candidate
             return
-        for branch in self.stage_levels.branch(replace(even, meshes=self._balanced(even))):
-            yield branch
-            if arrangement.stages == 1:
-                yield Branch(branch.bound_s * _REBALANCING_GAIN, partial(self._rebalanced, even), Level.QUICK)
+        for found in self._storages(candidate):
+            savers = _storing(candidate.savers, found.savers.zero, found.savers.offload)
+            yield replace(candidate, meshes=found.meshes, savers=savers)
 
     def _is_mixed_alike(self, arrangement: Arrangement) -> bool:
         """Whether its meshes mix kinds of device, and all in the same way unless the user chose them."""

@@ -58,8 +58,8 @@ def _fastest_cuts(tree: Tree, pipeline: Pipeline) -> Spans | None:
     if _has_choice_of_cuts(tree, pipeline):
         cuts, bounds = tree.stage_levels.cuts(pipeline.stages), StepBounds(pipeline, exact=True)
         in_flight = most_in_flight(pipeline.candidate.schedule, pipeline.stages, pipeline.micro_batches)
-        for fit in (True, False):
-            least_s = bounds.swept_s(cuts, bounds.balanced_s(cuts), in_flight if fit else None)
+        roomy_s, fitting_s = bounds.swept_s(cuts, bounds.balanced_s(cuts), in_flight)
+        for fit, least_s in ((True, fitting_s), (False, roomy_s)):
             for slack in SLACKS:
                 if path := StageDP(pipeline, cuts, least_s * slack, fit).cut().path:
                     return Spans(cuts, path)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, chain, combinations, product
-from math import prod
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain, combinations, pairwise, product
+from math import log2, prod
 from typing import NamedTuple
 
 from whale.errors import InputError
@@ -21,7 +22,8 @@ from whale.planner.tables.seats import joined
 
 MOST_STAGES = 64
 _FEW_DEVICES = 16  # up to here, every degree is tried
-_FEW_NODES = 4  # up to here, every number of whole nodes is tried
+_FEW_NODES = 4  # up to here, and at powers of two, meshes need not fill the last node
+_NODE_BITS = 5  # every number of nodes is tried that has so many significant bits: 1 to 32, 34, 36 and so on
 _FEW_STAGES = 8  # up to here, a stack tries every number of stages
 _FEWEST_POSITIONS = 2048  # of a sequence, on each device under cp. One of only twice as many is not split
 _FEW_KINDS = 3  # up to here, every subset of the kinds of device is tried
@@ -131,6 +133,23 @@ def widest_tp(cluster: Cluster) -> int:
     return 4 * max(4, *(group.devices for group in cluster.groups))
 
 
+def is_usual(nodes: float, devices_each: int) -> bool:
+    """Whether so many nodes are tried in more ways than others are."""
+    return nodes <= _FEW_NODES or nodes * devices_each <= _FEW_DEVICES or log2(nodes).is_integer()
+
+
+@lru_cache(maxsize=256)
+def _widths(size: int, node: int) -> list[int]:
+    """The tp for so many devices: a part of a node, a few whole ones, a power of two, or all."""
+    if size <= _FEW_DEVICES // 2:
+        return list(range(1, size + 1))
+    return sorted(
+        tp
+        for tp in divisors(node, size)
+        if size <= _FEW_DEVICES or node % tp == 0 or tp.bit_count() == 1 or tp == size or tp in range(0, 5 * node, node)
+    )
+
+
 def micro_batch_sizes(share: int) -> list[int]:
     """A replica's samples in one micro-batch: its share's divisors, and powers of two. The largest comes first."""
     sizes = divisors(share) | {1 << shift for shift in range(share.bit_length())} | {-(-share // 2)}
@@ -144,11 +163,12 @@ class Space:
         """`kinds` lists the devices of each kind, the fastest kind first."""
         self._cluster, self._kinds, self._rules, self._pins = cluster, kinds, rules, rules.pins
         self._batch_size, self._widest = structure.graph.batch_size, widest_split(structure)
+        self._even_dps = sorted(divisors(self._batch_size))
         self._blocks, self._length = len(structure.blocks) or 1, structure.sequence_length
         self._most_stages = min(max(structure.weighted_units // (self._pins.interleave or 1), 1), MOST_STAGES)
         if structure.graph.has_rounds:
             self._most_stages = 1
-        self._node = max(group.devices for group in cluster.groups)
+        self._node, self._widest_tp = max(group.devices for group in cluster.groups), widest_tp(cluster)
 
     def uniform(self) -> Iterator[Arrangement]:
         """What `dp`, `tp` and `pp` describe: equal meshes, on the fastest devices."""
@@ -185,11 +205,12 @@ class Space:
             counts = counts - {1} or {2}
         return [self._pins.pp] if self._pins.pp else sorted(counts)
 
-    def _tps(self, size: int, pp: int) -> list[int]:
-        tps = set(range(1, size + 1)) if size <= _FEW_DEVICES // 2 else divisors(self._node, size)
+    def _tps(self, size: int, pp: int, node: int) -> list[int]:
+        if self._pins.tp:
+            return [self._pins.tp]
         # In one stage, a hybrid may split one wide layer over all devices.
-        most = self._widest if pp == 1 else min(self._widest, widest_tp(self._cluster))
-        return [self._pins.tp] if self._pins.tp else sorted(tp for tp in tps if tp <= most)
+        most = self._widest if pp == 1 else min(self._widest, self._widest_tp)
+        return [tp for tp in _widths(size, node) if tp <= most]
 
     def _cps(self) -> list[int]:
         most = self._length // _FEWEST_POSITIONS if self._length > 2 * _FEWEST_POSITIONS else 1
@@ -226,31 +247,48 @@ class Space:
         return count == len(order) or node_of(order[count]) == order[count] or node_of(order[count - 1]) == order[0]
 
     def _of_whale(self, pool: Sequence[Sequence[int]], every_size: bool) -> Iterator[Degrees]:
-        """What a smaller cluster of these nodes would use is tried too, since more devices may be slower."""
-        size, groups = sum(map(len, pool)), self._cluster.groups
-        nodes = size // self._node
-        # The degrees for a power of two of nodes include those for its halves, and large ones take long enough.
-        has_smaller = len(pool) == 1 and not self._pins.dp and (size <= 2 * _FEW_DEVICES or nodes.bit_count() > 1)
-        whole = [self._node * count for count in range(1, nodes) if count <= _FEW_NODES or count.bit_count() == 1]
-        ends, at = [self._cluster.group_of(pool[0][0]).devices], 0
+        size, node, ends = sum(map(len, pool)), self._cluster.group_of(pool[0][0]).devices, [0]
         for kind in pool:
-            firsts = (self._cluster.devices_of(group)[0] for group in range(len(groups)))
-            ends += [at + kind.index(first) for first in firsts if first in kind]
-            at += len(kind)
-        if every_size:
-            ends += [self._node * count for count in range(1, nodes, -(-nodes // 32) or 1)]
-        for most_devices in (size, *(whole[::-1] if has_smaller else ())):
-            for pp, cp in product(self._pps(most_devices), self._cps()):
-                for tp in self._tps(most_devices, pp):
-                    if most := min(most_devices // (pp * tp * cp), self._batch_size):
-                        filling = [end // (pp * tp * cp) for end in (*ends, *whole)]
-                        yield from ((dp, tp, pp, cp) for dp in self._dps(most, filling, most_devices))
+            firsts = (self._cluster.devices_of(group)[0] for group in range(len(self._cluster.groups)))
+            ends += [ends[0] + kind.index(first) for first in firsts if first in kind]
+            ends[0] += len(kind)
+        if len(pool) > 1:
+            nodes = size // self._node
+            ends += [self._node * count for count in range(1, nodes, -(-nodes // 32) or 1) if every_size]
+            yield from self._within(size, self._node, ends)
+            return
+        # What is tried for some nodes does not depend on how many others there are, so more are never slower.
+        counts = (n for n in range(1, size // node + 1) if n % (1 << (n >> _NODE_BITS).bit_length()) == 0)
+        sizes = sorted({0, *ends, *(node * count for count in counts)}, reverse=True)
+        for devices, fewer in pairwise(sizes):
+            if is_usual(devices / node, node) or self._pins.has_degrees:
+                yield from self._within(devices, node, [])
+            else:
+                yield from self._filling(devices, node, fewer)
+
+    def _shapes(self, size: int, node: int) -> Iterator[tuple[int, int, int]]:
+        """Of one replica: tp, pp and cp."""
+        return ((tp, pp, cp) for pp, cp in product(self._pps(size), self._cps()) for tp in self._tps(size, pp, node))
+
+    def _within(self, size: int, node: int, ends: list[int]) -> Iterator[Degrees]:
+        """Also with the most replicas that end by each of `ends`."""
+        for tp, pp, cp in self._shapes(size, node):
+            if most := min(size // (tp * pp * cp), self._batch_size):
+                filling = [end // (tp * pp * cp) for end in ends]
+                yield from ((dp, tp, pp, cp) for dp in self._dps(most, filling, size))
+
+    def _filling(self, size: int, node: int, fewer: int) -> Iterator[Degrees]:
+        """Those that take just `size` devices, or more than `fewer` with replicas that divide the batch."""
+        for tp, pp, cp in self._shapes(size, node):
+            most, spare = divmod(size, width := tp * pp * cp)
+            dps = self._even_dps[bisect_right(self._even_dps, fewer // width) : bisect_right(self._even_dps, most)]
+            yield from ((dp, tp, pp, cp) for dp in ([] if spare or most > self._batch_size else [most]) + dps)
 
     def _dps(self, most: int, filling: list[int], size: int) -> list[int]:
         """`filling` has those that fill some number of whole nodes."""
         counts = {most >> shift for shift in range(most.bit_length())} | set(filling)
         share = -(-self._batch_size // most)
-        counts |= {-(-self._batch_size // share), *divisors(self._batch_size)}
+        counts |= {-(-self._batch_size // share), *self._even_dps}
         counts = set(range(most + 1)) if size <= _FEW_DEVICES else counts
         return sorted((dp for dp in ({self._pins.dp} if self._pins.dp else counts) if 1 <= dp <= most), reverse=True)
 

@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from whale.ir.layout import Axis, Mesh
 from whale.ir.schedule import DEFAULT_SCHEDULE, SCHEDULES
 from whale.planner.cache import SearchCache
 from whale.planner.pipeline import balance
-from whale.planner.pipeline.bounds import StepBounds, fewest_blocks, fullness, least_excess_bytes, most_blocks
+from whale.planner.pipeline.bounds import StepBounds, Way, fewest_blocks, fullness, least_excess_bytes, most_blocks
 from whale.planner.pipeline.candidate import Candidate, Pipeline, Turns
 from whale.planner.pipeline.replay import Replay
+from whale.planner.pipeline.rough import rough_s
 from whale.planner.pipeline.spreading import most_in_flight
 from whale.planner.pipeline.stage_dp import Solution, StageDP, Windows
 from whale.planner.search.annotated import Annotated
@@ -61,37 +63,69 @@ class StageLevels:
         self.seen: dict[Candidate, float] = {}  # each with its bound
         self.held_back: dict[Candidate, None] = {}  # by memory
 
+    def is_rough(self, mesh: Mesh) -> bool:
+        """Whether `rough_s` bounds its candidates. Those come with each of their `storages`."""
+        return self.chooses_cuts and not self._rules.limits and mesh.cp == mesh.division.ep == 1
+
+    def storages(self, candidate: Candidate) -> list[Candidate]:
+        """With each way to keep the variables that may be fastest, or the next ones where those alone do not fit."""
+        pending, found = [candidate, *self.stronger.always(candidate)], []
+        for option in pending:
+            self._cache.spend(100)
+            if not self._lacks_room(Pipeline(self._cache, option, is_rough=True), activations=False):
+                found.append(option)
+            else:
+                pending += [other for other in self.stronger.for_memory(option, False) if other not in pending]
+        return found
+
+    def _lacks_room(self, pipeline: Pipeline, activations: bool) -> bool:
+        """A lone mesh of mixed devices may yet fit by its shares: those of the batch, or on tp of the weights too."""
+        seats = pipeline.seats.by_mesh[0]
+        if pipeline.meshes == 1 and len(seats) > 1 and (activations or any(seat.place[Axis.TP] for seat in seats)):
+            return False
+        return fullness(pipeline, activations) > 1
+
     def branch(self, candidate: Candidate, exact: bool = False) -> Iterator[Branch]:
         """The candidate's branch, unless it was seen before."""
-        if candidate not in self.seen:
+        if candidate in self.seen:
+            return
+        if self.is_rough(candidate.meshes[0]):
+            self.seen[candidate] = bound_s = rough_s(self._cache, candidate, self.cuts(len(candidate.meshes)))
+            yield Branch(bound_s, partial(self._more_closely, candidate), Level.QUICK)
+        else:
             yield from self._bounded(Pipeline(self._cache, candidate), exact)
 
     def _branches(self, candidates: Iterable[Candidate]) -> Iterator[Branch]:
         return (branch for candidate in candidates for branch in self.branch(candidate, exact=True))
 
+    def _more_closely(self, candidate: Candidate, _: float) -> Iterator[Branch]:
+        """Where samples are coupled, as by BatchNorm, the bridges between replicas are too long to leave out."""
+        is_rough = not self._cache.micro_batch_obstacle
+        return self._bounded(Pipeline(self._cache, candidate, is_rough), exact=True)
+
     def _bounded(self, pipeline: Pipeline, exact: bool) -> Iterator[Branch]:
         bounds = StepBounds(pipeline, exact)
-        options = [option for turns in pipeline.candidate.turns for option in self._options(pipeline, bounds, turns)]
-        self._cache.spend(150 + 40 * len(options))
+        options = self._options(pipeline, bounds)
+        self._cache.spend(400 + 20 * len(options))
         self.seen[pipeline.candidate] = bound_s = min((option.bound_s for option in options), default=np.inf)
         if options and exact:
             yield Branch(bound_s, partial(self._schedules, pipeline, bounds, options), Level.EXACT)
         elif options:
             yield Branch(bound_s, partial(self._priced_exactly, pipeline), Level.QUICK)
 
-    def _options(self, pipeline: Pipeline, bounds: StepBounds, turns: Turns) -> Iterator[_Option]:
-        candidate, limits = pipeline.candidate, self._rules.limits
+    def _options(self, pipeline: Pipeline, bounds: StepBounds) -> list[_Option]:
+        candidate, limits, found, ways = pipeline.candidate, self._rules.limits, [], list[Way]()
         blocks, takes_any = candidate.savers.recompute_blocks, not limits or limits.stack.takes_any_counts
-        if turns.is_plain and self.chooses_cuts and takes_any and pipeline.meshes > 1 and not candidate.is_partial:
-            yield _Option(bounds.balanced_s(self.cuts(pipeline.meshes)), turns, None, blocks)
-            return
-        for spans in self.even.spans(pipeline, turns.interleave):
-            if candidate.is_partial:  # if no number is enough, the most lead on to the other savers
-                blocks = fewest_blocks(pipeline, spans, turns) or most_blocks(pipeline, turns)
-            bound_s = bounds.along_s(spans, turns, blocks)
-            if pipeline.meshes == 1:
-                bound_s = max(bound_s, bounds.balanced_s(spans.cuts))
-            yield _Option(bound_s, turns, spans, blocks)
+        for turns in candidate.turns:
+            if turns.is_plain and self.chooses_cuts and takes_any and pipeline.meshes > 1 and not candidate.is_partial:
+                found.append(_Option(bounds.balanced_s(self.cuts(pipeline.meshes)), turns, None, blocks))
+                continue
+            for spans in self.even.spans(pipeline, turns.interleave):
+                if candidate.is_partial:  # if no number is enough, the most lead on to the other savers
+                    blocks = fewest_blocks(pipeline, spans, turns) or most_blocks(pipeline, turns)
+                ways.append((spans, turns, blocks))
+        along = zip(bounds.along_s(ways) if ways else (), ways, strict=True)
+        return found + [_Option(bound_s, turns, spans, blocks) for bound_s, (spans, turns, blocks) in along]
 
     def _priced_exactly(self, pipeline: Pipeline, _: float) -> Iterator[Branch]:
         yield from self._bounded(pipeline, exact=True)
@@ -99,18 +133,22 @@ class StageLevels:
 
     def _schedules(self, pipeline: Pipeline, bounds: StepBounds, options: list[_Option], _: float) -> Iterator[Branch]:
         candidate, cache = pipeline.candidate, self._cache
-        cache.spend(100 + 5 * pipeline.meshes)
-        may_shift = pipeline.meshes == 1 and len(pipeline.seats.by_mesh[0]) > 1  # its shares may yet make it fit
-        for activations in () if may_shift else (False, True):
-            if fullness(pipeline, activations) > 1:
-                yield from self._stronger_savers(candidate, activations)
-                return
+        cache.spend(150 + 20 * len(options))
+        if self._lacks_room(pipeline, activations=False):
+            yield from self._stronger_savers(candidate, activations=False)
+            return
+        if self._lacks_room(pipeline, activations=True):
+            first, *others = sorted(options, key=lambda option: option.bound_s)
+            least_s = first.bound_s if first.spans else self._swept_s(pipeline, bounds, first.bound_s)[0]
+            least_s = min([least_s, *(option.bound_s for option in others)])
+            yield Branch(least_s, lambda _: self._stronger_savers(candidate), Level.EXACT)
+            return
         has_choice = pipeline.meshes > 1 and pipeline.micro_batches > 1 and not self._pins.schedule
         firsts = [option for option in options if option.turns == options[0].turns and has_choice]
         for option, name in product(firsts, _OTHER_SCHEDULES):
             turns = option.turns._replace(schedule=name)
             is_new = turns != option.turns and self._rules.takes(pipeline.meshes, candidate.rows, turns)
-            if is_new and fullness(Pipeline(cache, replace(candidate, schedule=name)), activations=True) <= 1:
+            if is_new and fullness(Pipeline(cache, replace(candidate, schedule=name), pipeline.is_rough), True) <= 1:
                 options = [*options, option._replace(turns=turns)]
         for option in options:
             yield Branch(option.bound_s, partial(self._stages, pipeline, bounds, option), Level.SCHEDULE)
@@ -119,21 +157,24 @@ class StageLevels:
         balanced_s, turns, spans, blocks = option
         savers = replace(pipeline.candidate.savers, recompute_blocks=blocks)
         candidate = replace(pipeline.candidate, savers=savers, **turns._asdict())
-        pipeline = pipeline if candidate == pipeline.candidate else Pipeline(self._cache, candidate)
+        if candidate != pipeline.candidate:
+            pipeline = Pipeline(self._cache, candidate, pipeline.is_rough)
+        exact = Pipeline(self._cache, candidate) if pipeline.is_rough else pipeline
         if spans:
             if pipeline.stages > 1 and least_excess_bytes(pipeline, spans, turns) > 0:
                 yield from self._stronger_savers(candidate)
             else:
-                yield self._replayed(pipeline, spans)
+                yield self._replayed(exact, spans)
             return
-        self._cache.spend(150 + 15 * pipeline.stages)
-        cuts = self.cuts(pipeline.stages)
-        bound_s = bounds.swept_s(
-            cuts, balanced_s, most_in_flight(candidate.schedule, pipeline.stages, pipeline.micro_batches)
-        )
-        if bound_s > balanced_s and (roomy_s := bounds.swept_s(cuts, balanced_s, None)) < bound_s:
+        roomy_s, bound_s = self._swept_s(pipeline, bounds, balanced_s)
+        if roomy_s < bound_s:
             yield Branch(roomy_s, lambda _: self._stronger_savers(candidate), Level.EXACT)
-        yield Branch(bound_s, partial(self._cut, pipeline, bound_s, 0), Level.SCHEDULE)
+        yield Branch(bound_s, partial(self._cut, exact, bound_s, 0), Level.SCHEDULE)
+
+    def _swept_s(self, pipeline: Pipeline, bounds: StepBounds, balanced_s: float) -> tuple[float, float]:
+        self._cache.spend(300 + 25 * pipeline.meshes)
+        in_flight = most_in_flight(pipeline.candidate.schedule, pipeline.meshes, pipeline.micro_batches)
+        return bounds.swept_s(self.cuts(pipeline.meshes), balanced_s, in_flight)
 
     def _stronger_savers(self, candidate: Candidate, activations: bool = True) -> Iterator[Branch]:
         """The branches back up. A schedule that is only tried beside another has none."""

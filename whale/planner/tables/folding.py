@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import cache, cached_property
 from itertools import pairwise
 
@@ -9,12 +10,14 @@ import numpy as np
 
 from whale.costmodel.fusion import charge_of
 from whale.ir.blocks import Repeat
+from whale.ir.graph import Tensor
 from whale.ir.layout import by_axis
 from whale.ir.structure import Structure
 from whale.ir.units import BATCH, NOTHING
 
 Labels = tuple[int, ...]  # for each decision, the position of its choice in `Folding.options`
 WHOLE_LABEL, BATCH_LABEL = 0, 1  # the labels after these split a weight
+_NEARLY_ALL = 0.98
 _FEW_LEADERS = 12  # up to here, equal blocks decide for themselves
 
 
@@ -57,6 +60,20 @@ class Folding:
         for variable in (variable for variable, found in self.users.items() if len(found) > 1):
             self.shared.setdefault(tuple(self.users[variable]), []).append(variable)
         self.splits = cache(self._splits)
+
+    @cached_property
+    def large_variables(self) -> list[int]:
+        """Those of the few shapes that have nearly all the bytes."""
+        graph, sizes = self.structure.graph, Counter[Tensor]()
+        tensors = {index: graph.tensors[graph.variables[index].tensor] for index in self.variables}
+        for index, tensor in tensors.items():
+            sizes[tensor] += tensor.bytes * int(self.copies[self.position[self.users[index][0]]])
+        left, large = _NEARLY_ALL * sizes.total(), set()
+        for tensor, size in sizes.most_common():
+            if left > 0:
+                large.add(tensor)
+            left -= size
+        return [index for index, tensor in tensors.items() if tensor in large]
 
     @cached_property
     def block_counts(self) -> np.ndarray:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cache, cached_property
-from typing import Any
+from itertools import chain
 
 import numpy as np
 
 from whale.costmodel import memory
 from whale.ir.instructions import HOST, Compute, Instruction, Move
+from whale.ir.layout import REPLICATED, Axis
 from whale.ir.program import Program
 from whale.planner.tables.cuts import Cuts, Read
 from whale.planner.tables.folding import Labels
@@ -22,7 +23,7 @@ class Charges:
     """Who pays for which entries of a price list. The payers are units, by their positions in the folding."""
 
     def __init__(self, pairs: Iterable[tuple[int, int]], payer_count: int) -> None:
-        self._payers, self._entries = np.array(list(pairs), dtype=int).reshape(-1, 2).T
+        self._payers, self._entries = np.fromiter(chain.from_iterable(pairs), int).reshape(-1, 2).T.copy()
         self._count = payer_count
 
     def sum(self, prices: np.ndarray) -> np.ndarray:
@@ -48,7 +49,7 @@ class Lowered:
 
     def __init__(self, pricing: Pricing, key: TemplateKey, labels: Labels) -> None:
         folding, graph = pricing.folding, pricing.graph
-        self._pricing = pricing
+        self._pricing, self._key = pricing, key
         self.template = template = pricing.template(key, labels)
         steps = template.lower(index for index in folding.ops if index not in template.timing.host_ops)
         self.instructions = tuple(step for step in steps if not _is_for_a_later_user(template, step))
@@ -69,27 +70,45 @@ class Lowered:
             self.charged[step] = folding.position_of_op[payer], entry
         self.all = self.charges(self.charged.values())
         self.computes = self.charges(at for step, at in self.charged.items() if isinstance(step, Compute))
-        examples = {position: entry.example for position, entry in enumerate(self.steps.entries)}
-        self.quick = QuickTimes(pricing, key, self.steps, examples)
-        self.floor = QuickTimes(pricing, key, self.steps, examples, prices_products=False)
-        self.known: dict[object, Any] = {}  # what tables with the same times have in common
-        self.replaced = cache(self._replaced)
+        self.replaced, self.arrives_whole = cache(self._replaced), cache(self._arrives_whole)
+
+    @cached_property
+    def quick(self) -> QuickTimes[Instruction]:
+        return QuickTimes(self._pricing, self._key, self.steps, self._examples)
+
+    @cached_property
+    def floor(self) -> QuickTimes[Instruction]:
+        return QuickTimes(self._pricing, self._key, self.steps, self._examples, prices_products=False)
+
+    @property
+    def _examples(self) -> dict[int, Instruction]:
+        return {position: entry.example for position, entry in enumerate(self.steps.entries)}
 
     def charges(self, pairs: Iterable[tuple[int, int]]) -> Charges:
         return Charges(pairs, len(self._pricing.folding.copies))
+
+    def _arrives_whole(self, cuts: Cuts) -> np.ndarray:
+        """For each of `cuts.reads`, whether every device on the tp axis would receive all of it."""
+        homes = (self.template.compute(op).homes[at] for op, at in cuts.reads)
+        is_whole = np.array([home.layout[Axis.TP] == REPLICATED for home in homes], bool)
+        return is_whole & (not self._pricing.graph.traits.scatters_sends)
 
     def _replaced(self, cuts: Cuts) -> Charges:
         """The bridges that a cut would replace with a transfer. Here the payers are `cuts.reads`."""
         pairs = ((cuts.numbers[read], entry) for read, entry in self._bridges if read in cuts.numbers)
         return Charges(pairs, len(cuts.reads))
 
-    @cached_property
-    def variables(self) -> tuple[Charges, PriceList[int]]:
-        """A variable is paid for by its first user."""
-        pricing, folding, items = self._pricing, self._pricing.folding, self._pricing.new_list()
-        payers = (folding.position[folding.users[index][0]] for index in folding.variables)
-        entries = (pricing.list_variable(items, self.template, index, index) for index in folding.variables)
-        return self.charges(zip(payers, entries, strict=True)), items
+
+class Variables:
+    """Some of the folded model's variables under one sharding. Each is paid for by its first user."""
+
+    def __init__(self, pricing: Pricing, key: TemplateKey, labels: Labels, only_large: bool) -> None:
+        folding, template = pricing.folding, pricing.template(key, labels)
+        chosen = folding.large_variables if only_large else folding.variables
+        self.items: PriceList[int] = pricing.new_list()
+        payers = (folding.position[folding.users[index][0]] for index in chosen)
+        entries = (pricing.list_variable(self.items, template, index, index) for index in chosen)
+        self.charges = Charges(zip(payers, entries, strict=True), len(folding.copies))
 
 
 class Retained:
@@ -98,6 +117,7 @@ class Retained:
     def __init__(self, pricing: Pricing, lowered: Lowered, key: TemplateKey) -> None:
         folding, graph, structure, savers = pricing.folding, pricing.graph, pricing.structure, key.savers
         program, charges = lowered.template.with_recompute(savers.recompute), lowered.charges
+        self._structure = structure
         self.buffers: PriceList[memory.Buffer] = pricing.new_list()
 
         def listed(buffers: dict[memory.Buffer, int]) -> Charges:
@@ -130,3 +150,8 @@ class Retained:
                     checkpoints.setdefault(buffer, op)
         self.kept, self.passing, self.for_later = listed(checkpoints), listed(kept), charges([])
         self.replayed = charges([at for step, at in lowered.charged.items() if memory.is_replayed(program, step)])
+
+    @cached_property
+    def grows(self) -> np.ndarray:
+        """For each entry of `buffers`, whether it grows with the batch."""
+        return np.array([self._structure.has_batch(tensor) for _, _, (tensor, _) in self.buffers.entries], bool)

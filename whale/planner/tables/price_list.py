@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
-from numpy import ndarray
+import numpy as np
 
 from whale.ir.instructions import Home
 from whale.ir.layout import REPLICATED, Axis
 
 T = TypeVar("T")
 # What a price depends on besides the device: nothing, the replica's samples, also the size of the whole micro-batch,
-# or the whole mesh. `ON_TP` is added to that if it also depends on the seat's part of the tp axis.
-ON_NOTHING, ON_SAMPLES, ON_ROWS, ON_MESH, ON_TP = range(5)
+# the whole mesh alone, or that and the micro-batch. `ON_TP` is added if it also depends on the seat's part of tp.
+ON_NOTHING, ON_SAMPLES, ON_ROWS, ON_MESH, ON_ALL, ON_TP = range(6)
 
 
 class Entry(NamedTuple, Generic[T]):
@@ -28,13 +28,13 @@ class PriceList(Generic[T]):
         self._kinds = kinds
         self._positions: dict[int, int] = {}
         self.entries: list[Entry[T]] = []
-        self.priced: dict[object, ndarray] = {}  # by all that the entries' prices depend on
+        self.priced: dict[object, np.ndarray] = {}  # of all entries or of a group, by all that they depend on
 
-    def add(self, description: object, homes: Sequence[Home], example: T, whole_mesh: bool = False) -> int:
+    def add(self, description: object, homes: Sequence[Home], example: T, depends: int | None = None) -> int:
         """Return the position of the entry with this description. `homes` are those of its operands."""
-        kind = self._kinds.setdefault((description, whole_mesh), len(self._kinds))
+        kind = self._kinds.setdefault((description, depends), len(self._kinds))
         if kind not in self._positions:
-            depends = ON_MESH if whole_mesh else max(map(_depends, homes), default=ON_NOTHING)
+            depends = max(map(_depends, homes), default=ON_NOTHING) if depends is None else depends
             if any(home.layout[Axis.TP] != REPLICATED for home in homes):
                 depends += ON_TP
             self._positions[kind] = len(self.entries)
@@ -47,8 +47,10 @@ class PriceList(Generic[T]):
         return found
 
     @cached_property
-    def dependencies(self) -> list[int]:
-        return sorted({entry.depends for entry in self.entries})
+    def groups(self) -> dict[int, np.ndarray]:
+        """The entries' positions, by what they depend on."""
+        depends = np.array([entry.depends for entry in self.entries])
+        return {found: np.flatnonzero(depends == found) for found in np.unique(depends).tolist()}
 
 
 def _depends(home: Home) -> int:

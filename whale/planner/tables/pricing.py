@@ -28,7 +28,7 @@ from whale.ir.recomputation import passes_keys
 from whale.ir.strategy import Savers, placing
 from whale.ir.structure import Choice, Structure
 from whale.planner.tables.folding import Folding, Labels
-from whale.planner.tables.price_list import PriceList
+from whale.planner.tables.price_list import ON_ALL, ON_MESH, ON_TP, PriceList
 from whale.planner.tables.seats import Seat
 
 T = TypeVar("T")
@@ -64,6 +64,7 @@ class VariablePrice(NamedTuple):
     """A `VariableCost`, added up as the search needs it. The fields may be arrays, for many variables or units."""
 
     pass_s: Any = 0.0  # in each micro-batch
+    scatter_s: Any = 0.0  # a part of that
     reduce_s: Any = 0.0
     update_s: Any = 0.0
     static_bytes: Any = 0.0  # the weight, its gradient and its optimizer state
@@ -91,13 +92,15 @@ class Pricing:
         self.folding, self.structure, self.graph = folding, folding.structure, folding.structure.graph
         self.calls = 0  # of the cost model
         self._kinds: dict[object, int] = {}
-        self._prices: dict[str, dict[tuple[int, int], Any]] = {}
+        self._prices: dict[object, dict[int, Any]] = {}
         self._computes: dict[object, dict[object, Compute]] = {}
         self._least: dict[int, np.ndarray] = {}
         self._op_kind = {index: self._number(self._describe(index)) for index in folding.ops}
         self._tensor_kind = cache(lambda t: self._number((self.graph.tensors[t], t in self.graph.differentiated)))
+        self._idle_kind = cache(self._find_idle_kind)
         self._tp_kind = cache(lambda seat: self._number(seat.tp_key))
         self._keys = cache(self._keys_for)
+        self.replica_kind = cache(lambda seat: self._number((seat.engine, seat.cp_key, self._tp_kind(seat))))
         self._is_library_transformer = self.graph.traits.handwritten_layers and bool(self.structure.attentions)
         # Under ep, the prices of the experts' ops and of their tensors depend on the whole mesh.
         self.expert_ops = {index for unit in self.structure.units if unit.experts for index in unit.ops}
@@ -113,6 +116,16 @@ class Pricing:
         by_rows = index in self.structure.row_gradient_ops
         fused = tuple(tuple(v) if isinstance(v, list) else v for v in vars(charge_of(self.structure, index)).values())
         return op.type, op.rule, op.flops, op.backward, operands, by_rows, fused
+
+    def _find_idle_kind(self, index: int) -> int | None:
+        """Most ops are views, or part of another's kernel. However they are split, they cost only their launches."""
+        op, charge = self.graph.ops[index], charge_of(self.structure, index)
+        runs = charge.forward_kernels or charge.backward_kernels or any(charge.forward) or any(charge.backward)
+        exchanges = index in self.structure.row_gradient_ops or (op.backward and not op.backward.linear)
+        is_inside = self.graph.fusion != "none" and self.graph.variable_of.keys().isdisjoint(op.operands)
+        if runs or exchanges or op.rule.family == "product" or not (is_inside or op.rule.family == "view"):
+            return None
+        return self._number((charge.forward_launches, charge.backward_launches))
 
     def least_s(self, seat: Seat) -> np.ndarray:
         """For each op and pass, a lower bound on the time that devices of this kind spend on it in a step, together."""
@@ -154,51 +167,74 @@ class Pricing:
         savers, mesh = template.assignment.savers, template.meshes[0]
         has_experts = bool(mesh.axes_for("ep"))
         if isinstance(step, Compute):
-            rows = tuple(home.row_dim for home in step.homes)
+            if (idle := self._idle_kind(step.op)) is not None:
+                return items.add(idle, (), example)
             in_blocks = savers.attention_blocks and step.op in self.structure.attention_of
+            placed = step.homes if mesh.roles else tuple([home.row_dim for home in step.homes])
+            description: object = self._op_kind[step.op], step.splits, placed, in_blocks
             is_dealt = has_experts and step.op in self.expert_ops
-            placed = step.homes if mesh.roles else rows
-            return items.add((self._op_kind[step.op], step.splits, placed, in_blocks), step.homes, example, is_dealt)
+            return items.add(description, step.homes, example, ON_ALL if is_dealt else None)
         tensor, source, target = step
         is_weight, is_dealt = tensor in self.graph.variable_of, has_experts and tensor in self._expert_tensors
         crosses = is_weight or any(source.layout[axis] != target.layout[axis] for axis in mesh.axes_for("dp"))
         beside = savers.tp_overlap, savers.sequence_parallel, passes_keys(template, step)
-        how = savers if is_weight else beside
+        description = self._tensor_kind(tensor), source, target, savers if is_weight else beside
         whole_mesh = is_dealt or (crosses and source.stage != HOST)
-        return items.add((self._tensor_kind(tensor), source, target, how), (source, target), example, whole_mesh)
+        depends = ON_MESH if is_weight and source.row_dim is target.row_dim is None else ON_ALL
+        return items.add(description, (source, target), example, depends if whole_mesh else None)
 
     def list_buffer(self, items: PriceList[tuple[int, Home]], key: TemplateKey, tensor: int, home: Home) -> int:
         maker = self._op_kind.get(self.graph.producer.get(tensor, -1))
         is_dealt = key.has_experts and tensor in self._expert_tensors
-        return items.add((self._tensor_kind(tensor), home, maker), (home,), (tensor, home), is_dealt)
+        return items.add(
+            (self._tensor_kind(tensor), home, maker), (home,), (tensor, home), ON_ALL if is_dealt else None
+        )
 
     def list_variable(self, items: PriceList[T], program: Program, index: int, example: T) -> int:
         variable, home = self.graph.variables[index], next(iter(program.holders(index).values())).weight
         lookups = [program.compute(lookup) for lookup in self.structure.sparse_lookups.get(index, ())]
         description = (self._tensor_kind(variable.tensor), variable.update, home, *lookups)
-        return items.add(description, (), example, whole_mesh=bool(lookups))
+        return items.add(description, (), example, ON_ALL if lookups else None)
 
-    def _keys_for(self, seat: Seat, rows: int, extra: object) -> list[int]:
+    def _keys_for(self, seat: Seat, rows: int, extra: object) -> list[object]:
         """For each value of `Entry.depends`, a key that is equal wherever such an entry's price is."""
         samples = (seat.samples(rows), rows < self.graph.batch_size)
-        sizes, common = [(), samples, (samples, rows), (seat, rows)], (seat.engine, seat.cp_key, extra)
-        return [self._number((common, size, tp)) for tp in (None, self._tp_kind(seat)) for size in sizes]
+        common = self._number((seat.engine, seat.cp_key, extra))
+        sizes = (), samples, (samples, rows), seat, (seat, rows)
+        return [(common, size, tp) for tp in (None, self._tp_kind(seat)) for size in sizes]
 
     def prices(
-        self, what: str, items: PriceList[T], seat: Seat, rows: int, price: Callable[[T], object], extra: object = None
+        self,
+        what: str,
+        items: PriceList[T],
+        seat: Seat,
+        rows: int,
+        price: Callable[[T], object],
+        extra: object = None,
+        most: int = ON_ALL,
     ) -> np.ndarray:
-        """Return `price` of each entry, and call it only for new ones. `extra` is whatever else it depends on."""
+        """Return `price` of each entry, and call it only for new ones. `extra` is whatever else it depends on.
+
+        An entry that depends on more than `most` gets zero.
+        """
         keys = self._keys(seat, rows, extra)
-        if (whole := (what, *(keys[depends] for depends in items.dependencies))) not in items.priced:
-            known, found = self._prices.setdefault(what, {}), []
-            for kind, depends, example in items.entries:
-                key = (kind, keys[depends])
-                if key not in known:
+        wanted = {depends: (what, keys[depends]) for depends in items.groups if depends % ON_TP <= most}
+        if (found := items.priced.get(whole := tuple(wanted.values()))) is None:
+            parts = [(items.groups[at], self._group_prices(items, at, key, price)) for at, key in wanted.items()]
+            found = items.priced[whole] = np.zeros((len(items.entries), *(parts[0][1].shape[1:] if parts else ())))
+            for positions, part in parts:
+                found[positions] = part
+        return found
+
+    def _group_prices(self, items: PriceList[T], depends: int, key: object, price: Callable[[T], object]) -> np.ndarray:
+        if (found := items.priced.get(key)) is None:
+            known, entries = self._prices.setdefault(key, {}), [items.entries[at] for at in items.groups[depends]]
+            for kind, _, example in entries:
+                if kind not in known:
                     self.calls += 1
-                    known[key] = price(example)
-                found.append(known[key])
-            items.priced[whole] = np.array(found, dtype=float)
-        return items.priced[whole]
+                    known[kind] = price(example)
+            found = items.priced[key] = np.array([known[entry.kind] for entry in entries], dtype=float)
+        return found
 
     def variable_prices(
         self, items: PriceList[T], seat: Seat, rows: int, savers: Savers, price: Callable[[T], VariablePrice]
@@ -243,6 +279,7 @@ def variable_price(program: Program, site: Site, variable: int, stage: int = 0) 
     record, storage = program.graph.variables[variable], program.holders(variable)[stage]
     return VariablePrice(
         pass_s=cost.accumulate_s + cost.scatter_s,
+        scatter_s=cost.scatter_s,
         reduce_s=cost.reduce_s + cost.bucket_s,
         update_s=cost.update_s + cost.exchange_s,
         static_bytes=cost.static_bytes,

@@ -9,7 +9,7 @@ import numpy as np
 
 from whale.ir.instructions import HOST, Compute, Instruction
 from whale.ir.layout import Axis
-from whale.planner.tables.price_list import PriceList
+from whale.planner.tables.price_list import ON_ALL, PriceList
 from whale.planner.tables.pricing import ANY_ROWS, Pricing, TemplateKey
 from whale.planner.tables.seats import Seat
 
@@ -50,15 +50,15 @@ class QuickTimes(Generic[T]):
         self._depends_on_rows = bool((self._has_rows & ~self._has_dp).any())  # some op takes all replicas' samples
         self._known: dict[object, np.ndarray] = {}
 
-    def times(self, seat: Seat, rows: int, price: Callable[[T], object]) -> np.ndarray:
-        """For each pass and entry. Equal shards get the very same array, so its id can serve as a key."""
-        priced = self._pricing.prices("time", self._items, seat, rows, price)
+    def times(self, seat: Seat, rows: int, price: Callable[[T], object], most: int = ON_ALL) -> np.ndarray:
+        """For each pass and entry. `most` is as for `Pricing.prices`."""
+        priced = self._pricing.prices("time", self._items, seat, rows, price, most=most)
         shares = seat.samples(rows), seat.tp_share, seat.mesh.cp
         key = (id(priced), seat.engine, shares, rows if self._depends_on_rows else None)
         if key not in self._known:
             found = np.zeros((self._count, 2))
             found[self._bounded] = self._pricing.least_s(seat)[self._ops] * self._shares(seat, rows)[:, None]
-            found[self._priced] = priced.reshape(-1, 2)
+            found[self._priced] = priced.reshape(-1, 2) if priced.ndim > 1 else 0
             self._known[key] = found.T
         return self._known[key]
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import chain, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
+from math import lcm
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Seat:
     rank: int
     site: Site
     engine: int  # equal for seats whose kernels take equal time
+    _samples: dict[int, int] = field(default_factory=dict, repr=False)
 
     @cached_property
     def place(self) -> tuple[int, ...]:
@@ -70,11 +72,18 @@ class Seat:
     def samples(self, rows: int) -> int:
         """Its replica's share of a micro-batch."""
         if not self.mesh.shares:
-            return -(-(rows - self.rank // (self.mesh.tp * self.mesh.cp)) // self.mesh.dp)
-        layout = by_axis(dp=Placement("sharded", 0, rows), tp=REPLICATED)
-        return shard((rows,), layout, self.mesh.shape, self.place, self.mesh.shares)[0]
+            return -(-(rows - self._replica) // self.mesh.dp)
+        if rows not in self._samples:
+            layout = by_axis(dp=Placement("sharded", 0, rows), tp=REPLICATED)
+            self._samples[rows] = shard((rows,), layout, self.mesh.shape, self.place, self.mesh.shares)[0]
+        return self._samples[rows]
+
+    @cached_property
+    def _replica(self) -> int:
+        return self.rank // (self.mesh.tp * self.mesh.cp)
 
 
+Links = tuple[tuple[float, int], ...]  # times for a byte, each with how many meshes receive at it
 MeshSeats = tuple[Seat, ...]  # one for each class of a mesh's devices. Meshes that are priced alike have the same
 
 
@@ -93,12 +102,19 @@ class PipelineSeats:
         used = sum(len(mesh.devices) for mesh in meshes)
         self.by_mesh = [seating.seats(mesh, used) for mesh in meshes]
         self.kinds = Counter(self.by_mesh)
+        self.stages_of = {kind: [at for at, own in enumerate(self.by_mesh) if own is kind] for kind in self.kinds}
         alike = groupby(self.by_mesh, lambda kind: [(seat.engine, seat.mesh.shape, seat.mesh.shares) for seat in kind])
         neighbours = [list(found) for _, found in alike]
         self.stretches = [Stretch(list(dict.fromkeys(found)), len(found)) for found in neighbours]
         self.lengths = [stretch.length for stretch in self.stretches]
         sites = [seat.site for kind in self.kinds for seat in kind]
         self.call_s, self.once_s = min(site.call_s for site in sites), min(site.once_s for site in sites)
+
+    @cached_property
+    def hidden_part(self) -> float:
+        """The most of the first stage's last backward pass that can hide its reduction."""
+        site = self.by_mesh[0][0].site
+        return site.runtime.gradient_overlap if site.overlaps or site.tcp_bytes_per_s else 0.0
 
     @cached_property
     def from_previous(self) -> list[object]:
@@ -120,9 +136,19 @@ class PipelineSeats:
                 known[link] = site.transfer_s(self._meshes[at - 1], _LARGE_BYTES) / _LARGE_BYTES
         return np.array([known[link] for link in self.from_previous])
 
+    @cached_property
+    def links(self) -> list[Links]:
+        """For each stretch, `byte_s` of its meshes, without the pipeline's first."""
+        byte_s = self.byte_s.tolist() if len(self.by_mesh) > 1 else []
+        spans = pairwise(accumulate(self.lengths, initial=0))
+        return [tuple(Counter(byte_s[max(start, 1) : stop]).items()) for start, stop in spans]
+
     def _link(self, source: int, target: int) -> object:
-        ours, theirs = (self._seating.places(self._meshes[at]) for at in (source, target))
-        is_near = ours[: len(theirs)] == theirs[: len(ours)]
+        ours, theirs = self._seating.places(self._meshes[source]), self._seating.places(self._meshes[target])
+        if ours[-1] < theirs[0] or theirs[-1] < ours[0]:
+            return self.by_mesh[source], self.by_mesh[target], None
+        near = [self._seating.by_device(self._meshes[at]) for at in (source, target)]
+        is_near = near[0][: len(near[1])] == near[1][: len(near[0])]
         return self.by_mesh[source], self.by_mesh[target], is_near.tobytes() if is_near.any() else None
 
 
@@ -137,39 +163,61 @@ class Seating:
         self.node = np.repeat(np.arange(len(sizes)), sizes)  # by device
         self.group = np.repeat(np.arange(len(cluster.groups)), [g.devices * g.count for g in cluster.groups])
         self._island = cluster.islands(np.arange(cluster.size))
-        self.places = cache(lambda mesh: np.array([self.nodes(mesh), self._island[list(mesh.devices)]]).T)
-        self.nodes = cache(lambda mesh: self.node[list(mesh.devices)])
-        # A mesh's groups of nodes, and how many of its devices each has.
-        self.census = cache(lambda mesh: np.unique(self.group[list(mesh.devices)], return_counts=True))
+        self._near = np.column_stack([self.node, self._island])
+        self._numbers = cache(lambda mesh: np.fromiter(mesh.devices, int, len(mesh.devices)))
+        self.by_device = cache(lambda mesh: self._near[self._numbers(mesh)])
+        self.places, self.census = cache(self._places), cache(self._census)
         self.of_pipeline = cache(lambda meshes: PipelineSeats(self, meshes))
         self.byte_s: dict[object, float] = {}
         self.devices_seated = 0
         self._by_mesh: dict[object, MeshSeats] = {}
         self._by_pattern: dict[object, MeshSeats] = {}
         self._engines: dict[object, int] = {}
+        self._patterns: dict[object, tuple[bytes, bytes]] = {}
 
     def seats(self, mesh: Mesh, devices_used: int) -> MeshSeats:
         """They may belong to an earlier mesh that has the same shape, and lies on its nodes in the same way."""
         crowd = devices_used if self._shares_cores else 0  # other devices matter only where they share cores
         is_stage = self._keeps_gathered and devices_used > len(mesh.devices)
         if (key := (mesh, crowd, is_stage)) not in self._by_mesh:
-            devices = np.array(mesh.devices)
-            self.devices_seated += len(devices)
-            edges = np.diff([self.node[devices], self._island[devices]]) != 0
-            pattern = (
-                mesh.shape,
-                mesh.shares,
-                mesh.roles,
-                crowd,
-                is_stage,
-                self.group[devices].tobytes(),
-                edges.tobytes(),
-            )
+            self.devices_seated += len(mesh.devices)
+            pattern = mesh.shape, mesh.shares, mesh.roles, crowd, is_stage, self._pattern(mesh)
             if pattern not in self._by_pattern:
                 ranks = members(self.cluster, mesh)
                 self._by_pattern[pattern] = tuple(self._seat(mesh, rank, devices_used, crowd) for rank in ranks)
             self._by_mesh[key] = self._by_pattern[pattern]
         return self._by_mesh[key]
+
+    def _pattern(self, mesh: Mesh) -> tuple[bytes, bytes]:
+        """Its devices' groups, and where their nodes and islands change. A run of devices repeats that of another."""
+        first, count, key = mesh.devices[0], len(mesh.devices), object()
+        if self.group[first] == self.group[mesh.devices[-1]] and mesh.devices == tuple(range(first, first + count)):
+            group = self.cluster.group_of(first)
+            offset = first - self.cluster.devices_of(self.group[first]).start
+            key = int(self.group[first]), offset % lcm(group.devices, group.island), count
+        if key not in self._patterns:
+            self._patterns[key] = (
+                self.group[self._numbers(mesh)].tobytes(),
+                (np.diff(self.by_device(mesh), axis=0) != 0).tobytes(),
+            )
+        return self._patterns[key]
+
+    def _places(self, mesh: Mesh) -> tuple[int, int]:
+        """From the start of its first node or island to its last device. Meshes share neither unless these overlap."""
+        first, last = min(mesh.devices), max(mesh.devices)
+        return min(self.cluster.node_of(first), int(self._island[first])), last
+
+    def _census(self, mesh: Mesh) -> tuple[np.ndarray, np.ndarray]:
+        """A mesh's groups of nodes, and how many of its devices each has."""
+        counts = np.bincount(self.group[self._numbers(mesh)])
+        return np.flatnonzero(counts), counts[counts > 0]
+
+    def counts_of(self, devices: Sequence[int]) -> np.ndarray:
+        """How many of some devices each group of nodes has."""
+        if not isinstance(devices, range):
+            return np.bincount(self.groups_of(devices))
+        spans = map(self.cluster.devices_of, range(len(self.cluster.groups)))
+        return np.array([len(range(max(span.start, devices.start), min(span.stop, devices.stop))) for span in spans])
 
     def groups_of(self, devices: Sequence[int]) -> np.ndarray:
         return self.group[slice(devices.start, devices.stop) if isinstance(devices, range) else list(devices)]

@@ -7,18 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from whale.costmodel import memory
 from whale.ir.instructions import Compute, Home, Instruction
-from whale.ir.layout import REPLICATED, Axis
 from whale.ir.program import Program
-from whale.ir.strategy import Savers
+from whale.ir.strategy import Savers, placing
 from whale.planner.tables.cuts import Cuts
 from whale.planner.tables.folding import WHOLE_LABEL, Labels
-from whale.planner.tables.lowered import Lowered, Retained
+from whale.planner.tables.lowered import Lowered, Retained, Variables
+from whale.planner.tables.price_list import ON_ALL, ON_ROWS, ON_SAMPLES
 from whale.planner.tables.pricing import (
     Pricing,
     TemplateKey,
@@ -31,6 +31,10 @@ from whale.planner.tables.pricing import (
 from whale.planner.tables.seats import Seat
 
 FORWARD, BACKWARD = range(2)  # the rows of an array of times
+_NO_SAVERS = Savers()
+# Which instructions are priced. A replica's are all but the bridges between replicas, and so cost the same for any dp.
+# With the products go the bridges. With only those, the bounds also hold for the same samples in smaller micro-batches.
+Precision = Literal["all", "replica", "products", "replica's products", "bridges"]
 
 
 class PassTimes(NamedTuple):
@@ -52,8 +56,7 @@ def _of_variables(field: str, largest: bool = False) -> cached_property[np.ndarr
     """The column with a field of `VariablePrice`: for each unit, the sum over its variables or else the largest."""
 
     def column(table: UnitCosts) -> np.ndarray:
-        charges, _ = table._lowered.variables
-        prices = getattr(table._variable_prices, field)
+        charges, prices = table._variables.charges, getattr(table._variable_prices, field)
         return charges.most(prices) if largest else charges.sum(prices)
 
     return cached_property(column)
@@ -76,7 +79,9 @@ class UnitCosts:
         self.seat, self.rows, self.labels, self.savers = seat, rows, labels, savers
         self._tables, self._pricing = tables, tables.pricing
         self._key = self._pricing.template_key(seat, rows, savers)
-        self._replays = self._key.savers != Savers() or seat.mesh.cp > 1  # a ring passes its keys round again
+        self._of_a_replica = ON_SAMPLES if self._key.has_dp else ON_ROWS  # what its own prices depend on, at most
+        self._effects: dict[object, CutEffects] = {}
+        self._replays = self._key.savers != _NO_SAVERS or seat.mesh.cp > 1  # a ring passes its keys round again
 
     @cached_property
     def _program(self) -> Program:
@@ -90,8 +95,14 @@ class UnitCosts:
     def _retained(self) -> Retained:
         return self._tables.retained(self._key, self.labels)
 
-    def _prices(self, what: str, items: Any, price: Callable[[Any], object], extra: object = None) -> np.ndarray:
-        return self._pricing.prices(what, items, self.seat, self.rows, price, extra)
+    @cached_property
+    def _variables(self) -> Variables:
+        return self._tables.variables(_placing_ops(self._key), self.labels, False)
+
+    def _prices(
+        self, what: str, items: Any, price: Callable[[Any], object], extra: object = None, most: int = ON_ALL
+    ) -> np.ndarray:
+        return self._pricing.prices(what, items, self.seat, self.rows, price, extra, most)
 
     def _time(self, step: Instruction) -> tuple[float, float]:
         return time_of(self._program, self.seat.site, step)
@@ -100,17 +111,30 @@ class UnitCosts:
     def _times(self) -> np.ndarray:
         return self._prices("time", self._lowered.steps, self._time).reshape(-1, 2).T
 
-    @cached_property
-    def _quick_times(self) -> np.ndarray:
-        return self._lowered.quick.times(self.seat, self.rows, self._time)
+    def _times_by(self, precision: Precision) -> np.ndarray:
+        if precision == "all":
+            return self._times
+        most = self._of_a_replica
+        if precision == "replica":
+            return self._prices("time", self._lowered.steps, self._time, most=most).reshape(-1, 2).T
+        bounds = self._lowered.floor if precision == "bridges" else self._lowered.quick
+        return bounds.times(self.seat, self.rows, self._time, most if precision == "replica's products" else ON_ALL)
 
     @cached_property
     def _variable_prices(self) -> VariablePrice:
+        return self._prices_of(self._variables)
+
+    def _prices_of(self, variables: Variables) -> VariablePrice:
         def price(variable: int) -> VariablePrice:
             return variable_price(self._program, self.seat.site, variable)
 
-        _, items = self._lowered.variables
-        return VariablePrice(*self._pricing.variable_prices(items, self.seat, self.rows, self.savers, price))
+        return VariablePrice(*self._pricing.variable_prices(variables.items, self.seat, self.rows, self.savers, price))
+
+    @cached_property
+    def large_variables(self) -> VariablePrice:
+        """The columns of the large variables alone, which are lower bounds for a part of the work."""
+        found = self._tables.variables(_placing_ops(self._key), self.labels, True)
+        return VariablePrice(*map(found.charges.sum, self._prices_of(found)))
 
     def _replayed_s(self, times: np.ndarray) -> np.ndarray | float:
         return self._retained.replayed.sum(times[FORWARD]) if self._replays else 0.0
@@ -150,27 +174,22 @@ class UnitCosts:
 
     @cached_property
     def quick(self) -> PassTimes:
-        """A lower bound on `exact`, from `QuickTimes` and without the work on the weights' gradients."""
-        return self._pass_times(self._quick_times)
+        return self.passes("products")
 
     @cached_property
     def priced(self) -> PassTimes:
-        """A closer one, which only lacks that work. Unlike `exact`, it costs nothing new for another dp."""
-        return self._pass_times(self._times)
-
-    def _pass_times(self, times: np.ndarray) -> PassTimes:
-        lowered = self._lowered
-        if (key := (id(times), self.savers.recompute)) not in lowered.known:
-            both = times.sum(axis=0)
-            all_s = lowered.all.sum(both) + self._replayed_s(times)
-            lowered.known[key] = PassTimes(lowered.computes.sum(both), all_s, lowered.computes.sum(times[FORWARD]))
-        return lowered.known[key]
+        return self.passes("all")
 
     @cached_property
-    def floor_s(self) -> np.ndarray:
-        """A lower bound on `exact.all_s` that also holds when these samples come in smaller micro-batches."""
-        times = self._lowered.floor.times(self.seat, self.rows, self._time)
-        return self._lowered.all.sum(times.sum(axis=0)) + self._replayed_s(times)
+    def of_replica(self) -> PassTimes:
+        return self.passes("replica")
+
+    def passes(self, precision: Precision) -> PassTimes:
+        """A lower bound on `exact`, without the work on the weights' gradients."""
+        lowered, times = self._lowered, self._times_by(precision)
+        both = times[FORWARD] + times[BACKWARD]
+        all_s = lowered.all.sum(both) + self._replayed_s(times)
+        return PassTimes(lowered.computes.sum(both), all_s, lowered.computes.sum(times[FORWARD]))
 
     @cached_property
     def unreplayed_s(self) -> np.ndarray:
@@ -182,37 +201,41 @@ class UnitCosts:
             return np.zeros(len(self._pricing.folding.copies))
         return self._retained.for_later.sum(times[FORWARD])
 
-    def cut_effects(self, cuts: Cuts) -> CutEffects:
-        known, seat = self._lowered.known, self.seat
-        if (key := (id(self._quick_times), self.savers.recompute, cuts)) not in known:
-            homes = (self._lowered.template.compute(op).homes[at] for op, at in cuts.reads)
-            is_whole = np.array([home.layout[Axis.TP] == REPLICATED for home in homes], bool)
-            is_whole &= not self._pricing.graph.traits.scatters_sends
-            parts = np.where(is_whole, 1, 0 if seat.is_uneven else seat.tp_share) / seat.mesh.cp
-            spared_s = self._spared_s(self._quick_times)[cuts.positions[1:-1]].max(initial=0)
-            surely, at_most = cuts.sorts
-            known[key] = CutEffects(
-                surely @ (cuts.sample_bytes * seat.samples(self.rows) * parts),
-                at_most @ self.bridges_s(cuts, quick=True).sum(axis=0) + spared_s,
-            )
-        return known[key]
+    def cut_effects(self, cuts: Cuts, precision: Precision) -> CutEffects:
+        if (key := (cuts, precision)) not in self._effects:
+            seat, times, (surely, at_most) = self.seat, self._times_by(precision), cuts.sorts
+            share = 0 if seat.is_uneven else seat.tp_share
+            parts = np.where(self._lowered.arrives_whole(cuts), 1, share) * (seat.samples(self.rows) / seat.mesh.cp)
+            spared_s = self._spared_s(times)[cuts.positions[1:-1]].max(initial=0) if self._replays else 0.0
+            bridges_s = self._lowered.replaced(cuts).sum((1 + self._replays) * times[FORWARD] + times[BACKWARD])
+            self._effects[key] = CutEffects(surely @ (cuts.sample_bytes * parts), at_most @ bridges_s + spared_s)
+        return self._effects[key]
 
-    def bridges_s(self, cuts: Cuts, quick: bool = False) -> np.ndarray:
+    def bridges_s(self, cuts: Cuts) -> np.ndarray:
         """For each pass and each of `cuts.reads`, the bridges that a cut would replace with a transfer."""
         replaced = self._lowered.replaced(cuts)
-        found = np.array([replaced.sum(row) for row in (self._quick_times if quick else self._times)], dtype=float)
+        found = np.array([replaced.sum(row) for row in self._times], dtype=float)
         if self._replays:  # they may run again
             found[BACKWARD] += found[FORWARD]
         return found
 
-    @cached_property
-    def _buffer_bytes(self) -> np.ndarray:
+    def _bytes_of_buffers(self, most: int) -> np.ndarray:
         def price(buffer: tuple[int, Home]) -> int:
             tensor, home = buffer
             return memory.live_bytes(self._program, tensor, resized(home, self._program))
 
-        is_selective = self.savers.recompute == "selective"
-        return self._prices("bytes", self._retained.buffers, price, (self.savers.attention_blocks, is_selective))
+        extra = self.savers.attention_blocks, self.savers.recompute == "selective"
+        return self._prices("bytes", self._retained.buffers, price, extra, most)
+
+    @cached_property
+    def _buffer_bytes(self) -> np.ndarray:
+        return self._bytes_of_buffers(ON_ALL)
+
+    @cached_property
+    def replica_bytes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The part of `kept_bytes` that is the same for any dp, and the part of that which grows with the batch."""
+        sizes, retained = self._bytes_of_buffers(self._of_a_replica), self._retained
+        return retained.kept.sum(sizes), retained.kept.sum(sizes * retained.grows)
 
     @cached_property
     def kept_bytes(self) -> np.ndarray:
@@ -222,8 +245,7 @@ class UnitCosts:
     @cached_property
     def kept_batch_bytes(self) -> float:
         """The whole model's kept bytes, counting only the tensors that grow with the batch."""
-        grows = [self._pricing.structure.has_batch(tensor) for _, _, (tensor, _) in self._retained.buffers.entries]
-        return float(self._retained.kept.sum(np.where(grows, self._buffer_bytes, 0)) @ self._pricing.folding.copies)
+        return float(self._retained.kept.sum(self._buffer_bytes * self._retained.grows) @ self._pricing.folding.copies)
 
     @cached_property
     def passing_bytes(self) -> np.ndarray:
@@ -245,6 +267,11 @@ def _without_recomputation(key: TemplateKey) -> TemplateKey:
     return key._replace(savers=key.savers.without("recompute"))
 
 
+@cache
+def _placing_ops(key: TemplateKey) -> TemplateKey:
+    return key._replace(savers=placing(key.savers, "ops"))
+
+
 class Tables:
     """Makes each table, and each lowering behind it, once."""
 
@@ -254,6 +281,7 @@ class Tables:
         self._table = cache(lambda *key: UnitCosts(self, *key))
         self._lowered = cache(self._lower)
         self.retained = cache(self._retain)
+        self.variables = cache(partial(Variables, pricing))
 
     def table(self, seat: Seat, rows: int, labels: Labels, savers: Savers) -> UnitCosts:
         return self._table(seat, rows, labels if seat.mesh.tp > 1 else (WHOLE_LABEL,) * len(labels), savers)
