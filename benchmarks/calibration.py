@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.accuracy import constants, refit, runs
+from benchmarks.accuracy import constants, kept, refit, runs, stacks
 from whale.costmodel.runtimes import RUNTIMES, runtime_of
 from whale.service.launch.fitting import Measured, Scales, fit_times
 
@@ -62,10 +62,10 @@ def report(lowered: Sequence[runs.Lowered]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the published measurements")
-    chosen = refit.chosen_runs(parser.parse_args().folder)
-    with runs.own_database():
-        lowered = [runs.estimate(run)[1] for run in chosen if run.step_time_s]
-    report(lowered)
+    kept.add_option(parser)
+    given = parser.parse_args()
+    chosen = [run for run in refit.chosen_runs(given.folder) if run.step_time_s]
+    report([stacks.shortened(one) for one in kept.lower_all(chosen, given.keep)])
 
 
 if __name__ == "__main__":

@@ -11,25 +11,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import whale
-from benchmarks.accuracy import chart, constants, kernels, links, modern_runs, runs, scores, stacks, topologies
+from benchmarks.accuracy import chart, constants, kept, kernels, links, modern_runs, runs, scores, stacks, topologies
 from benchmarks.accuracy.refit import held_out
 
 PARTS = ("modern", "runs", "topologies", "kernels", "links", "local")
 
 
-def estimate_all(chosen: Sequence[runs.Run]) -> tuple[scores.Results, chart.Points]:
+def estimate_all(chosen: Sequence[runs.Run], keep: Path | None) -> tuple[scores.Results, chart.Points]:
     """Each run goes through `whale.estimate`, with the constants that were fitted without any run of its model.
 
     Its step time is then priced again with those that were fitted without its source.
     """
     models, sources, results, unseen = held_out("models"), held_out("sources"), [], {}
     with runs.own_database():
-        for number, run in enumerate(chosen, 1):
-            print(f"\rEstimating run {number} of {len(chosen)}", end="", flush=True)
+        for run in runs.counted(chosen, "Estimating"):
             try:
                 # What the fit never had is left out of the shipped constants too.
                 with constants.using(models.get(run.model, {})):
-                    plan, lowered = runs.estimate(run)
+                    plan, lowered = runs.estimate(run, kept.profile(run.profile_key, keep))
             except whale.InputError as error:
                 print(f"\nA run of {run.model} from {run.source} is not priced: {error}")
                 continue
@@ -40,12 +39,12 @@ def estimate_all(chosen: Sequence[runs.Run]) -> tuple[scores.Results, chart.Poin
     return results, unseen
 
 
-def score_runs(folder: Path, parts: Sequence[str], sources: list[str] | None, picture: Path) -> None:
+def score_runs(folder: Path, parts: Sequence[str], sources: list[str] | None, picture: Path, keep: Path | None) -> None:
     everything = []
     for part, read in (("modern", modern_runs.read_runs), ("runs", runs.read_runs)):
         chosen = [run for run in read(folder) if not sources or run.source in sources] if part in parts else []
         if chosen:
-            results, unseen = estimate_all(chosen)
+            results, unseen = estimate_all(chosen, keep)
             lines = [scores.Score("Priced", len(chosen), len(results) / len(chosen)), *scores.scores(results)]
             print(f"\n{'':<66}{'Count':>6}{'Figure':>8}{'Bias':>8}", *lines, *scores.unseen(unseen), sep="\n")
             everything += results
@@ -62,11 +61,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--sources", nargs="+", help="of the training runs; by default all")
     parser.add_argument("--chart", type=Path, default=Path("accuracy.svg"))
+    kept.add_option(parser)
     given = parser.parse_args()
     if given.folder is None and not {"local", "topologies"}.issuperset(given.only):
         parser.error("name the folder of published measurements, or pass --only local topologies")
     if "runs" in given.only or "modern" in given.only:
-        score_runs(given.folder, given.only, given.sources, given.chart)
+        score_runs(given.folder, given.only, given.sources, given.chart, given.keep)
     for name, predicted_s, measured_s in topologies.estimates() if "topologies" in given.only else ():
         print(f"{name}: {predicted_s:.2f} s, and {measured_s:.2f} s measured")
     for name, count, plain, corrected in kernels.score_kernels(given.folder) if "kernels" in given.only else ():

@@ -13,19 +13,27 @@ from whale.costmodel.runtimes import RUNTIMES, STACKS
 
 Constants = Mapping[str, float]  # by "owner.key". An owner is a runtime, a chip, a format or a kind of link
 
-_FACTORS = {"product_factor": (1, 0.15), "traffic_factor": (1.1, 0.3), "collective_factor": (1.1, 0.3)}
+# A stack that no run teaches starts from the middle of the others.
+_FACTORS = {"product_factor": (1.1, 0.15), "traffic_factor": (1.3, 0.3), "collective_factor": (1.1, 0.3)}
 _NETWORK = {"reduction_factor": (1.5, 0.5)}
-_HOST = _NETWORK | {"launch_s": (3e-5, 1), "update_factor": (2, 0.7)}
-_TODAY = _FACTORS | _NETWORK | {"cast_factor": (1, 0.7), "product_overlap": (0.6, 0.3), "ring_overlap": (0.7, 0.3)}
-_CHIP = {"sustained_factor": (1, 0.1), "attention_factor": (2.5, 0.4)}
+_HOST = _NETWORK | {"launch_s": (4e-5, 1), "update_factor": (2.5, 0.7)}
+_TODAY = _FACTORS | {
+    "reduction_factor": (1, 0.3),
+    "cast_factor": (1, 0.7),
+    "product_overlap": (0.6, 0.3),
+    "ring_overlap": (0.7, 0.3),
+}
+_SUSTAINED = {"sustained_factor": (1, 0.2)}
+_CHIP = _SUSTAINED | {"attention_factor": (2.5, 0.4)}
 # Each constant's prior, and its spread as a logarithm.
 TIME = {
     "tensorflow": _FACTORS,
-    "xla": _FACTORS | _NETWORK | {"call_s": (1e-3, 1), "update_factor": (2, 0.7), "gradient_overlap": (0.7, 0.5)},
+    "xla": _FACTORS | _NETWORK | {"call_s": (1e-3, 1), "update_factor": (2.5, 0.7), "gradient_overlap": (0.7, 0.5)},
     "megatron": _FACTORS
     | _HOST
     | {
         "send_factor": (1.5, 0.7),
+        "accumulate_factor": (0.7, 0.5),
         "collective_launch_s": (5e-5, 1),
         "call_s": (1e-3, 1),
         "step_s": (3e-3, 1),
@@ -36,21 +44,24 @@ TIME = {
     "fsdp": _FACTORS | _HOST | {"weight_overlap": (0.7, 0.3)},
     "megatron-core": _TODAY
     | {
-        "attention_factor": (0.5, 0.4),
-        "expert_factor": (1.5, 0.7),
-        "dispatch_factor": (1, 0.7),
+        "attention_factor": (1.15, 0.2),
         "accumulate_factor": (0.3, 0.7),
         "send_factor": (0.4, 0.7),
         "launch_s": (2e-5, 1),
-        "update_factor": (1.5, 0.7),
+        "collective_launch_s": (1e-4, 0.7),
+        "update_factor": (2.5, 0.7),
         "tensor_overlap": (0.5, 0.5),
         "bucket_overlap": (0.7, 0.3),
-        "routing_s": (2e-3, 0.7),
+        # Three models have nearly all runs with experts, so these are held closer.
+        "expert_factor": (1.5, 0.35),
+        "dispatch_factor": (1, 0.35),
+        "routing_s": (2e-3, 0.35),
+        "expert_launch_s": (5e-5, 0.35),
     },
     "torchtitan": _TODAY | {"attention_factor": (0.8, 0.4), "weight_overlap": (0.8, 0.2)},
     "any": {"batched_factor": (1.3, 0.5)},
-    "V100": {"sustained_factor": (1, 0.1)},
-    **dict.fromkeys(("A100", "H100", "B200", "B300", "GB200", "GB300"), _CHIP),
+    **dict.fromkeys(("A100", "H100"), _CHIP),
+    **dict.fromkeys(("V100", "B200", "B300", "GB200", "GB300"), _SUSTAINED),
     **{name: {"factor": (1.15, 0.2)} for name in ("fp8", "mxfp8", "nvfp4")},
     "network": {"congestion": (0.05, 1)},
 }

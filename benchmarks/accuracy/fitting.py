@@ -6,12 +6,22 @@ import numpy as np
 
 
 def solve_linear(
-    errors: np.ndarray, slopes: np.ndarray, weights: np.ndarray, pull: np.ndarray, offset: np.ndarray, scale: float
+    errors: np.ndarray,
+    slopes: np.ndarray,
+    weights: np.ndarray,
+    pull: np.ndarray,
+    offset: np.ndarray,
+    scale: float,
+    relative: bool = False,
 ) -> np.ndarray:
-    """The change that minimises absolute errors, smoothed below `scale`, plus (pull x (offset + change))^2 / 2."""
+    """The change that minimises absolute errors, smoothed below `scale`, plus (pull x (offset + change))^2 / 2.
+
+    The errors are logarithms. With `relative` they count as they are scored, as parts of what was measured.
+    """
     change = np.zeros(slopes.shape[1])
     for _ in range(30):
-        robust = weights / np.hypot(errors + slopes @ change, scale)
+        left = errors + slopes @ change
+        robust = weights * np.exp(left * relative) / np.hypot(left, scale)
         normal = slopes.T @ (slopes * robust[:, None]) + np.diag(pull**2)
         change = -np.linalg.solve(normal, slopes.T @ (robust * errors) + pull**2 * offset)
     return change

@@ -22,6 +22,8 @@ PRIORS = {
     "pcie": {"efficiency": 0.7, "start": 1.0, "hop": 0.3, "chunk_s": 1e-6},
     "network": {"start": 2.0, "hop": 1.0, "chunk_s": 1e-5},
 }
+# How hard each kind is held to its priors. Two of the three PCIe systems have bridges, and say little of its latency.
+PULLS = {"nvlink": 0.1, "pcie": 0.4, "network": 0.1}
 # Two clouds' networks cannot tell a network's efficiency from what its large chunks lose, so that one is assumed.
 
 
@@ -75,7 +77,7 @@ def _fit_link(timings: list[Timing], links: dict, kind: str) -> dict:
         return links[kind] | {key: float(f"{value:.4g}") for key, value in pairs}
 
     start = np.log(list(PRIORS[kind].values()))
-    return numbers(fit(lambda values: log_errors(timings, links | {kind: numbers(values)}), start, 0.1))
+    return numbers(fit(lambda values: log_errors(timings, links | {kind: numbers(values)}), start, PULLS[kind]))
 
 
 def score_links(folder: Path) -> list[tuple[str, int, float, float]]:

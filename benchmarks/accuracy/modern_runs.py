@@ -25,9 +25,9 @@ class ModernRun(Run):
 
     @property
     def kind(self) -> object:
-        """One layout, scaled over replicas."""
+        """One layout, scaled over replicas. Runs with experts vary too much to stand for each other."""
         keys = ("source", "model", "layers", "gpu", "precision", "seq_len", "tp", "pp", "cp", "vp", "tp_overlap")
-        return tuple(self.row[key] for key in (*keys, "recompute"))
+        return self if self.has_experts else tuple(self.row[key] for key in (*keys, "recompute"))
 
     @property
     def fitted(self) -> bool:

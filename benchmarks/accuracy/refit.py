@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.accuracy import constants, kernels, links, modern_runs, ranges, runs, stacks
+from benchmarks.accuracy import constants, kept, kernels, links, modern_runs, ranges, runs, stacks
 from whale.costmodel import fitted
 from whale.costmodel.kernels import reload_regressor
 
@@ -67,15 +67,14 @@ def _as_text(document: dict) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the published measurements")
-    folder = parser.parse_args().folder
-    fit_hardware(folder)
-    chosen, lowered = chosen_runs(folder), []
-    with runs.own_database():
-        for number, run in enumerate(chosen, 1):
-            print(f"\rLowering run {number} of {len(chosen)}", end="", flush=True)
-            lowered.append(runs.estimate(run)[1])
-    write(stacks.converge(lowered, list(chosen.values()), rounds=2))
-    print(f"\nWrote {fitted.PATH} and {HELD_OUT}.")
+    parser.add_argument("--rounds", type=int, default=2, help="one is enough after a small change to the model")
+    kept.add_option(parser)
+    given = parser.parse_args()
+    fit_hardware(given.folder)
+    chosen = chosen_runs(given.folder)
+    lowered = [stacks.shortened(one) for one in kept.lower_all(list(chosen), given.keep)]
+    write(stacks.converge(lowered, list(chosen.values()), given.rounds))
+    print(f"Wrote {fitted.PATH} and {HELD_OUT}.")
 
 
 if __name__ == "__main__":

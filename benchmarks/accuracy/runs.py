@@ -2,8 +2,9 @@
 
 import json
 import os
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -176,8 +177,14 @@ class Lowered:
     cluster: Cluster
 
 
-def estimate(run: Run) -> tuple[whale.Plan, Lowered]:
+def counted(chosen: Sequence[Run], doing: str) -> Iterator[Run]:
+    for number, run in enumerate(chosen, 1):
+        print(f"\r{doing} run {number} of {len(chosen)}", end="\n" * (number == len(chosen)), file=sys.stderr)
+        yield run
+
+
+def estimate(run: Run, profile: whale.Profile) -> tuple[whale.Plan, Lowered]:
     """Call it inside `own_database`."""
     with mock.patch.object(simulate, "price", wraps=simulate.price) as price:
-        plan = whale.estimate(profile_for(run.profile_key), **run.arguments())
+        plan = whale.estimate(profile, **run.arguments())
     return plan, Lowered(run, *price.call_args.args)

@@ -17,13 +17,17 @@ from whale.costmodel import simulate
 from whale.costmodel.kernels import chip_of
 from whale.costmodel.runtimes import RUNTIMES
 from whale.costmodel.tasks import Kernels
+from whale.ir.schedule import make_schedule
 
 # Their times are noisy, or their settings or links unknown, so they count for a quarter of another source.
 DOUBTFUL_TIMES = ("nanotron", "sailor", "megatron_2024")
 # The steadier a source's times, and the more kinds of run it has, the more it counts. The others count once.
 _WEIGHTS = {"megatron_2022": 2.9, "vtrain_single": 1.4, "dgxc": 5, "megatron_bridge": 2.5, "fms_fsdp": 0.5}
-_WEIGHTS |= dict.fromkeys(DOUBTFUL_TIMES, 0.25)
+# So does a release that is much older than the others of its runtime, which stands for the stack as it is today.
+_WEIGHTS |= dict.fromkeys((*DOUBTFUL_TIMES, "nemo_2407"), 0.25)
 _PULL = (0.12, 0.03)  # a constant one spread from its prior costs as much as 0.7% of error in one source's times
+_OF_EXPERTS = ("expert_factor", "dispatch_factor", "routing_s", "expert_launch_s")
+_ROUNDS = 3  # of a pipeline's schedule, that a fit follows
 _STEP = 0.05
 _REACH = 0.7  # how far a logarithm may move before its slopes no longer hold
 _MOST_MISSED = 0.0125
@@ -75,7 +79,7 @@ def _can_change(one: Lowered) -> list[bool]:
         "cast_factor": formats,
         "attention_factor": any(task.flash for task in kernels),
         "batched_factor": any(task.product and task.product.batch > 1 and not task.flash for task in kernels),
-        **dict.fromkeys(("expert_factor", "dispatch_factor", "routing_s"), any(task.grouped for task in kernels)),
+        **dict.fromkeys(_OF_EXPERTS, any(task.grouped for task in kernels)),
         **dict.fromkeys(("reduction_factor", "congestion"), group.count > 1),
         "send_factor": len(step.meshes) > 1,
         "product_overlap": "products" in beside,
@@ -83,6 +87,17 @@ def _can_change(one: Lowered) -> list[bool]:
         "tensor_overlap": step.meshes[0].tp > 1,
     }
     return [owner in owners and bool(needs.get(key, True)) for owner, key in (name.split(".") for name in NAMES)]
+
+
+def shortened(one: Lowered) -> Lowered:
+    """With the middle of its schedule left out, which is quicker to price and within 0.3% in time."""
+    step = one.step
+    rounds, rest = divmod(len(step.sizes), step.mesh_count)
+    if not (skipped := step.mesh_count * max(0, rounds - max(_ROUNDS, rest + 1))):
+        return one
+    sizes = step.sizes[skipped:]
+    schedule = make_schedule(step.schedule_name, step.schedule.sources, step.mesh_count, len(sizes))
+    return replace(one, step=replace(step, sizes=sizes, schedule=schedule, skipped=step.skipped + skipped))
 
 
 class Linearised:
@@ -116,9 +131,8 @@ class Linearised:
                 totals[group] += count
             weights = self.counts[rows] * [_WEIGHTS.get(group, 1) / totals[group] for group in groups]
             errors = (self.predicted - self.measured)[rows, column]
-            values[free] += solve_linear(
-                errors, self.slopes[rows][:, free], weights, _PULL[column] / SPREADS[free], values[free], 0.02
-            )
+            slopes, pull = self.slopes[rows][:, free], _PULL[column] / SPREADS[free]
+            values[free] += solve_linear(errors, slopes, weights, pull, values[free], 0.02, relative=not column)
         return np.minimum(values, _MOST)
 
     def constants(self, taught: np.ndarray) -> dict[str, float]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 import whale
-from whale.costmodel import confidence, step
+from whale.costmodel import confidence, simulate, step
 from whale.costmodel.runtimes import RUNTIMES, load_runtime
 from whale.inputs.clusters import load_cluster
 from whale.ir import records
@@ -198,3 +198,13 @@ def test_experts_and_unmeasured_parts_widen_the_range():
 def test_only_gpus_get_a_memory_margin():
     assert confidence.memory_margin(load_cluster("local:2")) == 0
     assert 0 < confidence.memory_margin(load_cluster("8xH100")) <= confidence.MOST_MARGIN
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("devices", "domain"), [(3, None), (4, 12), (8, 2)])
+def test_stages_that_are_wired_alike_are_priced_once_and_cost_what_they_do_apart(devices, domain, monkeypatch):
+    deep = whale.profile(LLAMA | {"num_hidden_layers": 12}, seq_len=LENGTH, precision="bf16")
+    cluster = {"nodes": [{"device": "H100", "devices": devices, "count": 24 // devices, "nvlink_domain": domain}]}
+    shared = plan("tp=2,pp=12,micro_batch_size=1", cluster=cluster, batch_size=12, model=deep)
+    monkeypatch.setattr(simulate, "wiring_of_stages", lambda _, meshes: range(len(meshes)))
+    assert whale.estimate(deep, plan=shared).timeline == shared.timeline

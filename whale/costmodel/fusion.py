@@ -25,7 +25,7 @@ _found: WeakKeyDictionary[Structure, dict[int, Charge]] = WeakKeyDictionary()
 
 
 def charge_of(structure: Structure, op: int) -> Charge:
-    charges = _found.setdefault(structure, {})
+    charges = _found.get(structure) or _found.setdefault(structure, {})
     if op not in charges:
         starts, segment = (*structure.segments, len(structure.units)), structure.segment_of_op(op)
         ops = range(structure.units[starts[segment]].ops.start, structure.units[starts[segment + 1] - 1].ops.stop)
@@ -37,6 +37,12 @@ def prepares_weights(graph: Graph, op: Op) -> bool:
     """Whether an op only casts or rearranges a weight, which a library stores ready for use."""
     is_plain = op.type in ("Cast", "Transpose") or op.rule.family == "view"
     return is_plain and op.outputs[0] in graph.from_weights and op.outputs[0] not in graph.from_data
+
+
+def choices_of(graph: Graph, op: Op) -> list[int]:
+    """What a routed op gets from its router: each token's experts, and their weights."""
+    tokens = graph.tensors[op.outputs[0]].shape
+    return [tensor for tensor in op.inputs if tensor in graph.from_data and graph.tensors[tensor].shape != tokens]
 
 
 class _Segment:
@@ -89,8 +95,10 @@ class _Segment:
         if not op.backward:
             return Charge(forward, [0.0] * len(forward), 1)
         backward = [passes * part for passes, part in zip(op.backward.passes, of_data, strict=True)]
-        made = [] if self._graph.traits.tensorflow_transport else [len(forward) - 2, len(forward) - 1]
-        return Charge(forward, backward, 1, 1, [*op.backward.saves, *made])
+        saves = list(op.backward.saves)
+        if not self._graph.traits.tensorflow_transport:  # the tokens as it sorted them, and not as they came
+            saves = [*(at for at in saves if not of_data[at]), len(forward) - 2, len(forward) - 1]
+        return Charge(forward, backward, 1, 1, saves)
 
     def _is_generated(self, tensor: int) -> bool:
         """Constants, masks of positions and random numbers, which a fused kernel makes as it goes."""
@@ -125,7 +133,9 @@ class _Segment:
                 # What several kernels read is written out, and so is what a norm or attention's dropout starts from.
                 shared = len({graph.ops[i].layer for i in readers}) > 1 or not all(map(self._fuses, readers))
                 starts = op.layer in reducing or (op.layer in random and index in self._attending)
-                if not shared and not (starts and graph.ops[source].layer != op.layer):
+                # A library's kernel that masks the scores as it takes their softmax exists only for 16 bits.
+                is_apart = op.type == "Softmax" and graph.fusion == "library" and not graph.half_dtype
+                if not (shared or is_apart or (starts and graph.ops[source].layer != op.layer)):
                     sets.join(source, index)
         regions: dict[int, list[int]] = {}
         for index in members:
@@ -214,7 +224,7 @@ class _Segment:
                 self.charges[index].forward = [4.0 * passes for passes in self.charges[index].forward]
                 self.charges[index].forward_kernels = 10
             elif op.routing:
-                continue
+                self._fuse_router(op)
             elif op.rule.family == "product" and op.inputs[-1] not in graph.from_data and "Conv" not in op.type:
                 readers.setdefault(self._viewed(op.inputs[0]), []).append(index)
         for siblings in readers.values():
@@ -223,6 +233,18 @@ class _Segment:
                 charge.siblings = len(siblings)
                 charge.forward_kernels /= len(siblings)
                 charge.backward_kernels /= len(siblings)
+
+    def _fuse_router(self, routed: Op) -> None:
+        """A library does not choose experts by the graph's ops. The runtime's `routing_s` is what its own way takes."""
+        graph, pending, seen = self._graph, choices_of(self._graph, routed), set()
+        while pending:
+            index = graph.producer.get(pending.pop(), -1)
+            if index in self._ops and index not in seen and graph.ops[index].rule.family != "product":
+                seen.add(index)
+                pending += (tensor for tensor in graph.ops[index].inputs if tensor in graph.from_data)
+        for index in seen:
+            charge = self.charges[index]
+            charge.forward_kernels = charge.backward_kernels = float(index == max(seen))
 
     def _fuse_loss(self, index: int) -> None:
         """One kernel reads the logits from before their cast to float32, and another turns them into their gradient."""

@@ -163,6 +163,20 @@ def fullest_of(memories: Sequence[Memory]) -> Memory:
     )
 
 
+@lru_cache(maxsize=1024)
+def wiring_of_stages(cluster: Cluster, meshes: tuple[Mesh, ...]) -> tuple[int, ...]:
+    """A number for each mesh of a pipeline. Two share one if they and the meshes before them are wired alike."""
+    if len(meshes) < 3:
+        return tuple(range(len(meshes)))
+    found, numbers = [], dict[bytes, int]()
+    for before, mesh in zip((meshes[-1], *meshes[:-1]), meshes, strict=True):
+        devices = np.array([*before.devices, *mesh.devices])
+        nodes, islands = cluster.nodes(devices), cluster.islands(devices)
+        places = [devices - nodes[-1], nodes - nodes[-1], islands - islands[-1], cluster.group_indices(devices)]
+        found.append(numbers.setdefault(np.array(places).tobytes(), len(numbers)))
+    return tuple(found)
+
+
 @lru_cache(maxsize=4096)
 def _along(cluster: Cluster, mesh: Mesh, axes: tuple[int, ...]) -> Spread:
     devices = np.moveaxis(np.reshape(mesh.devices, mesh.shape), axes, range(-len(axes), 0))

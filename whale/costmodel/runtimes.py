@@ -28,7 +28,14 @@ STACKS = {
     "tensorflow": Runtime("tensorflow"),
     "xla": Runtime("xla", "compiler"),
     "megatron": Runtime(
-        "megatron", "library", weight_bits=16, collective_bits=16, run_ahead=0.5, spare_temporaries=1.0
+        "megatron",
+        "library",
+        weight_bits=16,
+        collective_bits=16,
+        gathers_routed=True,
+        expert_factor=2.5,  # assumed: it has no fused kernels for sorting tokens or for the experts' activation
+        run_ahead=0.5,
+        spare_temporaries=1.0,
     ),
     "fsdp": Runtime(
         "fsdp", "library", fused_loss=True, collective_bits=16, reserve_bytes=2**29, headroom=0.03, fragmentation=0.05
@@ -43,6 +50,8 @@ STACKS = {
         run_ahead=0.9,
         narrows_gradients=True,
         dispatches_once=True,
+        gathers_routed=True,
+        tuned_attention=True,
         gradient_overlap=0.0,
         headroom=0.02,
     ),

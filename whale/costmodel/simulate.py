@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whale.costmodel import confidence, shared_cores
-from whale.costmodel.hardware import Site, fullest_of
+from whale.costmodel.hardware import Site, fullest_of, wiring_of_stages
 from whale.costmodel.member import Member, Work, memory_of
 from whale.costmodel.shared_cores import Span
 from whale.costmodel.step import MOST_FOLLOWED, Step, lower
@@ -161,17 +161,19 @@ def _timeline(step: Step, spans: list[Span], step_s: float) -> tuple[tuple[Event
 def _members(step: Step, cluster: Cluster) -> list[dict[int, Member]]:
     count, meshes = step.mesh_count, dict(enumerate(step.meshes))
     used = sum(len(mesh.devices) for mesh in step.meshes[:count])
+    places = wiring_of_stages(Cluster("", cluster.groups), step.meshes[:count])
     priced: dict[object, dict[object, tuple[float, float]]] = {}
     sites: dict[tuple[int, int], Site] = {}
-    known: dict[object, Member] = {}  # a mesh's later stages often have the same work
+    known: dict[object, Member] = {}  # stages often have the same work, on meshes that are wired alike
     stages: list[dict[int, Member]] = []
     for stage, loads in enumerate(step.workloads):
         stages.append({})
         for rank, load in loads.items():
-            if (place := (stage % count, rank)) not in sites:
-                site = sites[place] = Site(cluster, meshes[stage], used, rank)
-                site.priced = priced.setdefault(site.kind, site.priced)  # kernels cost the same on equal devices
-            if (key := (place, id(load), stage < count)) not in known:
+            key = (places[stage % count], rank, id(load), stage < count, stage in step.schedule.deferring)
+            if key not in known:
+                if (place := (stage % count, rank)) not in sites:
+                    site = sites[place] = Site(cluster, meshes[stage], used, rank)
+                    site.priced = priced.setdefault(site.kind, site.priced)  # kernels cost the same on equal devices
                 known[key] = Member(step, meshes, stage, load, sites[place])
             stages[stage][rank] = known[key]
     return stages

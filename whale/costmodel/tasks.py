@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from whale.costmodel.experts import Grouped, grouped_products
-from whale.costmodel.fusion import charge_of
+from whale.costmodel.fusion import charge_of, choices_of
 from whale.costmodel.kernels import Product
 from whale.costmodel.loops import step_product
 from whale.ir.blockwise import block_count, blocked
@@ -93,6 +93,7 @@ def _kernels(program: Program, compute: Compute) -> Kernels:
     if op.routing:  # a device makes what the stand-ins hold for its own experts alone
         share = program.share(compute)
         sizes[-2:] = (round(graph.tensors[tensor].bytes * share) for tensor in op.outputs[-2:])
+        sizes[-2] *= _sharing(program, compute)  # each of those that split an expert has its tokens at full width
     forward, backward = (
         sum(map(float.__mul__, map(float, passes), sizes)) for passes in (charge.forward, charge.backward)
     )
@@ -137,8 +138,15 @@ def _dispatch(program: Program, compute: Compute) -> Traffic | None:
     op, homes = program.graph.ops[compute.op], compute.homes
     axes = tuple(axis for axis in program.meshes[homes[-1].stage].axes_for("ep") if homes[-2].layout[axis].parts)
     size = program.shard_bytes(op.outputs[1], homes[-2]) // 2
-    mesh, is_shared = program.meshes[homes[-1].stage], homes[-2].layout[-1].parts == 0 and compute.splits[-1]
-    return Traffic("all_to_all", size, axes, pieces=mesh.tp if is_shared else 1) if axes else None
+    sharing = _sharing(program, compute)
+    return Traffic("all_to_all", size, axes, pieces=sharing) if axes or sharing > 1 else None
+
+
+def _sharing(program: Program, compute: Compute) -> int:
+    """How many devices split each expert."""
+    homes = compute.homes
+    is_shared = homes[-2].layout[-1].parts == 0 and compute.splits[-1]
+    return program.meshes[homes[-1].stage].tp if is_shared else 1
 
 
 def _gradient_exchange(program: Program, compute: Compute) -> Traffic | None:
@@ -205,12 +213,20 @@ def _traffic(program: Program, move: Move) -> Traffic:
     item_bytes = graph.tensors[tensor].item_bytes
     copied, fetched = (elements(leaving) + elements(arriving)) * item_bytes, elements(arriving) * item_bytes
     traffic = Traffic(kind, 0, (), None, copied, fetched if source.offloaded else 0, has_gradient, of_weights)
-    if kind == "slice":
+    if kind == "slice" or _goes_with_tokens(graph, tensor):
         return traffic
     # Each member's part of the buffer is as large as the largest, so uneven shards are padded.
     count = elements(map(min, leaving, arriving)) * elements(mesh_shape[axis] for axis in axes)
     size, gradient_size = (wire_bytes(graph, tensor, count, way) for way in (kind, traffic.gradient_kind))
     return traffic._replace(bytes=size, axes=axes, gradient_bytes=gradient_size)
+
+
+def _goes_with_tokens(graph: Graph, tensor: int) -> bool:
+    """A library needs no collective of its own for a router's choices."""
+    if not graph.traits.handwritten_layers:
+        return False
+    readers = (graph.ops[at] for at in graph.consumers.get(tensor, ()))
+    return any(op.routing and tensor in choices_of(graph, op) for op in readers)
 
 
 def _pieces(send: Move, source_shape: Shape, target_shape: Shape) -> int:

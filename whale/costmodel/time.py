@@ -7,7 +7,7 @@ from math import log2
 from typing import NamedTuple
 
 from whale.costmodel import kernels
-from whale.costmodel.experts import dispatch_s, grouped_times
+from whale.costmodel.experts import dispatch_s, grouped_times, routing_times
 from whale.costmodel.fusion import charge_of
 from whale.costmodel.hardware import HOST_LINK_BYTES_PER_S, Site
 from whale.costmodel.loops import loop_times
@@ -129,16 +129,22 @@ def _padded(product: kernels.Product) -> kernels.Product:
 
 
 def _flash_factor(site: Site) -> float:
-    return site.runtime.attention_factor * kernels.chip_number(site.device, "attention_factor") if site.on_gpu else 1.0
+    """FlashAttention 2 was written for Ampere, and reaches less of each later chip's rate."""
+    if not site.on_gpu:
+        return 1.0
+    of_chip = 1.0 if site.runtime.tuned_attention else kernels.chip_number(site.device, "attention_factor")
+    return site.runtime.attention_factor * of_chip
 
 
 def host_time(task: Task, site: Site) -> Time:
     """What a GPU's host needs to start a task. A pass is never shorter than the sum of these."""
     if isinstance(task, Kernels):
-        routing_s = site.runtime.routing_s if task.grouped else 0.0
-        forward_s, backward_s = (part.launches * site.launch_s for part in (task.forward, task.backward))
-        return Time(forward_s + routing_s, backward_s + (routing_s if task.gradients else 0.0))
-    if task.source is not None or task.of_weights:
+        forward_s, backward_s = task.forward.launches * site.launch_s, task.backward.launches * site.launch_s
+        if not task.grouped:
+            return Time(forward_s, backward_s)
+        there_s, back_s = routing_times(task.grouped, site.runtime, bool(task.narrow))
+        return Time(forward_s + there_s, backward_s + (back_s if task.gradients else 0.0))
+    if task.source is not None or task.of_weights or task.beside == "products":  # which start those themselves
         return Time(0.0, 0.0)
     # Every member waits for the latest host, and the more there are, the later that is.
     seconds = site.collective_launch_s * log2(site.ways(task.axes))

@@ -57,6 +57,8 @@ class Runtime:
     narrows_gradients: bool = False  # it can add up gradients in bfloat16, where a plan has no room for float32 ones
     allows_narrow_gradients: bool = False  # that changes the maths, so only with this do searches and recipes use it
     dispatches_once: bool = False  # a routed token crosses the network once for each node that has experts of its
+    gathers_routed: bool = False  # the devices that split an expert gather a copy of each token for each of its experts
+    tuned_attention: bool = False  # its flash kernels are written for each chip, and reach a like part of any chip's rate
     keeps_gathered: bool = False  # in a pipeline, zero=3 keeps whole weights and gradients until the step ends
 
     product_factor: float = 1.0  # the time of products, against that of the best kernels
@@ -75,6 +77,7 @@ class Runtime:
     launch_s: float = 8e-6  # the host's time to start one kernel
     collective_launch_s: float = 2e-5
     routing_s: float = 0.0  # the host's time for one layer of routed experts, in each pass
+    expert_launch_s: float = 0.0  # and on top of that, for each product or cast of each of a device's experts
     run_ahead: float = 0.0  # the part of the host's time for an op that it can spend earlier in the pass
     call_s: float = 3e-4  # to start a pass
     step_s: float = 0.0  # once a step
