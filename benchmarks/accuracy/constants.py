@@ -23,7 +23,7 @@ _TODAY = _FACTORS | {
     "product_overlap": (0.6, 0.3),
     "ring_overlap": (0.7, 0.3),
 }
-_SUSTAINED = {"sustained_factor": (1, 0.2)}
+_SUSTAINED = {"sustained_factor": (1, 0.1)}
 _CHIP = _SUSTAINED | {"attention_factor": (2.5, 0.4)}
 # Each constant's prior, and its spread as a logarithm.
 TIME = {
@@ -32,6 +32,8 @@ TIME = {
     "megatron": _FACTORS
     | _HOST
     | {
+        "product_factor": (1, 0.15),
+        "traffic_factor": (1.1, 0.3),
         "send_factor": (1.5, 0.7),
         "accumulate_factor": (0.7, 0.5),
         "collective_launch_s": (5e-5, 1),
@@ -61,7 +63,9 @@ TIME = {
     "torchtitan": _TODAY | {"attention_factor": (0.8, 0.4), "weight_overlap": (0.8, 0.2)},
     "any": {"batched_factor": (1.3, 0.5)},
     **dict.fromkeys(("A100", "H100"), _CHIP),
-    **dict.fromkeys(("V100", "B200", "B300", "GB200", "GB300"), _SUSTAINED),
+    "V100": _SUSTAINED,
+    # They share the kernel timings of one of them, and differ in their limits on power.
+    **dict.fromkeys(("B200", "B300", "GB200", "GB300"), {"sustained_factor": (1, 0.2)}),
     **{name: {"factor": (1.15, 0.2)} for name in ("fp8", "mxfp8", "nvfp4")},
     "network": {"congestion": (0.05, 1)},
 }

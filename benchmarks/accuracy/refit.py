@@ -17,7 +17,7 @@ from whale.costmodel import fitted
 from whale.costmodel.kernels import reload_regressor
 
 HELD_OUT = Path(__file__).with_name("held_out.json")
-OLDER_SAMPLE, MODERN_SAMPLE = 3, 1  # runs of each kind
+OLDER_SAMPLE, MODERN_SAMPLE = 12, 1  # runs of each kind
 
 
 def held_out(what: str) -> dict[str, constants.Constants]:

@@ -19,8 +19,8 @@ from whale.costmodel.runtimes import RUNTIMES
 from whale.costmodel.tasks import Kernels
 from whale.ir.schedule import make_schedule
 
-# Their times are noisy, or their settings or links unknown, so they count for a quarter of another source.
-DOUBTFUL_TIMES = ("nanotron", "sailor", "megatron_2024")
+# Their settings or links are unknown, so they count for a quarter of another source.
+DOUBTFUL_TIMES = ("sailor", "megatron_2024")
 # The steadier a source's times, and the more kinds of run it has, the more it counts. The others count once.
 _WEIGHTS = {"megatron_2022": 2.9, "vtrain_single": 1.4, "dgxc": 5, "megatron_bridge": 2.5, "fms_fsdp": 0.5}
 # So does a release that is much older than the others of its runtime, which stands for the stack as it is today.

@@ -146,8 +146,9 @@ def host_time(task: Task, site: Site) -> Time:
         return Time(forward_s + there_s, backward_s + (back_s if task.gradients else 0.0))
     if task.source is not None or task.of_weights or task.beside == "products":  # which start those themselves
         return Time(0.0, 0.0)
-    # Every member waits for the latest host, and the more there are, the later that is.
-    seconds = site.collective_launch_s * log2(site.ways(task.axes))
+    # It is a kernel's launch. Then every member waits for the latest host, and the more there are, the later that is.
+    ways = site.ways(task.axes)
+    seconds = site.launch_s * (ways > 1) + site.collective_launch_s * log2(ways)
     return _both_ways(task, seconds, seconds)
 
 
