@@ -23,8 +23,7 @@ _TODAY = _FACTORS | {
     "product_overlap": (0.6, 0.3),
     "ring_overlap": (0.7, 0.3),
 }
-_SUSTAINED = {"sustained_factor": (1, 0.1)}
-_CHIP = _SUSTAINED | {"attention_factor": (2.5, 0.4)}
+_CHIP = {"sustained_factor": (1, 0.1), "attention_factor": (2.5, 0.4)}
 # Each constant's prior, and its spread as a logarithm.
 TIME = {
     "tensorflow": _FACTORS,
@@ -63,7 +62,7 @@ TIME = {
     "torchtitan": _TODAY | {"attention_factor": (0.8, 0.4), "weight_overlap": (0.8, 0.2)},
     "any": {"batched_factor": (1.3, 0.5)},
     **dict.fromkeys(("A100", "H100"), _CHIP),
-    "V100": _SUSTAINED,
+    "V100": {"sustained_factor": (1, 0.05)},  # its best kernels are already near its peak
     # They share the kernel timings of one of them, and differ in their limits on power.
     **dict.fromkeys(("B200", "B300", "GB200", "GB300"), {"sustained_factor": (1, 0.2)}),
     **{name: {"factor": (1.15, 0.2)} for name in ("fp8", "mxfp8", "nvfp4")},
@@ -115,7 +114,7 @@ def as_numbers(constants: Constants) -> dict:
         numbers["network_factor"] = numbers["collective_factor"]
     for key in _CHIP:
         own = [numbers[key] for chip, numbers in found["chips"].items() if chip != "any" and key in numbers]
-        owners["any"][key] = round(float(np.mean(own)), 4)
+        owners["any"][key] = round(float(np.median(own)), 4)
     return found
 
 

@@ -179,7 +179,8 @@ class Lowered:
 
 def counted(chosen: Sequence[Run], doing: str) -> Iterator[Run]:
     for number, run in enumerate(chosen, 1):
-        print(f"\r{doing} run {number} of {len(chosen)}", end="\n" * (number == len(chosen)), file=sys.stderr)
+        if sys.stderr.isatty():
+            print(f"\r{doing} run {number} of {len(chosen)}", end="\n" * (number == len(chosen)), file=sys.stderr)
         yield run
 
 

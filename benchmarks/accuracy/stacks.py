@@ -22,7 +22,8 @@ from whale.ir.schedule import make_schedule
 # Their settings or links are unknown, so they count for a quarter of another source.
 DOUBTFUL_TIMES = ("sailor", "megatron_2024")
 # The steadier a source's times, and the more kinds of run it has, the more it counts. The others count once.
-_WEIGHTS = {"megatron_2022": 2.9, "vtrain_single": 1.4, "dgxc": 5, "megatron_bridge": 2.5, "fms_fsdp": 0.5}
+_WEIGHTS = {"dgxc": 5, "megatron_2022": 2.9, "megatron_bridge": 2.5, "vtrain_single": 1.4}
+_WEIGHTS |= {"nanotron": 0.8, "fms_fsdp": 0.5}
 # So does a release that is much older than the others of its runtime, which stands for the stack as it is today.
 _WEIGHTS |= dict.fromkeys((*DOUBTFUL_TIMES, "nemo_2407"), 0.25)
 _PULL = (0.12, 0.03)  # a constant one spread from its prior costs as much as 0.7% of error in one source's times

@@ -33,7 +33,7 @@ STACKS = {
         weight_bits=16,
         collective_bits=16,
         gathers_routed=True,
-        expert_factor=2.5,  # assumed: it has no fused kernels for sorting tokens or for the experts' activation
+        expert_factor=3.5,  # assumed: without fused kernels, 1.6 times the traffic that megatron-core's runs show
         run_ahead=0.5,
         spare_temporaries=1.0,
     ),
