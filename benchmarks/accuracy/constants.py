@@ -64,7 +64,7 @@ TIME = {
     **dict.fromkeys(("A100", "H100"), _CHIP),
     "V100": {"sustained_factor": (1, 0.05)},  # its best kernels are already near its peak
     # They share the kernel timings of one of them, and differ in their limits on power.
-    **dict.fromkeys(("B200", "B300", "GB200", "GB300"), {"sustained_factor": (1, 0.2)}),
+    **{chip: {"sustained_factor": (1, 0.2)} for chip in ("B200", "B300", "GB200", "GB300")},
     **{name: {"factor": (1.15, 0.2)} for name in ("fp8", "mxfp8", "nvfp4")},
     "network": {"congestion": (0.05, 1)},
 }

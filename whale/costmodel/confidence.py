@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from whale.costmodel.fitted import NUMBERS
 from whale.costmodel.kernels import chip_of
 from whale.costmodel.runtimes import EXECUTED, RUNTIMES, runtime_of
@@ -37,8 +39,7 @@ _ASSUMED = {
 
 
 def _groups(assignment: Assignment, cluster: Cluster) -> list[NodeGroup]:
-    groups = map(cluster.group_of, assignment.devices)
-    return list({id(group): group for group in groups}.values())
+    return [cluster.groups[at] for at in np.unique(cluster.group_indices(np.array(assignment.devices))).tolist()]
 
 
 def _unmeasured(program: Program, stack: Stack | None) -> list[str]:

@@ -127,7 +127,7 @@ def is_replayed(program: Program, step: Instruction) -> bool:
         return False
     graph, structure = program.graph, program.structure
     op = step.op if isinstance(step, Compute) else graph.consumers.get(step.tensor, [0])[0]
-    return any(structure.unit_of_op[op] in block for block in structure.blocks)
+    return structure.block_of_unit[structure.unit_of_op[op]] >= 0
 
 
 def checkpoints(program: Program, segment: Segment) -> set[Buffer]:

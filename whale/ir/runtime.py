@@ -58,7 +58,9 @@ class Runtime:
     allows_narrow_gradients: bool = False  # that changes the maths, so only with this do searches and recipes use it
     dispatches_once: bool = False  # a routed token crosses the network once for each node that has experts of its
     gathers_routed: bool = False  # the devices that split an expert gather a copy of each token for each of its experts
-    tuned_attention: bool = False  # its flash kernels are written for each chip, and reach a like part of any chip's rate
+    tuned_attention: bool = (
+        False  # its flash kernels are written for each chip, and reach a like part of any chip's rate
+    )
     keeps_gathered: bool = False  # in a pipeline, zero=3 keeps whole weights and gradients until the step ends
 
     product_factor: float = 1.0  # the time of products, against that of the best kernels
