@@ -13,8 +13,6 @@ import tensorflow as tf
 from keras.src.saving import saving_lib
 
 import whale
-from whale.executor.data_shards import refuse_shards
-from whale.executor.network import Network
 
 RANK = int(os.environ["RANK"])
 X = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
@@ -31,6 +29,11 @@ def build():
 
 def noisy(x, y):
     return x + tf.random.normal((3,)), y
+
+
+def row_named(name):
+    row = tf.strings.to_number(name, tf.int32)
+    return tf.gather(X, row), tf.gather(Y, row)
 
 
 def in_its_own_order():
@@ -67,12 +70,14 @@ def shards_are_refused(model):
     for data in (
         Dataset.from_tensor_slices((X, Y)).shard(2, RANK).shuffle(9).map(noisy).batch(4),
         Dataset.from_tensor_slices(own).batch(4),
-        Dataset.from_tensor_slices([f"part-{n}" for n in range(RANK, 8, 2)]).interleave(tf.data.TFRecordDataset),
-        own[0],
+        Dataset.from_tensor_slices([str(n) for n in range(RANK, 24, 2)]).map(row_named).batch(4),
     ):
         with pytest.raises(whale.InputError, match=SHARDED):
             model.fit(data)
-    refuse_shards(Network.current, X[order[:20]])  # such as an unseeded split
+    with pytest.raises(whale.InputError, match=SHARDED):
+        model.predict(own[0])
+    model.fit(X[order[:20]], Y[order[:20]], batch_size=4, verbose=0)  # such as an unseeded split
+    model.fit(Dataset.from_tensor_slices([f"{'0' * RANK}{n}" for n in range(8)]).map(row_named).batch(4), verbose=0)
     with pytest.raises(whale.InputError, match=SHARDED):
         model.fit(((x, y) for x, y in itertools.cycle([own])), steps_per_epoch=40, verbose=0)
     with pytest.raises(whale.InputError, match=SHARDED):

@@ -100,6 +100,7 @@ def private_key(kind="OPENSSH "):
 SECRETS = {
     **dict.fromkeys([".env", ".env.local", "deploy/prod.env", "keys/id_ed25519", "tls.KEY", ".netrc"], "x"),
     **dict.fromkeys([".ssh/config", ".ssh/deploy", ".aws/credentials", ".aws/sso/cache.json"], "x"),
+    **dict.fromkeys(["secrets.yaml", ".bash_history", "rclone.conf"], "x"),
     "server.pem": private_key("RSA "),
     "notes/deploy": private_key(),
     "project-1234.json": json.dumps({"private_key": private_key("")}),

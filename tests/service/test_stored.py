@@ -6,6 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import whale
 from tests.service.test_runs import Root, X, data, folder, model, run, steps_in  # noqa: F401
@@ -22,12 +23,57 @@ def test_a_nan_in_accumulated_gradients_reaches_no_checkpoint(folder):  # noqa: 
     assert steps_in(folder) == [1, 2]
 
 
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_end"])
+@pytest.mark.parametrize("hook", ["on_train_batch_end", pytest.param("on_train_end", marks=pytest.mark.slow)])
 def test_a_nan_that_a_callback_assigns_is_not_stored(folder, hook):  # noqa: F811
     spoiler = keras.callbacks.LambdaCallback(**{hook: lambda *_, **__: spoiler.model.weights[1].assign([np.nan])})
     with pytest.raises(whale.DivergedError, match="bias is not finite after step 1"):
         run(model, data, steps=1, callbacks=[spoiler], checkpoint_dir=folder, save="out.keras")
     assert steps_in(folder) == ([1] if hook == "on_train_end" else []) and not Path("out.keras").exists()
+
+
+class Wrapping(keras.optimizers.Optimizer):
+    """Keras does not list the variables of the optimizer inside it."""
+
+    def __init__(self, rate):
+        super().__init__(lambda: rate * 1, name="wrapping")
+        self.inner = keras.optimizers.Adam()
+
+    def build(self, variables):
+        super().build(variables)
+        self.inner.build(variables)
+
+    def update_step(self, gradient, variable, learning_rate):
+        self.inner.update_step(gradient, variable, learning_rate)
+
+
+def with_unlisted_variables(factor=1.0):
+    centre, weight, rate = keras.Variable([0.0], trainable=False), tf.Variable(1.0), tf.Variable(0.1)
+    setting = tf.Variable(factor)
+
+    def loss(y, predicted):
+        centre.assign(centre / 2 + tf.reduce_mean(predicted, 0))
+        return setting * weight * tf.reduce_mean((y - predicted - centre) ** 2, -1)
+
+    built = model(optimizer=Wrapping(rate), loss=loss)
+    built.anneal = lambda: [variable.assign(variable * 0.8) for variable in (weight, rate)]
+    return built
+
+
+class Annealing(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs):
+        self.model.anneal()
+
+
+def test_variables_that_the_model_does_not_list_survive_a_resume_unless_they_are_settings(folder):  # noqa: F811
+    def losses(steps, factor=1.0, strategy="dp=1", **options):
+        return run(
+            with_unlisted_variables(factor), data, strategy, steps=steps, callbacks=[Annealing()], **options
+        ).losses
+
+    unbroken = losses(7)
+    losses(3, checkpoint_dir=folder)
+    assert losses(6, strategy="dp=2,zero=1", checkpoint_dir=folder) == pytest.approx(unbroken[3:6], rel=1e-5)
+    assert losses(7, factor=2.0, checkpoint_dir=folder) == pytest.approx([2 * unbroken[6]], rel=1e-5)
 
 
 def test_adapters_are_not_trained_on_weights_that_cannot_be_made_again():

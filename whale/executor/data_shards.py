@@ -10,7 +10,7 @@ import heapq
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -26,13 +26,11 @@ _LEAST_SHARED = 0.1
 _VALUES_AT_ONCE = 1 << 22
 _FIRST_LOOK, _GROWTH = 8, 1.25  # in batches
 
-Rows = np.ndarray | tf.Tensor
+Rows: TypeAlias = np.ndarray | tf.Tensor
 
 
-def refuse_shards(network: Network, data: Any) -> None:
-    """Compare what the data holds before it is read: arrays, a dataset's tensors or file names, and its `shard`."""
-    if network.size == 1:
-        return
+def _compare_sources(network: Network, data: Any) -> None:
+    """Compare what shows without reading the data: arrays, a dataset's tensors or file names, and its `shard`."""
     is_dataset = isinstance(data, tf.data.Dataset)
     held = vars(data) if isinstance(data, keras.utils.PyDataset) else data
     rows = _longest(tf_epochs.tensors_in(data) if is_dataset else keras.tree.flatten(held))
@@ -46,23 +44,25 @@ def refuse_shards(network: Network, data: Any) -> None:
 
 
 class Examples:
-    """Those that a host has read in batches that differed. This finds the shards of data that shows nothing before."""
+    """Those that this host has read from some data, in batches that differed between the hosts."""
 
-    def __init__(self, network: Network) -> None:
-        self._network, self._batches, self._next_look = network, 0, _FIRST_LOOK
+    def __init__(self, data: Any = None) -> None:
+        self._data, self._batches, self._next_look = data, 0, _FIRST_LOOK
         self._sample: list[int] = []
         self._at_last_look: list[int] = []
 
-    def add(self, batch: Any) -> None:
-        """Once a host meets no new examples, it has been through all of its own."""
+    def add(self, network: Network, batch: Any) -> None:
+        """A generator shows only its batches. A host that meets no new examples has been through all of its own."""
+        if not self._batches:
+            _compare_sources(network, self._data)
         self._sample = _sample([*self._sample, *_checksums(_longest(keras.tree.flatten(batch)))])
         self._batches += 1
         if self._batches < self._next_look:
             return
         is_whole, self._at_last_look = self._sample == self._at_last_look, self._sample
         self._next_look = math.ceil(self._batches * _GROWTH)
-        if (False,) not in self._network.meet("look for new examples", is_whole):
-            _refuse_apart(self._network, self._network.gather("sample of the examples", self._sample))
+        if (False,) not in network.meet("look for new examples", is_whole):
+            _refuse_apart(network, network.gather("sample of the examples", self._sample))
 
 
 def _refuse_apart(network: Network, samples: list[list[int]]) -> None:

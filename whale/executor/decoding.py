@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from whale.executor.data_shards import refuse_shards
+from whale.executor.data_shards import Examples
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.feeding import same_batch
 from whale.executor.metric_cut import Cut, find_cuts
@@ -40,7 +40,7 @@ class SharedBatches(Batches):
 
     def _open(self) -> None:
         self._network = Network.current
-        refuse_shards(self._network, self.source.original)
+        self._examples = Examples(self.source.original)
         self._dataset = preprocessed(self._model, self._dataset)
         decoding = find_decoding(self._dataset) if self._network.size > 1 else None
         self._wanted = None
@@ -55,12 +55,12 @@ class SharedBatches(Batches):
         """An epoch ends on all hosts when it does on the first."""
         own, like = super()._read(), self.element_spec
         if self._wanted is None:
-            while (batch := same_batch(self._network, "next batch", next(own, None), like)) is not None:
+            while (batch := same_batch(self._network, "next batch", next(own, None), like, self._examples)) is not None:
                 yield batch
             return
         while True:
             raw, batch = next(own, (None, None))
-            if (agreed := same_batch(self._network, "next examples", raw, like[0])) is None:
+            if (agreed := same_batch(self._network, "next examples", raw, like[0], self._examples)) is None:
                 return
             yield batch if agreed is raw else self._decode(agreed)
 

@@ -36,8 +36,11 @@ def _serialized(tensor: tf.Tensor) -> bytes:
     return bytes(tf.io.serialize_tensor(tensor).numpy())
 
 
-def same_batch(network: Network, purpose: str, batch: Any, like: Any) -> Any:
-    """Return the first host's batch, or None if it has no more. `like` has the structure and the dtypes."""
+def same_batch(network: Network, purpose: str, batch: Any, like: Any, examples: Examples) -> Any:
+    """Return the first host's batch, or None if it has no more. `like` has the structure and the dtypes.
+
+    A batch that differs is added to `examples`, which refuses data that is sharded by host.
+    """
     if network.size == 1:
         return batch
     if batch is not None:
@@ -45,8 +48,8 @@ def same_batch(network: Network, purpose: str, batch: Any, like: Any) -> Any:
     found = network.meet(purpose, _ENDED if batch is None else batch_checksum(batch))
     if len(set(found)) == 1:
         return batch
+    examples.add(network, batch)
     _say_that_batches_differ()
-    _examples_for(network, purpose).add(batch)
     if found[0] == (_ENDED,):
         return None
     tensors = []
@@ -59,13 +62,8 @@ def same_batch(network: Network, purpose: str, batch: Any, like: Any) -> Any:
 
 
 @cache
-def _examples_for(network: Network, purpose: str) -> Examples:
-    return Examples(network)
-
-
-@cache
 def _say_that_batches_differ() -> None:
     _log.warning(
-        "Note: the hosts read different batches, so the first host's are sent to all. A dataset whose order is "
-        "repeatable is faster."
+        "Note: the hosts read different batches, so the first host's are sent to all. Every host must have the whole "
+        "dataset, and one whose order is repeatable is faster."
     )

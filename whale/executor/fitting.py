@@ -189,8 +189,6 @@ class Fit:
     # What a checkpoint holds of all this.
 
     def state(self) -> dict[str, bytes]:
-        if self._network.rank > 0:
-            return {}
         of_callbacks, left_out = self._states.read()
         document = {
             "progress": asdict(self.progress) | {"logs": self.progress.logs and plain(self.progress.logs)},

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from whale.errors import InputError
-from whale.executor.data_shards import refuse_shards
+from whale.executor.data_shards import Examples
 from whale.executor.network import Network
 from whale.executor.peers import peers_of
 from whale.executor.step_functions import Choose, StepFunction, StepFunctions
@@ -82,6 +82,9 @@ class ParallelModel:
         """The plain Keras model. It has the same weights and optimizer, and its steps run on one device."""
         return self._whale_steps.model
 
+    def __reduce__(self) -> Any:
+        return self.keras_model.__reduce__()
+
     def save(self, *args: Any, **kwargs: Any) -> None:
         with saving_once():
             self.keras_model.save(*args, **kwargs)
@@ -91,11 +94,15 @@ class ParallelModel:
             self.keras_model.save_weights(*args, **kwargs)
 
 
-def _on_every_host(name: str) -> Callable[..., Any]:
+def _on_every_host(name: str, mode: Mode) -> Callable[..., Any]:
     def loop(self: _OnSeveralHosts, *args: Any, **kwargs: Any) -> Any:
-        refuse_shards(Network.current, args[0] if args else kwargs.get("x"))
-        with saving_once():
-            return getattr(super(_OnSeveralHosts, self), name)(*args, **kwargs)
+        examples = self._whale_steps.examples
+        examples[mode] = Examples(args[0] if args else kwargs.get("x"))
+        try:
+            with saving_once():
+                return getattr(super(_OnSeveralHosts, self), name)(*args, **kwargs)
+        finally:
+            examples.pop(mode, None)
 
     return loop
 
@@ -103,7 +110,9 @@ def _on_every_host(name: str) -> Callable[..., Any]:
 class _OnSeveralHosts(ParallelModel):
     """Every host runs the loops, with the same data and the same callbacks."""
 
-    fit, evaluate, predict = map(_on_every_host, ("fit", "evaluate", "predict"))
+    fit = _on_every_host("fit", "train")
+    evaluate = _on_every_host("evaluate", "evaluate")
+    predict = _on_every_host("predict", "predict")
 
 
 def steps_of(model: ParallelModel) -> StepFunctions:

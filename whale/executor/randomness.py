@@ -38,7 +38,7 @@ class ModelCounters:
     def __init__(self, trainer: Trainer, trace: Trace) -> None:
         listed = set(map(id, trainer.state))
         self._shards = trainer.shards
-        self._of_keras = [v for v in trace.variables if id(v) not in listed and _is_seed_state(v)]
+        self._of_keras = [v for v in trace.variables if id(v) not in listed and is_seed_state(v)]
         self._of_tensorflow = counters_among(trace.capture.constants.values())
 
     def read(self) -> Counters:
@@ -55,7 +55,7 @@ class ModelCounters:
             counter.write(values)
 
 
-def _is_seed_state(variable: keras.Variable) -> bool:
+def is_seed_state(variable: keras.Variable) -> bool:
     return tuple(variable.shape) == (2,) and tf.as_dtype(keras_internals.storage_dtype(variable)).is_integer
 
 

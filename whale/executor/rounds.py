@@ -49,6 +49,7 @@ class RoundsStep:
         self.program, self.programs, self.trace, network = program, [program], context.trace, context.meshes.network
         agreement.check_same_graph(self.trace.capture, network)
         self.metrics = Metrics(context, self.trace.metrics, self.programs) if self.trace.metrics else None
+        self.update = self.trace.own.update.capture if self.trace.own else None
         routines = [build_start(context, program, []), *_Rounds(context, program).build(self.metrics)]
         agreement.check_one_order(enumerate(routines), network)
         self.compiler = Compiler()

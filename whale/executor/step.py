@@ -48,6 +48,7 @@ class Step:
         self.metrics = Metrics(context, self.trace.metrics, self.programs) if self.trace.metrics else None
         self.routines = _build_routines(context, self.programs, order, stages, accumulators, self.metrics)
         self.start = build_start(context, program, list(accumulators.values()) if len(sizes) > 1 else [])
+        self.update = self.trace.own.update.capture if self.trace.own else None  # or else the optimizer's, if any
         self.end = self._build_end(context, optimizer)
         placed = [(place, self.routines[task]) for place, task in enumerate(order) if task in self.routines]
         agreement.check_one_order([(-1, self.start), *placed, (len(order), self.end)], self.network)
@@ -79,7 +80,9 @@ class Step:
                 own, updater = own_update(context, self.program, passes, partial(_arriving, results))
                 updater.finish(builder, results, own.reported)
             elif optimizer:
-                _optimizers_update(context, results, optimizer).finish(builder, results)
+                updater = _optimizers_update(context, results, optimizer)
+                updater.finish(builder, results)
+                self.update = updater.capture
             else:
                 results.collect()
             if self.metrics:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from whale.executor.data_shards import Examples
 from whale.executor.devices import HOST_DEVICE
 from whale.executor.feeding import same_batch
 from whale.executor.lengths import Lengths
@@ -26,6 +28,7 @@ from whale.ir.strategy import Savers
 from whale.profiler import keras_internals, overrides
 from whale.profiler.batches import resized, spec_of, tensors_of
 from whale.profiler.keras_internals import Trainability
+from whale.profiler.settings import Settings
 from whale.profiler.trace import Mode, trace_model
 
 # From a batch's shapes and what is to be done with it. Given a plan too, it only prices that, on this host alone.
@@ -48,6 +51,7 @@ class StepFunctions:
 
     def __init__(self, model: keras.Model, choose: Choose) -> None:
         self.model, self._choose = model, choose
+        self.examples: dict[Mode, Examples] = defaultdict(Examples)
         self._plan_made: Plan | None = None
         self._lengths: Lengths | None = None
         self._planned_mode: Mode | None = None
@@ -56,6 +60,7 @@ class StepFunctions:
         self._compiled_as: object = None
         self._planned_for: Trainability | None = None
         self._traced_with: dict[object, Trainability] = {}  # for each signature that Keras would have traced
+        self._settings: dict[Mode, dict[str, Settings]] = {}  # the same
         self._metric_updates: dict[Mode, Callable[..., dict[str, Any]]] = {}
 
     @property
@@ -79,14 +84,13 @@ class StepFunctions:
     def prepare(self, batch: Any, dataset_spec: Any = None) -> AnyStep:
         """Plan if needed, and compile the training step for this batch."""
         self._keep_up(batch, "train", dataset_spec)
-        assert self._planned_for is not None
-        with self._planned_for.restored():
+        with self._as_keras_traced(batch, "train", dataset_spec):
             return self.trainer.step_for(batch, "train", keras_internals.has_metrics(self.model))
 
     def fit_or_evaluate(self, iterator: Iterator[Any], mode: Mode) -> dict[str, Any]:
         logs = None
         for found in itertools.islice(iterator, self.model.steps_per_execution):
-            _, logs = self.step(_shared(found, mode), mode, getattr(iterator, "element_spec", None))
+            _, logs = self.step(self._shared(found, mode), mode, getattr(iterator, "element_spec", None))
         if logs is None:
             raise StopIteration
         return logs
@@ -107,18 +111,30 @@ class StepFunctions:
     def predict(self, batches: list[Any]) -> Any:
         if not keras_internals.has_own_step(self.model, "predict"):
             batches = [(keras.utils.unpack_x_y_sample_weight(batch)[0],) for batch in batches]
-        found = [self._run(_shared(batch, "predict"), "predict", True).predictions for batch in batches]
+        found = [self._run(self._shared(batch, "predict"), "predict", True).predictions for batch in batches]
         with tf.device(HOST_DEVICE):
             return keras.tree.map_structure(_joined, *found) if found[1:] else found[0]
+
+    def _shared(self, batch: Any, mode: Mode) -> Any:
+        with tf.device(HOST_DEVICE):
+            batch = keras.tree.map_structure(_as_tensor, batch)
+        return same_batch(Network.current, f"next batch to {mode}", batch, batch, self.examples[mode])
 
     def _run(
         self, batch: Any, mode: Mode, with_predictions: bool, dataset_spec: Any = None, timeline: Timeline | None = None
     ) -> Outcome:
         self._keep_up(batch, mode, dataset_spec)
-        assert self._trainer is not None and self._planned_for is not None
+        assert self._trainer is not None
         is_compiled = self._trainer.is_compiled(batch, mode, with_predictions)
-        with nullcontext() if is_compiled else self._planned_for.restored():
+        with nullcontext() if is_compiled else self._as_keras_traced(batch, mode, dataset_spec):
             return self._trainer.run(batch, mode, with_predictions, timeline)
+
+    @contextmanager
+    def _as_keras_traced(self, batch: Any, mode: Mode, dataset_spec: Any) -> Iterator[None]:
+        assert self._planned_for is not None
+        settings = self._settings[mode].setdefault(repr(dataset_spec or spec_of(batch)), Settings(self.model))
+        with self._planned_for.restored(), settings.restored():
+            yield
 
     def _keep_up(self, batch: Any, mode: Mode, dataset_spec: Any) -> None:
         """Plan at the first batch, at the first batch to train on, and whenever Keras would train something else."""
@@ -145,6 +161,7 @@ class StepFunctions:
         if is_new:
             assert self._trainer is not None
             self._trainer.forget(mode)
+            self._settings[mode] = {}
             # TensorFlow would count the traces of all models' one method together, and warn of retracing.
             self._metric_updates[mode] = tf.function(partial(self._metrics), reduce_retracing=True, autograph=False)
             self._stock[mode] = stock
@@ -192,12 +209,6 @@ def _decisions(plan: Plan) -> object:
 
 def _joined(*parts: tf.Tensor) -> tf.Tensor:
     return tf.concat(parts, 0) if parts[0].shape.rank else tf.stack(parts)
-
-
-def _shared(batch: Any, mode: Mode) -> Any:
-    with tf.device(HOST_DEVICE):
-        batch = keras.tree.map_structure(_as_tensor, batch)
-    return same_batch(Network.current, f"next batch to {mode}", batch, batch)
 
 
 def _as_tensor(value: Any) -> Any:

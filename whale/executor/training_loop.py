@@ -7,7 +7,7 @@ import statistics
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from whale.executor.run_logs import RunLogs
 from whale.executor.step import Timeline
 from whale.executor.stream import Served, Stream
 from whale.executor.trainer import Trainer
+from whale.executor.unlisted import Unlisted
 from whale.ir.checkpoint import Seed
 from whale.ir.instructions import HOST
 from whale.ir.plan import Event, Plan
@@ -93,12 +94,14 @@ class TrainingLoop:
         if checkpoints and course.seed:
             checkpoints.start(course.stream, course.seed, self._state)
             checkpoints.check_model()
+            self._unlisted = Unlisted(self._trainer, self._steps.prepare(self._batch, self._spec))
         course.stream.seek()
         self._left = course.stream.left()
         with course.stream.catching_up():
             self._fit = Fit(self._model, course.options, self._params(), can_resume=checkpoints is not None)
             if checkpoints and stored:
-                self._fit.resume(stored.extras(), course.stream.place, checkpoints.load_variables)
+                self._fit.resume(extras := stored.extras(), course.stream.place, checkpoints.load_variables)
+                self._unlisted.restore(extras)
             else:
                 self._fit.begin()
         self._finiteness = self._new_finiteness()
@@ -274,7 +277,7 @@ class TrainingLoop:
         if options.callbacks or options.validation:
             self._finiteness.check_stored()
             if self._checkpoints:
-                self._before_end = _BeforeEpochEnd(fit.state(), self._variables_digest())
+                self._before_end = _BeforeEpochEnd(self._present_state(), self._variables_digest())
         with self._in_callbacks(always=options.validation is not None):
             logs = fit.epoch_logs(self._validation_goes_on)
             if self.stopped_by:
@@ -307,7 +310,11 @@ class TrainingLoop:
             self.unwritten = self._checkpoints.finish()
 
     def _state(self) -> dict[str, bytes]:
-        return self._before_end.state if self._before_end and self._can_go_back() else self._fit.state()
+        return self._before_end.state if self._before_end and self._can_go_back() else self._present_state()
+
+    def _present_state(self) -> dict[str, bytes]:
+        """Only the first host's is kept."""
+        return self._fit.state() | self._unlisted.state() if self._trainer.network.rank == 0 else {}
 
     def _can_go_back(self) -> bool:
         return self._before_end is not None and self._before_end.variables == self._variables_digest()
@@ -325,7 +332,8 @@ class TrainingLoop:
         if not self._checkpoints or not self._checkpoints.is_behind or isinstance(error, LostHostError):
             return
         if (self._is_whole or self._can_go_back()) and self._finiteness.is_finite_here():
-            self._checkpoints.rescue()
+            with suppress(WhaleError):  # an unlisted variable has shards on a host that can no longer be asked
+                self._checkpoints.rescue()
 
 
 def _loss_in(logs: dict[str, Any]) -> float:

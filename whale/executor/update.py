@@ -43,7 +43,7 @@ class Updater:
     ) -> None:
         """`forward_values` has, by its id, each weight to which the forward pass has given a value to start from."""
         agreement.check_same_graph(trace.capture, context.meshes.network)
-        self._context, self._graph = context, trace.capture.graph
+        self._context, self.capture, self._graph = context, trace.capture, trace.capture.graph
         graph, self._forward_values = self._graph, forward_values or {}
         self._variable_of = {record.tensor: v for record, v in zip(graph.variables, trace.variables, strict=True)}
         indices = {id(variable): index for index, variable in enumerate(context.trace.variables)}

@@ -26,16 +26,25 @@ def is_assertion(op: tf.Operation) -> bool:
     return op.type == "Assert" or (op.type == "If" and "AssertGuard" in op.name.rpartition("/")[2])
 
 
+def is_unused_check(op: tf.Operation) -> bool:
+    """A `check_numerics` whose result is used runs as any other op does."""
+    return op.type == "CheckNumerics" and not op.outputs[0].consumers()
+
+
 def count_of_failures(assertion: tf.Operation) -> tf.Tensor:
     """Add ops that count the elements that fail. Unlike the assertion's own condition, a count is a sum over shards."""
     condition = assertion.inputs[0]
     with assertion.graph.as_default():
+        if assertion.type == "CheckNumerics":
+            return tf.reduce_sum(tf.cast(tf.logical_not(tf.math.is_finite(condition)), tf.float32))
         passed = condition.op.inputs[0] if condition.op.type == "All" else condition
         return tf.reduce_sum(tf.cast(tf.logical_not(passed), tf.float32))
 
 
 def message_of(assertion: tf.Operation) -> str:
     """The first words that the assertion would print, which are the user's if there are any."""
+    if assertion.type == "CheckNumerics":
+        return f"{assertion.get_attr('message').decode(errors='replace').strip(' :.')}: a value is not finite"
     printed = (tensor for op in (*_asserts_in(assertion), assertion) for tensor in op.inputs[1:])
     constants = (tensor.op.get_attr("value") for tensor in printed if tensor.op.type == "Const")
     values = (value for constant in constants for value in constant.string_val)

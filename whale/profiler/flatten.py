@@ -83,7 +83,7 @@ class Flattener:
                 )
         needed = tf_internals.ancestors(tensor.op for tensor in outputs)
         for position, op in enumerate(ops):
-            if assertions.is_assertion(op):
+            if assertions.is_assertion(op) or assertions.is_unused_check(op):
                 self._add_assertion(op, known, origin_of(position))
             elif op in needed or op.type == "Placeholder":
                 self._add_op(op, known, origin_of(position))
@@ -94,7 +94,8 @@ class Flattener:
 
     def _add_assertion(self, op: tf.Operation, known: Known, origin: Origin) -> None:
         condition = self._with_ancestors(op.inputs[0], known, origin)
-        if (op, condition) not in self._asserted and not self.constants.get(condition, False):
+        has_passed = op.inputs[0].dtype == tf.bool and self.constants.get(condition, False)
+        if (op, condition) not in self._asserted and not has_passed:
             self._asserted.add((op, condition))
             failures = self._with_ancestors(assertions.count_of_failures(op), known, origin)
             self.assertions[failures] = (

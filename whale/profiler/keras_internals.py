@@ -103,6 +103,10 @@ def store_value(variable: keras.Variable, value: tf.Tensor) -> None:
     variable._value.assign(value)
 
 
+def order_of_creation(variable: keras.Variable) -> int:
+    return int(variable._value._unique_id.rpartition("_")[2])
+
+
 def storage_dtype(variable: keras.Variable) -> str:
     """The dtype in which a variable is kept; `variable.dtype` is that of the running layer's computation."""
     return str(variable._dtype)

@@ -126,6 +126,11 @@ def trace_update(optimizer: keras.Optimizer, gradients: Sequence[Gradient]) -> U
     known = {tensor.ref(): flat.new_tensor(tensor) for tensor in inputs}
     scope.declare(flat, known)
     flat.add_graph(graph, known, list(scope.assigned.values()), lambda _: Origin(optimizer.name))
+    if flat.assertions:
+        raise InputError(
+            f"The optimizer {type(optimizer).__name__}, or a constraint, has an assertion that Whale would not run. "
+            "Remove it, or assert in the model's own train_step."
+        )
     records = [scope.record(variable, "frozen", known) for variable in scope.variables.values()]
     capture = finish(flat, [known[tensor.ref()] for tensor in inputs], records)
     return UpdateTrace(capture, list(scope.variables.values()))

@@ -65,33 +65,48 @@ def eager_seeds() -> random.Random:
     return getattr(context.context(), "_rng", None) or random.Random()
 
 
-class Counter:
-    """A small integer variable, known by its handle, such as the state of a generator of random numbers."""
+class Held:
+    """A plain variable that a graph holds, known by its handle."""
 
     def __init__(self, handle: tf.Tensor) -> None:
-        self._handle = handle
+        self._handle, self._dtype = handle, tf.as_dtype(handle._handle_data.shape_and_type[0].dtype)
+
+    def tensor(self) -> tf.Tensor:
+        with tf.device(self._handle.device):
+            return tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=self._dtype)
+
+    def assign(self, values: Any) -> None:
+        shape = self.tensor().shape
+        with tf.device(self._handle.device):
+            tf.raw_ops.AssignVariableOp(resource=self._handle, value=tf.constant(values, self._dtype, shape))
+
+
+class Counter(Held):
+    """A small integer variable, such as the state of a generator of random numbers."""
 
     def read(self) -> tuple[int, ...]:
-        return tuple(self._value().numpy().reshape(-1).tolist())
+        return tuple(self.tensor().numpy().reshape(-1).tolist())
 
-    def write(self, values: tuple[int, ...]) -> None:
-        like = self._value()
-        with tf.device(self._handle.device):
-            tf.raw_ops.AssignVariableOp(resource=self._handle, value=tf.constant(values, like.dtype, like.shape))
-
-    def _value(self) -> tf.Tensor:
-        dtype = self._handle._handle_data.shape_and_type[0].dtype
-        with tf.device(self._handle.device):
-            return tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.as_dtype(dtype))
+    write = Held.assign
 
 
 def counters_among(captured: Iterable[object]) -> list[Counter]:
-    return [Counter(value) for value in captured if tf.is_tensor(value) and _is_counter(value)]
+    return [Counter(value) for value in captured if (spec := _spec_of_variable(value)) and _is_counter(spec)]
 
 
-def _is_counter(tensor: tf.Tensor) -> bool:
-    held = list(getattr(getattr(tensor, "_handle_data", None), "shape_and_type", ()))
-    if tensor.dtype != tf.resource or len(held) != 1 or not tf.as_dtype(held[0].dtype).is_integer:
-        return False
-    shape = tf.TensorShape(held[0].shape)
-    return bool(shape.is_fully_defined() and prod(shape) <= _COUNTER_ELEMENTS)
+def numbers_among(captured: Iterable[object]) -> list[Held]:
+    """The variables of numbers that are no counters, each once."""
+    specs = {id(value): (value, spec) for value in captured if (spec := _spec_of_variable(value))}
+    return [Held(value) for value, spec in specs.values() if spec.dtype != tf.string and not _is_counter(spec)]
+
+
+def _spec_of_variable(value: Any) -> tf.TensorSpec | None:
+    held = list(getattr(getattr(value, "_handle_data", None), "shape_and_type", ()))
+    if not tf.is_tensor(value) or value.dtype != tf.resource or len(held) != 1:
+        return None
+    spec = tf.TensorSpec(tf.TensorShape(held[0].shape), held[0].dtype)
+    return spec if spec.shape.is_fully_defined() else None
+
+
+def _is_counter(spec: tf.TensorSpec) -> bool:
+    return bool(spec.dtype.is_integer and prod(spec.shape) <= _COUNTER_ELEMENTS)

@@ -15,10 +15,14 @@ _NAMES = (
     # Clouds and clusters
     *(".aws", ".azure", ".config/gcloud", ".kube", "kubeconfig", ".docker/config.json", ".boto", ".s3cfg"),
     *("credentials.json", "*_credentials.json", "client_secret*.json", ".vault-token", "*.tfstate"),
+    *("*.tfstate.backup", "*.tfvars", ".terraformrc"),
     # Other tools' passwords and tokens
     *(".netrc", "_netrc", ".pgpass", ".pypirc", ".npmrc", ".git-credentials", ".config/gh", ".dvc/config.local"),
     *(".kaggle", "kaggle.json", ".huggingface/token", "huggingface/token", "huggingface/stored_tokens"),
-    *(".secrets", "secrets.toml", ".secrets.toml"),
+    *(".hf_token", ".comet.config", "clearml.conf", ".databrickscfg", ".modal.toml", "rclone.conf", ".my.cnf"),
+    *(".secrets", "secrets.toml", ".secrets.toml", "secrets.json", "secrets.yaml", "secrets.yml"),
+    # Commands, which were often typed with a token
+    *(".bash_history", ".zsh_history", ".python_history"),
 )
 _NAMED = re.compile("/(" + "|".join(re.escape(name).replace(r"\*", "[^/]*") for name in _NAMES) + r")\Z")
 _PUBLIC_SUFFIXES = (".pub", ".example", ".sample", ".template")
