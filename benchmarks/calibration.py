@@ -3,6 +3,8 @@
 FOLDER holds the published measurements, and each of their sources stands for a user's site. The cost model starts from
 the numbers that it gets without that source. It is then fitted to one run, as `whale calibrate --log` does, and scored
 on the source's other runs. Several runs take that one's place in turn, and their scores are averaged.
+
+Beside that stands what the best single factor for each source leaves, chosen with all of its runs in view.
 """
 
 import argparse
@@ -11,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+
+import numpy as np
 
 from benchmarks.accuracy import constants, kept, refit, runs, stacks
 from whale.costmodel.runtimes import RUNTIMES, runtime_of
@@ -24,8 +28,14 @@ def error(measured: Sequence[Measured], scales: Scales) -> float:
     return fmean(abs(run.priced(scales).step_s / run.step_s - 1) for run in measured)
 
 
-def score(lowered: Sequence[runs.Lowered]) -> tuple[float, float, float]:
-    """The mean error before the fit, after it, and after it on the runs that share the fitted one's GPU and stack."""
+def least_error(measured: Sequence[Measured]) -> float:
+    """Under the best factor on all estimates. That one makes one of them exact."""
+    ratios = np.array([run.priced({}).step_s / run.step_s for run in measured])
+    return float(np.abs(ratios / ratios[:, None] - 1).mean(axis=1).min())
+
+
+def score(lowered: Sequence[runs.Lowered]) -> tuple[float, float, float, float]:
+    """The mean error before the fit, after it, after it on the same GPU and stack, and under the best factor."""
     measured = []
     for one in lowered:
         runtime = replace(RUNTIMES[one.run.runtime], selective=runtime_of(one.cluster).selective)
@@ -36,7 +46,7 @@ def score(lowered: Sequence[runs.Lowered]) -> tuple[float, float, float]:
         errors = {other: error([run], scales) for other, run in enumerate(measured) if other != at}
         after.append(fmean(errors.values()))
         alike += [value for other, value in errors.items() if _site(lowered[other]) == _site(lowered[at])]
-    return error(measured, {}), fmean(after), fmean(alike or after)
+    return error(measured, {}), fmean(after), fmean(alike or after), least_error(measured)
 
 
 def _site(one: runs.Lowered) -> tuple[str, str]:
@@ -47,16 +57,18 @@ def report(lowered: Sequence[runs.Lowered]) -> None:
     by_source = defaultdict(list)
     for one in lowered:
         by_source[one.run.source].append(one)
-    print("| Source | Runs | Before | After | After, same GPU and stack |\n| --- | --: | --: | --: | --: |")
-    far_off = []
+    print("| Source | Runs | Before | After | After, same GPU and stack | Best single factor |")
+    print("| --- | --: | --: | --: | --: | --: |")
+    groups = defaultdict(list)
     for source, without in refit.held_out("sources").items():
         if len(by_source[source]) > 1:
             with constants.using(without):
                 errors = score(by_source[source])
             print(f"| {source} | {len(by_source[source])} | {' | '.join(f'{one:.1%}' for one in errors)} |", flush=True)
-            far_off += [errors] if errors[0] > FAR_OFF else []
-    means = " | ".join(f"{fmean(column):.1%}" for column in zip(*far_off, strict=True))
-    print(f"| The {len(far_off)} sources that were off by over {FAR_OFF:.0%} | | {means} |")
+            groups["off by over" if errors[0] > FAR_OFF else "within"].append(errors)
+    for name, found in sorted(groups.items()):
+        means = " | ".join(f"{fmean(column):.1%}" for column in zip(*found, strict=True))
+        print(f"| The {len(found)} sources that were {name} {FAR_OFF:.0%} | | {means} |")
 
 
 def main() -> None:

@@ -208,3 +208,12 @@ def test_stages_that_are_wired_alike_are_priced_once_and_cost_what_they_do_apart
     shared = plan("tp=2,pp=12,micro_batch_size=1", cluster=cluster, batch_size=12, model=deep)
     monkeypatch.setattr(simulate, "wiring_of_stages", lambda _, meshes: range(len(meshes)))
     assert whale.estimate(deep, plan=shared).timeline == shared.timeline
+
+
+def test_tuned_attention_keeps_up_with_a_newer_chip():
+    portable = {"base": "megatron-core", "tuned_attention": False}
+    older, newer = (
+        estimate(runtime=portable, cluster=cluster).compute_s / estimate(cluster=cluster).compute_s
+        for cluster in ("8xA100-80GB", "8xH100")
+    )
+    assert 1 < older < newer

@@ -93,3 +93,10 @@ def test_two_runs_in_one_file_are_refused(priced, runtime):
     plans = priced("dp=8", runtime), priced("dp=4", runtime)
     with pytest.raises(whale.InputError, match="several runs"):
         read_log("".join(log_of(plan, whale.recipe(plan)) for plan in plans), "log")
+
+
+def test_a_small_error_is_followed_in_part(priced, tmp_path):
+    plan = priced("dp=8,zero=3,micro_batch_size=2", "torchtitan")
+    (tmp_path / "log").write_text(log_of(plan, whale.recipe(plan), 1.1 * plan.estimate.step_time_s))
+    (run,) = whale.calibrate(tmp_path / "log", "16xH100").runs
+    assert 0.98 < run.step_time_after_s / run.step_time_s < 0.995

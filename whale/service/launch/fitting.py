@@ -3,6 +3,7 @@
 One run cannot tell slow kernels from a slow network, so the fit is a ridge regression around the stack's own numbers,
 in logarithms. A factor that all parts share takes most of an error. Each part's own factor takes more of it the larger
 that part is in the runs, and the more it is known to vary between sites. Runs that differ then pull the parts apart.
+A small error may be the run's own, so a part of it is left. A large one shows an unusual site, and widens the prior.
 """
 
 from __future__ import annotations
@@ -19,10 +20,12 @@ from whale.costmodel.simulate import Priced, Step, price
 from whale.ir.cluster import Cluster
 from whale.ir.runtime import Runtime
 
-# Assumed: how far each part's time varies between sites, as the standard deviation of its logarithm.
-_SPREADS = {"product": 0.1, "attention": 0.2, "traffic": 0.2, "collective": 0.3, "network": 0.5, "host": 0.5}
-_SHARED_SPREAD = 0.25
-_NOISE = 0.005  # of a run's median step
+# How far each part's time varies between the sources of the published runs, as the standard deviation of its logarithm.
+_SPREADS = {"product": 0.05, "attention": 0.25, "traffic": 0.1, "collective": 0.25, "network": 0.3, "host": 0.3}
+_SHARED_SPREAD = 0.1
+# Of one run's error, against its site's. The published runs have twice this, but a log should come out much as it was.
+_NOISE = 0.04
+_SETTLED = 0.02  # a round that changes no prediction by more is the last
 _NUDGE = 0.05
 _ROUNDS = 6
 _LEAST_FACTOR, _MOST_FACTOR = 0.01, 100.0  # that a runtime may have
@@ -77,10 +80,12 @@ def fit_times(runs: Sequence[Measured]) -> Scales:
     for _ in range(_ROUNDS):
         now = predicted(logs)
         slopes = np.column_stack([(predicted(logs + nudge) - now) / _NUDGE for nudge in _NUDGE * np.eye(len(logs))])
-        ridge = Ridge(alpha=_NOISE**2, fit_intercept=False).fit(slopes @ mixing, measured - now + slopes @ logs)
+        features, errors = slopes @ mixing, measured - now + slopes @ logs
+        widening = max(1.0, float(np.sum(errors**2 - _NOISE**2) / np.sum(features**2)))
+        ridge = Ridge(alpha=_NOISE**2 / widening, fit_intercept=False).fit(features, errors)
         change = np.clip(mixing @ ridge.coef_ - logs, -1, 1)
         logs = logs + change
-        if np.abs(slopes @ change).max() < 4 * _NOISE:
+        if np.abs(slopes @ change).max() < _SETTLED:
             break
     return dict(zip(_SPREADS, logs.tolist(), strict=True))
 
