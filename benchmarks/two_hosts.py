@@ -22,7 +22,8 @@ from pathlib import Path
 CORES = sorted(os.sched_getaffinity(0))[:2]
 HOSTS = [f"whale-{os.getpid()}-{rank}" for rank in range(2)]
 ADDRESSES = ["10.213.0.1", "10.213.0.2"]
-RIVALS = {"encoder": "pp=2", "wide_head": "tp=2"}  # to dp=2, so that a wrong choice shows at any rate
+# Beside dp=2, so that a wrong choice shows at any rate.
+RIVALS = {"encoder": "pp=2,micro_batch_size=4,schedule=eager_zero_bubble", "wide_head": "tp=2"}
 CONTENDER = str(Path(__file__).with_name("contender.py"))
 
 
@@ -125,7 +126,7 @@ def main() -> None:
             shape(rate)
             for workload in given.workloads:
                 print(f"{f'{workload}, {rate}':<22} step  over MWMS  one core  predicted  error", flush=True)
-                rival = {f"Whale, {RIVALS[workload]}": (whale, RIVALS[workload])}
+                rival = {"Whale, a rival": (whale, RIVALS[workload])}
                 compare(contenders | rival, workload, given.rounds, given.steps)
 
 
