@@ -28,7 +28,7 @@ def estimate_all(chosen: Sequence[runs.Run], keep: Path | None) -> tuple[scores.
             try:
                 # What the fit never had is left out of the shipped constants too.
                 with constants.using(models.get(run.model, {})):
-                    plan, lowered = runs.estimate(run, kept.profile(run.profile_key, keep))
+                    plan, lowered = kept.estimate(run, keep)
             except whale.InputError as error:
                 print(f"\nA run of {run.model} from {run.source} is not priced: {error}")
                 continue

@@ -5,15 +5,12 @@ import gc
 import hashlib
 import json
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
 
 import whale
 from benchmarks.accuracy import runs
-
-T = TypeVar("T")
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
@@ -24,32 +21,39 @@ def add_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _kept(folder: Path | None, kind: str, key: str, make: Callable[[], T]) -> T:
-    if folder is None:
-        return make()
-    path = folder / kind / f"{hashlib.md5(key.encode()).hexdigest()[:12]}.pickle"
-    if path.exists():
-        return pickle.loads(path.read_bytes())
-    found = make()
+def _path(folder: Path, kind: str, key: str) -> Path:
+    return folder / kind / f"{hashlib.md5(key.encode()).hexdigest()[:12]}.pickle"
+
+
+def _write(path: Path, content: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.with_suffix(".part").write_bytes(pickle.dumps(found))
+    path.with_suffix(".part").write_bytes(pickle.dumps(content))
     path.with_suffix(".part").replace(path)
-    return found
 
 
 @lru_cache(maxsize=1)
-def profile(key: str, folder: Path | None) -> whale.Profile:
+def _profile(key: str, folder: Path | None) -> whale.Profile:
     gc.collect()  # the last profile's plans, which hold it in cycles
-    return _kept(folder, "profiles", key, lambda: runs.profile_for(key))
+    if folder is None:
+        return runs.profile_for(key)
+    if not (path := _path(folder, "profiles", key)).exists():
+        _write(path, runs.profile_for(key))
+    return pickle.loads(path.read_bytes())
+
+
+def estimate(run: runs.Run, folder: Path | None) -> tuple[whale.Plan, runs.Lowered]:
+    """Only the profile may be an earlier call's. Call it inside `own_database`."""
+    plan, lowered = runs.estimate(run, _profile(run.profile_key, folder))
+    if folder:
+        _write(_path(folder, "steps", json.dumps(run.row)), (lowered.step, lowered.cluster))
+    return plan, lowered
 
 
 def lower_all(chosen: Sequence[runs.Run], folder: Path | None) -> list[runs.Lowered]:
     def lower(run: runs.Run) -> runs.Lowered:
-        def make() -> tuple:
-            made = runs.estimate(run, profile(run.profile_key, folder))[1]
-            return made.step, made.cluster
-
-        return runs.Lowered(run, *_kept(folder, "steps", json.dumps(run.row), make))
+        if folder and (path := _path(folder, "steps", json.dumps(run.row))).exists():
+            return runs.Lowered(run, *pickle.loads(path.read_bytes()))
+        return estimate(run, folder)[1]
 
     with runs.own_database():
         return [lower(run) for run in runs.counted(chosen, "Lowering")]
