@@ -41,8 +41,8 @@ def prepares_weights(graph: Graph, op: Op) -> bool:
 
 def choices_of(graph: Graph, op: Op) -> list[int]:
     """What a routed op gets from its router: each token's experts, and their weights."""
-    tokens = graph.tensors[op.outputs[0]].shape
-    return [tensor for tensor in op.inputs if tensor in graph.from_data and graph.tensors[tensor].shape != tokens]
+    pairs = ((tensor, dims) for tensor, dims in zip(op.inputs, op.rule.dims, strict=False) if tensor in graph.from_data)
+    return [tensor for tensor, dims in pairs if op.rule.sums[0] in dims or "int" in graph.tensors[tensor].dtype]
 
 
 class _Segment:
