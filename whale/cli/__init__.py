@@ -3,7 +3,10 @@
 import io
 import sys
 
-from whale.cli.commands import app
+from whale.ir.garbage import without_collection
+
+with without_collection():
+    from whale.cli.commands import app
 
 
 def main() -> None:

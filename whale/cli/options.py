@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from whale.ir.garbage import without_collection
+
 Model = Annotated[
     str,
     typer.Argument(
@@ -63,6 +65,7 @@ def has_server() -> bool:
     return bool(os.environ.get("WHALE_SERVER", "").strip())
 
 
+@without_collection()
 def planner() -> ModuleType:
     """Plan here, or on WHALE_SERVER. Both modules have `find_plan`, `estimate_plan` and `compare_plans`."""
     if has_server():

@@ -111,9 +111,10 @@ def plan(
     fields = request_fields(locals(), "output")
     fields["cluster"] = cluster or "local"
     with working(as_json):
+        service = planner()
         from whale.service.requests import PlanRequest
 
-        found = planner().find_plan(PlanRequest.for_search(**fields))
+        found = service.find_plan(PlanRequest.for_search(**fields))
         write_document(output, found.to_dict)
     _show_plan(found, as_json)
 
@@ -142,9 +143,10 @@ def estimate(
     """Predict the step time and memory of a strategy or a plan."""
     fields = request_fields(locals(), "output")
     with working(as_json):
+        service = planner()
         from whale.service.requests import PlanRequest
 
-        found = planner().estimate_plan(PlanRequest.for_estimate(**fields))
+        found = service.estimate_plan(PlanRequest.for_estimate(**fields))
         write_document(output, found.to_dict)
     _show_plan(found, as_json)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from whale.costmodel.simulate import Simulation
+from whale.costmodel.workload import variables_of
 from whale.inputs.units import format_size
 from whale.ir.cluster import Cluster
 from whale.ir.program import Program
@@ -50,13 +51,13 @@ def within_hosts(simulation: Simulation, cluster: Cluster) -> Simulation:
 def _offloaded_bytes(program: Program) -> Counter[int]:
     """For each stage, what one of its devices keeps on its host."""
     graph, sizes = program.graph, Counter[int]()
-    for index, variable in enumerate(graph.variables if program.assignment.savers.offload != "none" else ()):
+    stages = range(len(program.assignment.starts)) if program.assignment.savers.offload != "none" else ()
+    for stage, index, copies in ((at, *held) for at in stages for held in variables_of(program, at).items()):
+        variable = graph.variables[index]
         holders, whole = program.holders(index), max(graph.tensors[variable.tensor].bytes, 1)
-        for stage, (weight, gradient, update) in holders.items():
-            if weight.offloaded:
-                sizes[stage] += program.shard_bytes(variable.tensor, weight)
-            if variable.update and gradient.offloaded:
-                sizes[stage] += program.shard_bytes(variable.tensor, gradient)
-            if variable.update and update.offloaded and stage == next(iter(holders)):
-                sizes[stage] += variable.update.state_bytes * program.shard_bytes(variable.tensor, update) // whole
+        weight, gradient, update = (program.shard_bytes(variable.tensor, at) * at.offloaded for at in holders[stage])
+        if variable.update:
+            is_owner = stage == next(iter(holders))
+            weight += gradient + is_owner * (variable.update.state_bytes * update // whole)
+        sizes[stage] += copies * weight
     return sizes

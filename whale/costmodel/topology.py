@@ -107,9 +107,10 @@ def spread(cluster: Cluster, groups: np.ndarray) -> Spread:
     enters_island, enters_node = _changes(islands), _changes(nodes)
     leaves = (enters_island.sum(axis=1) > 1)[:, None]
     uses_network = (enters_island & enters_node).sum(axis=1)[:, None] > 1
-    on_gpus = all(cluster.groups[kind].device.kind == "gpu" for kind in np.unique(kinds))
+    present = np.flatnonzero(np.bincount(kinds.ravel())).tolist()
+    on_gpus = all(cluster.groups[kind].device.kind == "gpu" for kind in present)
     inside, between, switch_adds = set(), set(), True
-    for kind in np.unique(kinds).tolist():
+    for kind in present:
         group, own = cluster.groups[kind], kinds == kind
         inside.add((group.link, _bus_part(group, own, groups, nodes) if group.link.kind == "pcie" else 1.0))
         switch_adds &= _switch_adds(group)
@@ -125,11 +126,13 @@ def spread(cluster: Cluster, groups: np.ndarray) -> Spread:
 
 def _changes(places: np.ndarray) -> np.ndarray:
     """Which members of each group are its first in their place."""
-    return np.diff(places, axis=1, prepend=-1) != 0
+    found = np.ones(places.shape, bool)
+    found[..., 1:] = places[..., 1:] != places[..., :-1]
+    return found
 
 
 def _most_on_a_node(nodes: np.ndarray) -> int:
-    return int(np.unique(nodes, return_counts=True)[1].max())
+    return int(np.bincount(nodes).max())
 
 
 def _bus_part(group: NodeGroup, chosen: np.ndarray, groups: np.ndarray, nodes: np.ndarray) -> float:
@@ -138,7 +141,7 @@ def _bus_part(group: NodeGroup, chosen: np.ndarray, groups: np.ndarray, nodes: n
     switches = groups - (groups - nodes) % _UNDER_A_SWITCH
     if group.link.peer_access and not (chosen & _changes(switches) & ~_changes(nodes)).any():
         return 1.0
-    return 1 / _most_on_a_node(np.unique(np.stack([groups[chosen], nodes[chosen]]), axis=1)[1])
+    return 1 / _most_on_a_node(nodes[chosen][np.unique(groups[chosen], return_index=True)[1]])
 
 
 def _network_part(group: NodeGroup, chosen: np.ndarray, islands: np.ndarray, nodes: np.ndarray) -> float:
@@ -148,10 +151,9 @@ def _network_part(group: NodeGroup, chosen: np.ndarray, islands: np.ndarray, nod
     gets no more than one card, and a group that has all of a node's devices uses all its cards.
     """
     rows, nodes = np.nonzero(chosen)[0], nodes[chosen]
-    _, node, leaving = np.unique(nodes, return_inverse=True, return_counts=True)
-    parts = 1 / np.maximum(leaving[node], min(_cards(group), group.devices))
+    parts = 1 / np.maximum(np.bincount(nodes)[nodes], min(_cards(group), group.devices))
     places = np.minimum(islands[chosen], nodes)
-    starts = np.flatnonzero((np.diff(places, prepend=-1) != 0) | (np.diff(rows, prepend=-1) != 0))
+    starts = np.flatnonzero(_changes(places) | _changes(rows))
     return round(float(np.add.reduceat(parts, starts).min()), 9)
 
 

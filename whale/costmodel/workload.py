@@ -68,17 +68,18 @@ def workload(programs: Sequence[Program], stage: int) -> Workload:
         found.tasks[program.rows], found.replayed[program.rows] = lowered.tasks()
     found.kept_bytes, found.passing_bytes = lowered.activation_bytes()
     found.working_bytes = max((memory.working_bytes(program, step) for step in lowered.copies), default=0)
-    graph = program.graph
-    copies = {
-        v: count for units, count in reversed(pieces) for u in units for v in program.structure.units[u].variables
-    }
-    copies |= {
-        v: 1 for v, variable in enumerate(graph.variables) if not stage and variable.tensor not in graph.consumers
-    }
-    for variable, count in copies.items():
-        if stage in program.holders(variable):
-            found.holdings[holding(programs, stage, variable)] += count
+    for variable, count in variables_of(program, stage).items():
+        found.holdings[holding(programs, stage, variable)] += count
     return found
+
+
+def variables_of(program: Program, stage: int) -> dict[int, int]:
+    """Those that a stage holds, each with how many it stands for."""
+    graph, units = program.graph, program.structure.units
+    copies = {v: count for span, count in reversed(_pieces(program, stage)) for u in span for v in units[u].variables}
+    if not stage:
+        copies |= {v: 1 for v, variable in enumerate(graph.variables) if variable.tensor not in graph.consumers}
+    return {variable: count for variable, count in copies.items() if stage in program.holders(variable)}
 
 
 class _Lowered:

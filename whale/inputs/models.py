@@ -17,6 +17,7 @@ from whale.inputs.files import read_json
 from whale.inputs.hub import HubModel, is_on_hub
 from whale.inputs.model_formats import refuse_other_formats
 from whale.inputs.precision import PRODUCT_FORMATS, read_precision
+from whale.ir.garbage import without_collection
 from whale.ir.profile import Profile
 
 _FORMS = (
@@ -78,6 +79,7 @@ def classify(model: object, precision: str | None, lora: int | None = None) -> B
     return found
 
 
+@without_collection()
 def _classify(model: object, precision: str) -> Buildable | Profile | StoredProfile:
     if isinstance(model, Profile):
         return model

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
@@ -14,6 +12,7 @@ from whale.errors import InputError
 from whale.inputs.aims import format_duration
 from whale.ir import plan as documents
 from whale.ir.binding import bind
+from whale.ir.garbage import without_collection
 from whale.ir.plan import Aim, Plan
 from whale.ir.strategy import Strategy
 from whale.planner.problem import Problem
@@ -31,28 +30,13 @@ _RESUMED_EFFORT = 0.25  # of a full search's
 _WORTH_SAYING = 1.02  # times as fast
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Planning makes millions of small tuples that it keeps, so Python's collector would walk them in vain."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on and not gc.get_freeze_count():  # make them old, or the next collection would walk them all
-            gc.freeze()
-            gc.unfreeze()
-        if was_on:
-            gc.enable()
-
-
 class Planner:
     """Give `find` a fresh problem: what an earlier one has cached would change how far the search's effort goes."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._started = problem, time.monotonic()
 
-    @_without_collection()
+    @without_collection()
     def find(self, pins: Strategy, time_limit_s: float | None, aim: Aim | None = None) -> Plan:
         problem, aim, cluster = self._problem, aim or Aim(), self._problem.cluster
         tradeoffs.check(aim, cluster)
@@ -88,8 +72,7 @@ class Planner:
         best = search.ranked[0].simulation
         notes = ["The time limit ended the search early."] if search.ran_out_of_time else []
         notes += self._overruled(pins)
-        if is_free:
-            notes += explain.left_out(best, baselines["data parallel"], cluster, aim)
+        notes += self._left_out(best, baselines, aim) if is_free else []
         notes += self._batch_notes(best, pins, deadline) + tradeoffs.notes(aim, cluster)
         notes += room.notes(problem, tree, best, aim, deadline)
         frontier = tradeoffs.frontier([best, *sized], cluster) if aim.frontier else ()
@@ -103,6 +86,9 @@ class Planner:
     def _runners_up(search: Search, baselines: Mapping[str, Simulation]) -> list[Simulation]:
         close = (found for value, found in search.ranked[1:] if value <= _RUNNER_UP_LIMIT * search.value)
         return [found for found in close if found not in baselines.values()]
+
+    def _left_out(self, best: Simulation, baselines: Mapping[str, Simulation], aim: Aim) -> list[str]:
+        return explain.left_out(best, baselines["data parallel"], self._problem.cluster, aim)
 
     def _fall_back(self, tree: Tree, search: Search, aim: Aim, deadline: float) -> tuple[Tree, Search]:
         """The search has found nothing so far. Go on from the leanest plan, or say what is in the way."""
@@ -140,7 +126,7 @@ class Planner:
             )
         return notes
 
-    @_without_collection()
+    @without_collection()
     def price(self, strategy: Strategy) -> Plan:
         return self._priced(self._problem.named(strategy), self._overruled(strategy)).identified()
 
@@ -149,7 +135,7 @@ class Planner:
             return ["The strategy's dp, tp and pp take the place of the model's annotations."]
         return []
 
-    @_without_collection()
+    @without_collection()
     def price_again(self, plan: Plan) -> Plan:
         problem = self._problem
         profile, cluster = problem.profile, problem.cluster

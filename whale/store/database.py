@@ -8,18 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from alembic.util import CommandError
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects import sqlite
 
 from whale.errors import InputError
 
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql
+
+_MIGRATIONS = Path(__file__).parents[1] / "migrations" / "versions"
 _MIGRATION_LOCK = 0x5768616C65  # any number that all Whale processes agree on
 _CONNECTIONS = 12  # kept open once they have been needed
 _UNUSED_SHARE = 0.25  # of SQLite's file, above which it is rewritten
@@ -91,7 +90,11 @@ def release_space() -> None:
 
 def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
-    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    if connection.dialect.name == "sqlite":
+        return sqlite.insert(table)
+    from sqlalchemy.dialects import postgresql
+
+    return postgresql.insert(table)
 
 
 @cache
@@ -102,7 +105,8 @@ def _engine(url: str) -> sa.Engine:
     else:
         # The ping replaces connections that a restart of the database has broken.
         engine = sa.create_engine(url, connect_args={"connect_timeout": 10}, pool_size=_CONNECTIONS, pool_pre_ping=True)
-    _migrate(engine)
+    if not _is_current(engine):  # the usual case takes no lock, and spares a command the import of Alembic
+        _migrate(engine)
     return engine
 
 
@@ -110,13 +114,21 @@ def _enforce_foreign_keys(connection: Any, _record: object) -> None:
     connection.execute("PRAGMA foreign_keys = ON")
 
 
+def _is_current(engine: sa.Engine) -> bool:
+    """Each migration's file starts with the number of its revision."""
+    newest = max(path.name.partition("_")[0] for path in _MIGRATIONS.glob("[0-9]*.py"))
+    with engine.connect() as connection:
+        has_version = sa.inspect(connection).has_table("alembic_version")
+        return has_version and connection.scalar(sa.text("SELECT version_num FROM alembic_version")) == newest
+
+
 def _migrate(engine: sa.Engine) -> None:
+    from alembic import command
+    from alembic.config import Config
+    from alembic.util import CommandError
+
     config = Config()
     config.set_main_option("script_location", "whale:migrations")
-    with engine.connect() as connection:
-        current = MigrationContext.configure(connection).get_current_revision()
-    if current == ScriptDirectory.from_config(config).get_current_head():
-        return  # the usual case takes no lock
     with engine.begin() as connection:
         # Processes that start together take turns, so only one of them changes the schema.
         if engine.dialect.name == "sqlite":

@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from whale.ir.garbage import without_collection
 from whale.ir.plan import Plan
 from whale.ir.profile import Profile
 from whale.store import labels, tables
@@ -47,6 +48,7 @@ def profile_config(profile_id: str) -> str | dict[str, Any] | None:
         return connection.scalar(sa.select(tables.profiles.c.config).where(tables.profiles.c.id == profile_id))
 
 
+@without_collection()
 def load_profile(profile_id: str) -> Profile | None:
     document = profile_document(profile_id)
     return None if document is None else Profile.from_dict(document, f"The stored profile {profile_id}")

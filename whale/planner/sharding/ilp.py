@@ -13,13 +13,16 @@ With x[d, l] = 1 when decision d takes label l, and y[t, c] = 1 when the labels 
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import TYPE_CHECKING
 
 import numpy as np
-from ortools.sat.python import cp_model_helper as cp_sat
 
 from whale.planner.sharding.costs import ShardingCosts
 from whale.planner.sharding.relaxation import Scope
 from whale.planner.tables.folding import Labels
+
+if TYPE_CHECKING:
+    from ortools.sat.python import cp_model_helper as cp_sat
 
 _RESOLUTION = 1e8  # integer steps in the total of a cost
 
@@ -57,6 +60,8 @@ class Solver:
 
 def _solve(costs: Tables, sizes: Tables | None, budget_bytes: float) -> Labels | None:
     """The model is written as CP-SAT's own message: its Python wrapper imports pandas, which takes half a second."""
+    from ortools.sat.python import cp_model_helper as cp_sat  # a stack has its own sharding, and never needs this
+
     model = cp_sat.CpModelProto()
     chosen: Literals = []
     for scope, table in costs.items():
