@@ -7,6 +7,10 @@ from math import inf
 import pytest
 
 import whale
+from whale.inputs.clusters import load_cluster
+from whale.ir.strategy import Strategy
+from whale.planner.problem import Problem
+from whale.service.machine.calibration import for_pricing
 
 GPT = {"model_type": "gpt2", "n_layer": 6, "n_embd": 1024, "n_head": 16, "vocab_size": 32000, "n_positions": 1024}
 MORE = {
@@ -43,3 +47,26 @@ def test_a_better_cluster_gets_no_slower_plan(seed):
         assert bound_s <= before_s * (1 + 1e-6), (key, node, options)
         before_s = step_s
     assert before_s < inf
+
+
+@pytest.mark.parametrize("devices", [1, 4, 6, 8])
+def test_a_cluster_tries_all_that_a_smaller_one_does(devices):
+    problem, before = None, set()
+    for count in [*range(1, 14), 31, 32, 34, 64, 77]:
+        cluster = load_cluster({"nodes": [{"device": "V100-16GB", "devices": devices, "count": count}]})
+        profile, cluster = for_pricing(gpt(), cluster)
+        problem = problem.on(cluster) if problem else Problem(profile, cluster, 600)
+        tried = {found.groups for found in problem.tree(Strategy()).arrangements()}
+        assert before < tried and max(len(groups[0].devices) for groups in tried) == cluster.size, count
+        before = tried
+
+
+@pytest.mark.slow
+def test_zero_2_within_nodes_is_found_where_memory_is_ample():
+    node = {"device": "V100-32GB", "devices": 8, "count": 2, "network": "100 Gbit/s"}
+    options = {"cluster": {"nodes": [node]}, "batch_size": 32}
+    grouped, plain = (
+        whale.estimate(gpt(), strategy=f"dp=16,{savers}", **options).estimate.step_time_s
+        for savers in ("zero=2,shard_group=8", "zero=1")
+    )
+    assert whale.plan(gpt(), strategy="dp=16", **options).estimate.step_time_s <= grouped < plain

@@ -16,7 +16,7 @@ def leaves(problem, pins, seed=0):
             children = [branch for branch in last.expand(inf) if not branch.is_extra]
             below = [branch for branch in children if branch.level > last.level]
             alike = [branch for branch in children if branch.level == last.level]
-            if not below and last.level in (Level.SIZE, Level.SCHEDULE, Level.CUTS):  # a closer bound
+            if not below and last.level in (Level.FAMILY, Level.SIZE, Level.SCHEDULE, Level.CUTS):  # a closer bound
                 below = alike[:1]
             if not below and (below := [branch for branch in children if branch.level in (Level.QUICK, Level.EXACT)]):
                 branches = []  # a stronger saver, of which the bounds so far say nothing

@@ -61,8 +61,7 @@ class Holdings:
         loads = [_variable_loads(cache, candidate, cuts, stretch) for stretch in seats.stretches]
         shares = ([load.share(at, count) for at, load in enumerate(found)] for found in zip(*loads, strict=True))
         self.in_pass, self.reduction, update = shares
-        tied_s = pipeline.tied_weights_s(cuts, pipeline.meshes) if candidate.savers.zero < 3 else 0.0
-        self.after_s = max(side_by_side_s(update, seats.lengths), tied_s)
+        self.after_s = max(side_by_side_s(update, seats.lengths), pipeline.tied_weights_s(cuts, pipeline.meshes))
 
 
 def holdings_of(cache: SearchCache, candidate: Candidate, cuts: Cuts) -> Holdings:
@@ -78,7 +77,7 @@ def _variable_loads(cache: SearchCache, candidate: Candidate, cuts: Cuts, stretc
     """In each pass, in the reduction and in the update, on the device that has the least."""
     rows, labels, savers = candidate.rows, candidate.labels, candidate.savers
     if (key := (*stretch.kinds, labels, savers, rows < cache.batch_size, cuts)) not in cache.holdings:
-        prices = (cache.least_tables.variable_times(seat, rows, labels, savers) for seat in chain(*stretch.kinds))
+        prices = (cache.least_tables.variables(seat, rows, labels, savers) for seat in chain(*stretch.kinds))
         columns = np.min([[found.pass_s, found.reduce_s, found.update_s] for found in prices], axis=0)
         cache.holdings[key] = [Load.of(cache, cuts, column) for column in columns]
     return cache.holdings[key]

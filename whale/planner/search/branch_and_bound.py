@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import heapq
+import random
 import time
 from collections.abc import Callable, Iterable
-from itertools import count
+from itertools import chain, count
 from math import inf
 from typing import NamedTuple
 
@@ -22,8 +23,12 @@ _EFFORT = 1.2e6  # of `SearchCache.effort`: beyond this a good gap ends the sear
 _EXTRA_EFFORT = 1.5e5  # the same, for other cuts and shardings of candidates that are priced already
 _PATIENCE = 10  # without a good gap, it goes on for so many times as long
 _DIVE_EFFORT = 2e5
-# A dive multiplies a bound by one of these for each level that it has come down. The last goes straight to a plan.
-_HASTES = (0.98, 0.95, 0.9, 0.7, 0.1)
+_SURVEY_HASTE, _SURVEY_STEPS = 0.9, 100  # for each arrangement
+_PROMISING = 1.05  # times the lowest bound
+_FEW_STAGES = 8
+_LATE_S = 0.7  # for a survey when the time is up
+# A dive multiplies a bound by one of these for each level that it has come down. The last is for when time is up.
+_HASTES = (0.98, 0.95, 0.9, 0.7, 0.4)
 _SAMPLED_DEVICES = 64  # enough to tell one order of a cluster's kinds from another
 _TIE = 1 - 1e-9
 
@@ -33,6 +38,17 @@ class _Node(NamedTuple):
     order: int
     branch: Branch
     arrangement: Arrangement
+
+
+_Waiting = tuple[float, int, _Node]
+
+
+def _in_haste(nodes: Iterable[_Node], haste: float) -> list[_Waiting]:
+    """A heap, in which a node counts as better for each level that it has come down."""
+    factors = [haste**level for level in Level]
+    found = [(node.value * factors[node.branch.level], node.order, node) for node in nodes]
+    heapq.heapify(found)
+    return found
 
 
 class Found(NamedTuple):
@@ -92,6 +108,8 @@ class Search:
             is_spent = before - start > budget * patience
             is_spent |= self.best is not None and queue is self._extra and extra > _EXTRA_EFFORT * patience
             if self.best is None and (self.ran_out_of_time or before - start > 2 * budget):
+                if self.ran_out_of_time:
+                    self._survey(_LATE_S)
                 if not self.dive(budget):
                     break
             elif self.ran_out_of_time or (is_spent and has_looked):
@@ -99,6 +117,7 @@ class Search:
             elif is_spent:  # a plan that lies closer to the bound may be only a few steps away
                 has_looked = not self.dive(budget / 8, better=True)
             elif time.monotonic() > next_hurry and not is_good:  # the best plan so far will be the answer
+                self._survey((deadline - time.monotonic()) / 2)
                 self.dive(better=True)
                 next_hurry = (2 * time.monotonic() + deadline) / 3
             elif before - start > next_dive and not is_good:
@@ -109,6 +128,34 @@ class Search:
                 if queue is self._extra or extra > 0:
                     extra += self._cache.effort - before
         return self.best
+
+    def _survey(self, seconds: float) -> None:
+        """Follow a spread of promising arrangements down to a leaf each, so that a dive in haste finds a good one.
+
+        The lowest bounds would mislead it, since they are often just the loosest. The time counts from the end of the
+        first step down, which may have to analyse the graph.
+        """
+        nodes, most, stop = dict[Arrangement, list[_Node]](), _PROMISING * self.bound, inf
+        for node in sorted(self._open):
+            nodes.setdefault(node.arrangement, []).append(node)
+        near = [found for found, (first, *_) in nodes.items() if first.value <= most]
+        random.Random(0).shuffle(near)
+        node_size, haste = self._cache.cluster.groups[0].devices, _SURVEY_HASTE
+        for arrangement in sorted(near, key=lambda found: (found.tp > node_size, found.stages > _FEW_STAGES)):
+            waiting, steps = _in_haste(nodes[arrangement], haste), 0
+            while waiting and not waiting[0][-1].branch.leaf and steps < _SURVEY_STEPS and time.monotonic() < stop:
+                self._expand_first(waiting, haste)
+                if (steps := steps + 1) > Level.FAMILY:
+                    stop = min(stop, time.monotonic() + seconds)
+            nodes[arrangement] = [node for _, _, node in waiting]
+        self._open = sorted(chain(*nodes.values()))
+
+    def _expand_first(self, waiting: list[_Waiting], haste: float) -> None:
+        """The caller keeps all open nodes, and then puts them back."""
+        self._open = []
+        self._expand(heapq.heappop(waiting)[-1])
+        for child in _in_haste(self._open, haste):
+            heapq.heappush(waiting, child)
 
     def dive(self, effort: float = _DIVE_EFFORT, better: bool = False, deadline: float = inf) -> bool:
         """Look for a `better` plan, or else for one in an arrangement that has none yet. Return whether it found one.
@@ -123,28 +170,24 @@ class Search:
         def is_useless(node: _Node) -> bool:
             return node.value >= value if better else known > 0 and _key(node.arrangement) in self.found
 
-        def goes_on(stop: float, haste: float) -> bool:
+        def goes_on(start: float, haste: float) -> bool:
             """After the deadline, only a search without any plan does, and then in the greatest haste."""
             is_late = time.monotonic() > min(deadline, self._deadline)
             self.ran_out_of_time |= is_late
             if is_late:
-                return not known and haste == _HASTES[-1] and self._cache.effort < stop + effort
-            return self._cache.effort < stop
+                return not known and haste == _HASTES[-1] and self._cache.effort < start + effort
+            return self._cache.effort < start + effort / len(_HASTES)
 
         for haste in _HASTES:
             if has_found():
                 break
-            stop, aside = self._cache.effort + effort / len(_HASTES), []
-            waiting = [(node.value * haste**node.branch.level, node.order, node) for node in self._open]
-            heapq.heapify(waiting)
-            while waiting and not has_found() and goes_on(stop, haste):
-                self._open, (_, _, node) = [], heapq.heappop(waiting)
-                if is_useless(node):
-                    aside.append(node)
-                    continue
-                self._expand(node)
-                for child in self._open:
-                    heapq.heappush(waiting, (child.value * haste**child.branch.level, child.order, child))
+            start, aside = self._cache.effort, []
+            waiting = _in_haste(self._open, haste)
+            while waiting and not has_found() and goes_on(start, haste):
+                if is_useless(waiting[0][-1]):
+                    aside.append(heapq.heappop(waiting)[-1])
+                else:
+                    self._expand_first(waiting, haste)
             self._open = aside + [node for _, _, node in waiting]
             heapq.heapify(self._open)
         return has_found()

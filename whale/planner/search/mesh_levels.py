@@ -242,6 +242,7 @@ class Tree:
         bounds, sizes = self._floor(chosen), self.row_counts(arrangement)
         is_open = floor.has_equal_stages and self.stage_levels.chooses_cuts
         base = self.weakest(arrangement, chosen.family.savers)
+        level = Level.FAMILY if chosen.family.is_hybrid else Level.SIZE  # a hybrid's bound knows little more yet
         for rows in reversed(sizes):
             may_be_partial = rows == sizes[-1] or arrangement.stages == 1
             if not (starts := list(self._starts(bounds, base, rows, may_be_partial))):
@@ -252,7 +253,7 @@ class Tree:
                 bound_s = max(least_s + calls_s, bounds.step_s(savers, rows, turns, is_partial))
                 sized = chosen._replace(rows=rows, savers=savers, is_partial=is_partial, turns=turns)
                 expand = partial(self._closely, bounds) if isinstance(bounds, ReplicaFloor) else self._shardings
-                found += [Branch(bound_s, partial(expand, sized), Level.SIZE)] if bound_s < inf else []
+                found += [Branch(bound_s, partial(expand, sized), level)] if bound_s < inf else []
         return reversed(found)
 
     def _closely(self, bounds: ReplicaFloor, chosen: _Chosen, _: float) -> Iterator[Branch]:

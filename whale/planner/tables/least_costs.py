@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -42,23 +41,15 @@ class LeastTables:
         return found
 
     def variables(self, seat: Seat, rows: int, labels: Labels, savers: Savers) -> VariablePrice:
-        """Columns for the large variables. They hold for any size of micro-batch below the whole batch, or for that."""
+        """Columns for the large variables, with their fetches in `pass_s`.
+
+        They hold for any size of micro-batch below the whole batch, or for that.
+        """
         key = seat, rows < self._pricing.graph.batch_size, labels, savers
         if (found := self._variables.get(key)) is None:
-            found = self._variables[key] = self._tables.table(seat, rows, labels, savers).large_variables
+            found = self._tables.table(seat, rows, labels, savers).large_variables
+            found = self._variables[key] = found._replace(pass_s=found.pass_s + found.fetch_s)
         return found
-
-    def variable_times(self, seat: Seat, rows: int, labels: Labels, savers: Savers) -> VariablePrice:
-        """ZeRO-3 has bridges in place of ZeRO-2's scatters and of its gather after the update. Those go both ways."""
-        if savers.zero < 3:
-            return self.variables(seat, rows, labels, savers)
-        found = self.variables(seat, rows, labels, _with_zero_2(savers))
-        return found._replace(pass_s=found.pass_s + found.scatter_s, update_s=0 * found.update_s)
-
-
-@cache
-def _with_zero_2(savers: Savers) -> Savers:
-    return replace(savers, zero=2)
 
 
 class LeastCosts:
@@ -74,16 +65,16 @@ class LeastCosts:
         return self._tables.replica(*self._of_replica)
 
     @cached_property
-    def _times(self) -> VariablePrice:
-        return self._tables.variable_times(*self._of_variables)
+    def _prices(self) -> VariablePrice:
+        return self._tables.variables(*self._of_variables)
 
     @property
     def reduce_s(self) -> np.ndarray:
-        return self._times.reduce_s
+        return self._prices.reduce_s
 
     @property
     def update_s(self) -> np.ndarray:
-        return self._times.update_s
+        return self._prices.update_s
 
     @property
     def priced(self) -> PassTimes:
@@ -92,7 +83,7 @@ class LeastCosts:
     @cached_property
     def exact(self) -> PassTimes:
         ops_s, all_s, forward_s = self.priced
-        return PassTimes(ops_s, all_s + self._times.pass_s, forward_s)
+        return PassTimes(ops_s, all_s + self._prices.pass_s, forward_s)
 
     @property
     def backward_s(self) -> np.ndarray:
@@ -101,7 +92,7 @@ class LeastCosts:
 
     @property
     def static_bytes(self) -> np.ndarray:
-        return self._tables.variables(*self._of_variables).static_bytes
+        return self._prices.static_bytes
 
     @property
     def kept_bytes(self) -> np.ndarray:

@@ -64,7 +64,7 @@ class VariablePrice(NamedTuple):
     """A `VariableCost`, added up as the search needs it. The fields may be arrays, for many variables or units."""
 
     pass_s: Any = 0.0  # in each micro-batch
-    scatter_s: Any = 0.0  # a part of that
+    fetch_s: Any = 0.0  # the bridges to its first op under zero=3 or offload=all, which are instructions too
     reduce_s: Any = 0.0
     update_s: Any = 0.0
     static_bytes: Any = 0.0  # the weight, its gradient and its optimizer state
@@ -270,6 +270,14 @@ def put_off_time(program: Program, site: Site, step: Instruction) -> float:
     return task.for_weights * (time_of(program, site, step)[1] - dispatch_time(task, site).backward_s)
 
 
+def _fetch_s(program: Program, site: Site, tensor: int) -> float:
+    first = program.graph.consumers[tensor][0]
+    if not program.assignment.savers.fetches_weights or program.stage_of(first) == HOST:
+        return 0.0
+    wanted = program.compute(first).homes[program.graph.ops[first].inputs.index(tensor)]
+    return sum(sum(instruction_time(program, site, move)) for move in bridge(tensor, program.home(tensor, 0), wanted))
+
+
 def variable_price(program: Program, site: Site, variable: int, stage: int = 0) -> VariablePrice:
     """A shorter last micro-batch is left out."""
     is_sparse, count = variable in program.structure.sparse_lookups, program.graph.batch_size // program.rows
@@ -279,7 +287,7 @@ def variable_price(program: Program, site: Site, variable: int, stage: int = 0) 
     record, storage = program.graph.variables[variable], program.holders(variable)[stage]
     return VariablePrice(
         pass_s=cost.accumulate_s + cost.scatter_s,
-        scatter_s=cost.scatter_s,
+        fetch_s=0.0 if stage else _fetch_s(program, site, record.tensor),
         reduce_s=cost.reduce_s + cost.bucket_s,
         update_s=cost.update_s + cost.exchange_s,
         static_bytes=cost.static_bytes,
