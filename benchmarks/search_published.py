@@ -1,24 +1,30 @@
 """Set the search against the layouts that people published, each on its own model, cluster and batch.
 
-python -m benchmarks.search_published FOLDER [--every N] [--model NAME]
+python -m benchmarks.search_published FOLDER [--every N] [--model NAME] [--profiles FOLDER]
 
 FOLDER has modern_runs.csv. Both sides are predictions. The plan must never be slower than a published layout that
 leaves the memory margin and that its stack can express; the status is 1 if one is. A plan that is over 25% faster is
-listed, since the search may have found a hole in the cost model.
+listed, since the search may have found a hole in the cost model. With --profiles, each model is traced only once and
+kept there. Empty that folder when the profiler changes.
 """
 
 import argparse
 import json
 import sys
+import time
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
+from unittest import mock
 
 import whale
 from benchmarks.accuracy.modern_runs import read_runs
 from benchmarks.accuracy.runs import own_database, profile_for
 from whale.costmodel.confidence import memory_margin
+from whale.ir import records
+from whale.ir.profile import Profile
 
 SUSPICIOUS = 1.25
-LONGEST_S = 600  # of one search
 
 
 def settings(folder, model):
@@ -28,7 +34,32 @@ def settings(folder, model):
         request = {key: value for key, value in run.arguments().items() if key != "strategy"}
         if model in (None, run.model):
             found.setdefault((run.profile_key, json.dumps(request)), []).append(run)
-    return list(found.items())
+    return sorted(found.items(), key=lambda item: item[0][0])
+
+
+@lru_cache(maxsize=1)
+def stored_profile(key, folder):
+    path = folder and folder / f"{records.digest(key)}.json"
+    if path and path.exists():
+        return Profile.from_dict(json.loads(path.read_text()))
+    profile = profile_for(key)
+    if path:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(profile.to_dict()))
+    return profile
+
+
+@contextmanager
+def only_the_search():
+    """Without baselines, runners-up and notes. Each of those could only lead to a faster plan."""
+    with (
+        own_database(),
+        mock.patch("whale.planner.planning._RUNNERS_UP", 0),
+        mock.patch("whale.planner.problem.Problem.uniform_hybrid", return_value=None),
+        mock.patch("whale.planner.planning.Planner._left_out", return_value=[]),
+        mock.patch("whale.planner.report.room.notes", return_value=[]),
+    ):
+        yield
 
 
 def verdict(plan, published):
@@ -47,21 +78,27 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--every", type=int, default=1, help="take only every N-th setting")
     parser.add_argument("--model")
+    parser.add_argument("--profiles", type=Path, metavar="FOLDER")
     arguments, verdicts = parser.parse_args(), []
-    print("| Model | Cluster | Published | Measured | Predicted | Chosen | Predicted | Verdict |\n|" + " --- |" * 8)
-    with own_database():
+    print(
+        "| Model | Cluster | Published | Measured | Predicted | Chosen | Predicted | Gap | Verdict |\n|" + " --- |" * 9
+    )
+    with only_the_search():
         for (key, request), runs in settings(arguments.folder, arguments.model)[:: arguments.every]:
-            profile, options = profile_for(key), json.loads(request)
-            plan = whale.plan(profile, time_limit=LONGEST_S, **options)
+            profile, options = stored_profile(key, arguments.profiles), json.loads(request)
+            plan = whale.plan(profile, **options)
             for run in runs:
                 published = whale.estimate(profile, **run.arguments())
                 verdicts.append(verdict(plan, published))
-                theirs = [published.strategy, f"{run.step_time_s:.3g} s", f"{published.estimate.step_time_s:.3g} s"]
-                ours = [plan.strategy, f"{plan.estimate.step_time_s:.3g} s", verdicts[-1]]
+                theirs = [published.strategy, f"{run.step_time_s:.3g} s", f"{published.estimate.step_time_s:.4g} s"]
+                ours = [plan.strategy, f"{plan.estimate.step_time_s:.4g} s", f"{plan.search.gap:.1%}", verdicts[-1]]
                 print(
                     "|", " | ".join([run.model, f"{run.row['gpus']} {run.row['gpu']}", *theirs, *ours]), "|", flush=True
                 )
-    print(", ".join(f"{verdicts.count(name)} {name}" for name in dict.fromkeys(verdicts)))
+    print(
+        ", ".join(f"{verdicts.count(name)} {name}" for name in dict.fromkeys(verdicts)),
+        f"({time.process_time():.0f} s)",
+    )
     return int("SLOWER" in verdicts)
 
 
