@@ -29,9 +29,9 @@ what stage s's cut and calls add, U one on the update, and like meshes:
     Level        Fixes            T is at least                                     Where
     ARRANGEMENT  A                sum of the ops' least times / devices             search/floor.py
     FAMILY       the allowed x    min over x of (least times + bridges) / (dp p)    sharding/relaxation.py
-    SIZE         r                (sum t + sum e) / (1 - (1 - 1/m)^p)               search/floor.py
-    QUICK        x, shares, v     the same, with products and bridges priced        tables/quick_times.py
-    EXACT                         the same, with everything priced, + U             pipeline/bounds.py
+    SIZE         r                (sum t + sum e) / (1 - (1 - 1/m)^p) + U           search/floor.py
+    QUICK        x, shares, v     the same, with a replica's instructions priced    pipeline/rough.py
+    EXACT                         the same, for each schedule and its even cuts     pipeline/bounds.py
     SCHEDULE     the schedule     the same, with whole pieces that fit in memory    pipeline/bounds.py
     CUTS         c                max over s of (fill + busy + idle + drain) + U    pipeline/stage_dp.py
     LEAF                          the schedule, followed with the tables' times     pipeline/replay.py
@@ -39,8 +39,14 @@ what stage s's cut and calls add, U one on the update, and like meshes:
 The SIZE bound comes from stage s needing m times its own load w[s], after the first micro-batch has passed through
 the stages before: T >= m w[s] + sum of w[j] for j < s. The loads add up to W = sum t + sum e, and the largest right
 side is least when all are equal, at W / (1 - (1 - 1/m)^p). Under interleaving and `zero_bubble` a stage need not
-wait so long, so there the SIZE bound is m W / p. Those take even cuts, and from QUICK on a stage waits for the first
+wait so long, so there the SIZE bound is m W / p. Those take even cuts, and from EXACT on a stage waits for the first
 turn's passes, or for the forward ones alone. An integer program chooses x (`sharding/ilp.py`), or else the stack does.
+
+A stage also reduces its gradients, for a time R[s]. Only the first hides some of that, behind a part g of its last
+backward pass. So T >= (m W + sum R) / (p + g/m) + U too. From SIZE on, the variables must fit as well.
+
+Down to SCHEDULE, the prices are those of one replica and of the large variables, which many candidates share
+(`tables/least_costs.py`). Only the few that come further are priced in full.
 
 Under a stack, cp or ep, the t of SIZE are already prices: those on two replicas, which every dp and p share. With whole
 blocks in each stage, T is also at least m ceil(blocks / p) times the quickest block. Recomputing only some blocks costs

@@ -22,6 +22,7 @@ GOOD_GAP = 0.01
 _EFFORT = 1.2e6  # of `SearchCache.effort`: beyond this a good gap ends the search
 _EXTRA_EFFORT = 1.5e5  # the same, for other cuts and shardings of candidates that are priced already
 _PATIENCE = 10  # without a good gap, it goes on for so many times as long
+_ROOT_EFFORT, _MOST_ROOTS = 1e4, 5000  # and by so much longer for each arrangement, of which large clusters have many
 _DIVE_EFFORT = 2e5
 _SURVEY_HASTE, _SURVEY_STEPS = 0.9, 100  # for each arrangement
 _PROMISING = 1.05  # times the lowest bound
@@ -99,15 +100,16 @@ class Search:
         """Search until the best plan is proved, or has a good gap after `effort` times the usual work."""
         start, extra, self._deadline = self._cache.effort, 0.0, deadline
         budget = effort * _EFFORT * (1 + len(self._cache.structure.graph.ops) / 10_000)
+        for_roots = effort * _ROOT_EFFORT * min(len(self._rates), _MOST_ROOTS)
         next_dive, has_looked, next_hurry = budget / 2, False, (time.monotonic() + deadline) / 2
         while self.bound < self.value * _TIE:
             before, is_good = self._cache.effort, self.bound * (1 + GOOD_GAP) >= self.value
             queue = self._open if self._open and self._open[0].value < self.value * _TIE else self._extra
             self.ran_out_of_time = time.monotonic() > deadline
             patience = 1 if is_good else _PATIENCE
-            is_spent = before - start > budget * patience
+            is_spent = before - start > budget * patience + (0 if is_good else for_roots)
             is_spent |= self.best is not None and queue is self._extra and extra > _EXTRA_EFFORT * patience
-            if self.best is None and (self.ran_out_of_time or before - start > 2 * budget):
+            if self.best is None and (self.ran_out_of_time or before - start > 2 * budget + for_roots):
                 if self.ran_out_of_time:
                     self._survey(_LATE_S)
                 if not self.dive(budget):

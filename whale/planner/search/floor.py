@@ -104,7 +104,10 @@ class SampleFloor:
         firsts = np.cumsum([0, *(len(mesh.devices) for mesh in arrangement.meshes[:-1])])
         return np.add.reduceat(by_group[self._cache.seating.groups_of(arrangement.devices)], firsts)
 
-    def step_s(self, savers: Savers, rows: int, turns: Sequence[Turns], is_partial: bool) -> float:
+    def step_s(
+        self, savers: Savers, rows: int, turns: Sequence[Turns], is_partial: bool, closely: bool = False
+    ) -> float:
+        """It leaves out the variables, unless it looks `closely`."""
         cache, (full, rest) = self._cache, divmod(self._cache.batch_size, rows)
         if self._cuts is None:
             return 0.0
@@ -113,7 +116,8 @@ class SampleFloor:
         samples, last = ([self._samples(mesh, count) for mesh in self._firsts] for count in (rows, rest))
         shares, forward_s = rough.shares(passes, samples), passes[0].forward_s * samples[0]
         ends = rough.shares(passes, last) if rest else [(0.0, 0.0)] * len(passes)
-        return min([rough.step_s(full, shares, ends, forward_s, held) for held in self._holdings(rows)], default=inf)
+        options = self._holdings(rows) if closely else [None]
+        return min([rough.step_s(full, shares, ends, forward_s, held) for held in options], default=inf)
 
     def _samples(self, mesh: Mesh, rows: int) -> float:
         """The slowest replica has its even share, but for rounding. Mixed ones with shares count as one."""

@@ -252,13 +252,14 @@ class Tree:
             for savers, is_partial in starts if turns else ():
                 bound_s = max(least_s + calls_s, bounds.step_s(savers, rows, turns, is_partial))
                 sized = chosen._replace(rows=rows, savers=savers, is_partial=is_partial, turns=turns)
-                expand = partial(self._closely, bounds) if isinstance(bounds, ReplicaFloor) else self._shardings
-                found += [Branch(bound_s, partial(expand, sized), level)] if bound_s < inf else []
+                expand = self._shardings if chosen.family.is_hybrid else partial(self._closely, bounds)
+                found.append(Branch(bound_s, partial(expand, sized), level))
         return reversed(found)
 
-    def _closely(self, bounds: ReplicaFloor, chosen: _Chosen, _: float) -> Iterator[Branch]:
+    def _closely(self, bounds: SampleFloor | ReplicaFloor, chosen: _Chosen, _: float) -> Iterator[Branch]:
         bound_s = bounds.step_s(chosen.savers, chosen.rows, chosen.turns, chosen.is_partial, closely=True)
-        yield Branch(bound_s, partial(self._shardings, chosen), Level.SIZE)
+        if bound_s < inf:
+            yield Branch(bound_s, partial(self._shardings, chosen), Level.SIZE)
 
     def weakest(self, arrangement: Arrangement, placed: Savers) -> Savers:
         """The pinned savers, with the open ones as weak as the stack allows."""

@@ -171,8 +171,8 @@ class Space:
         self._node, self._widest_tp = max(group.devices for group in cluster.groups), widest_tp(cluster)
 
     def uniform(self) -> Iterator[Arrangement]:
-        """What `dp`, `tp` and `pp` describe: equal meshes, on the fastest devices."""
-        return self._equal_meshes(self._kinds, every_size=False)
+        """What `dp`, `tp` and `pp` describe: equal meshes on the fastest devices, or a usual part of them."""
+        return self._equal_meshes(self._kinds, every_size=False, only_usual=True)
 
     def everything(self, every_size: bool = False) -> list[Arrangement]:
         """With `every_size`, also many numbers of nodes between all and half, and so on down."""
@@ -217,10 +217,12 @@ class Space:
         cps = (1 << shift for shift in range(1, most.bit_length()))
         return [self._pins.cp] if self._pins.cp else [1, *(cp for cp in cps if self._length % (2 * cp) == 0)]
 
-    def _equal_meshes(self, pool: Sequence[Sequence[int]], every_size: bool) -> Iterator[Arrangement]:
+    def _equal_meshes(
+        self, pool: Sequence[Sequence[int]], every_size: bool, only_usual: bool = False
+    ) -> Iterator[Arrangement]:
         order = joined(pool)
         found = self._of_stack(order) if self._rules.limits else []
-        for dp, tp, pp, cp in found or dict.fromkeys(self._of_whale(pool, every_size)):
+        for dp, tp, pp, cp in found or dict.fromkeys(self._of_whale(pool, every_size, only_usual)):
             division = self._pins.division._replace(cp=cp)
             with suppress(InputError):  # the pinned groups do not divide this mesh
                 divide(dp, tp, division)
@@ -246,7 +248,7 @@ class Space:
         node_of = self._cluster.node_of
         return count == len(order) or node_of(order[count]) == order[count] or node_of(order[count - 1]) == order[0]
 
-    def _of_whale(self, pool: Sequence[Sequence[int]], every_size: bool) -> Iterator[Degrees]:
+    def _of_whale(self, pool: Sequence[Sequence[int]], every_size: bool, only_usual: bool) -> Iterator[Degrees]:
         size, node, ends = sum(map(len, pool)), self._cluster.group_of(pool[0][0]).devices, [0]
         for kind in pool:
             firsts = (self._cluster.devices_of(group)[0] for group in range(len(self._cluster.groups)))
@@ -263,7 +265,7 @@ class Space:
         for devices, fewer in pairwise(sizes):
             if is_usual(devices / node, node) or self._pins.has_degrees:
                 yield from self._within(devices, node, [])
-            else:
+            elif devices == size or not only_usual:
                 yield from self._filling(devices, node, fewer)
 
     def _shapes(self, size: int, node: int) -> Iterator[tuple[int, int, int]]:
