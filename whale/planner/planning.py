@@ -36,7 +36,7 @@ class Planner:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._started = problem, time.monotonic()
 
-    @without_collection()
+    @without_collection(leaves_garbage=True)
     def find(self, pins: Strategy, time_limit_s: float | None, aim: Aim | None = None) -> Plan:
         problem, aim, cluster = self._problem, aim or Aim(), self._problem.cluster
         tradeoffs.check(aim, cluster)
@@ -126,7 +126,7 @@ class Planner:
             )
         return notes
 
-    @without_collection()
+    @without_collection(leaves_garbage=True)
     def price(self, strategy: Strategy) -> Plan:
         return self._priced(self._problem.named(strategy), self._overruled(strategy)).identified()
 
@@ -135,7 +135,7 @@ class Planner:
             return ["The strategy's dp, tp and pp take the place of the model's annotations."]
         return []
 
-    @without_collection()
+    @without_collection(leaves_garbage=True)
     def price_again(self, plan: Plan) -> Plan:
         problem = self._problem
         profile, cluster = problem.profile, problem.cluster
