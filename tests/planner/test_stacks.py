@@ -82,6 +82,14 @@ def test_torchtitans_flags_give_the_counts():
     assert titan_flags((3, 2, 3, 3), 1) is None
 
 
+def just_enough(model, devices, **options):
+    """A node in which a strategy only just fits."""
+    peak_bytes = whale.estimate(model, nodes(1, devices), **options).estimate.peak_memory_bytes
+    clusters = (nodes(1, devices, memory=f"{peak_bytes * percent // 100} B") for percent in range(102, 200, 3))
+    # `fits` would count on gradients in bfloat16, which a search does not.
+    return next(at for at in clusters if whale.estimate(model, at, **options).fullest.capacity_bytes >= peak_bytes)
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -129,8 +137,7 @@ def test_a_long_sequence_gets_cp():
 @pytest.mark.slow
 def test_the_search_leaves_a_margin_recomputes_no_more_than_it_must_and_says_what_a_tighter_plan_gains():
     options = {"batch_size": 4, "runtime": "megatron-core", "strategy": "dp=1,tp=1,pp=1,cp=1,offload=none"}
-    held = whale.estimate(profile(), nodes(1, 1), **options | {"strategy": "dp=1,micro_batch_size=1"}).estimate.memory
-    cluster = nodes(1, 1, memory=f"{round(held.peak_bytes * 1.1)} B")
+    cluster = just_enough(profile(), 1, **options | {"strategy": "dp=1,micro_batch_size=1"})
     tight, roomy = (whale.plan(profile(), cluster, memory_margin=margin, **options) for margin in (0, 0.2))
     assert tight.recompute == "none" and (roomy.recompute, 0 < roomy.recompute_blocks < 10) == ("full", True)
     assert roomy.estimate.peak_memory_bytes <= 0.8 * roomy.estimate.memory.capacity_bytes
@@ -143,3 +150,19 @@ def test_the_search_leaves_a_margin_recomputes_no_more_than_it_must_and_says_wha
         profile(), cluster, memory_margin=0.5, **options | {"strategy": tight.strategy + ",recompute=none,offload=none"}
     )
     assert cramped.estimate.fits and any(note.startswith("No plan leaves 50%") for note in cramped.notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("runtime", "batch_size", "pins", "rival"),
+    [
+        ("torchtitan", 1, "cp=4,recompute=full", "cp=4,recompute=full,zero=3"),
+        ("megatron-core", 8, "dp=4,recompute=none", "dp=4,micro_batch_size=1,zero=3"),
+    ],
+)
+def test_a_lone_sample_under_cp_and_megatrons_fsdp_in_a_node_are_within_the_search(runtime, batch_size, pins, rival):
+    model, options = profile(length=32768), {"batch_size": batch_size, "runtime": runtime}
+    cluster = just_enough(model, 4, strategy=rival, **options)
+    other = whale.estimate(model, cluster, strategy=rival, **options).estimate
+    plan = whale.plan(model, cluster, strategy=pins, memory_margin=0, **options)
+    assert plan.offload == "none" and plan.estimate.step_time_s <= other.step_time_s * (1 + 1e-6)

@@ -29,6 +29,7 @@ class Stack:
     choices: Mapping[str, tuple[object, ...]]  # for each key that it limits, the values that it has
     combinations: Callable[[Limits, Strategy], Faults]  # its rules on keys together
     zero_levels: tuple[int, ...]  # those that the search tries. Any other that it has must be pinned
+    zero_in_a_node: tuple[int, ...] = ()  # and those that it tries with dp alone in one node, as far as runs back them
     takes_any_counts: bool = True  # of blocks in each stage
     lacks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for a degree, the families that have none
 
@@ -89,7 +90,7 @@ _PYTORCH: dict[str, tuple[object, ...]] = {
     "cp_mode": ("ring",),
 }
 STACKS = {
-    "megatron-core": Stack(_MEGATRON, _megatron, (1,)),
+    "megatron-core": Stack(_MEGATRON, _megatron, (1,), zero_in_a_node=(3,)),
     "megatron": Stack({**_MEGATRON, "zero": (0, 1), "tp_overlap": (False,)}, _megatron, (0, 1)),
     "torchtitan": Stack(
         {**_PYTORCH, "schedule": ("1f1b", "gpipe", "zero_bubble")},

@@ -112,7 +112,8 @@ class SearchCache:
         """A large graph has one template for all meshes and sizes, since its tables only guide the solver."""
         key = self.pricing.template_key(seat, rows, savers)
         if not self.is_small:
-            key = key._replace(has_micro_batches=self.batch_size > 1 and not self.micro_batch_obstacle, has_dp=True)
+            has_dp = self.batch_size > 1
+            key = key._replace(has_micro_batches=has_dp and not self.micro_batch_obstacle, has_dp=has_dp)
         if key not in self._solvers:
             self._solvers[key] = Solver(ShardingCosts(self.pricing, key))
         return self._solvers[key]

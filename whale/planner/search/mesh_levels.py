@@ -294,7 +294,8 @@ class Tree:
         is_alike = floor.has_equal_stages and len(arrangement.groups) == 1 and not cache.micro_batch_obstacle
         if labels and cuts and is_alike and (self.rules.limits or arrangement.division != UNDIVIDED):
             zero, offload = (self.rules.levels(name)[-1] for name in ("zero", "offload"))
-            leanest = replace(family.savers, offload=offload) if zero < 2 and offload == "optimizer" else None
+            is_known = zero < 2 and offload == "optimizer" and not self.rules.zero_in_a_node(arrangement.meshes)
+            leanest = replace(family.savers, offload=offload) if is_known else None
             whole_blocks = levels.has_whole_blocks(arrangement.stages)
             return ReplicaFloor(cache, arrangement, floor, labels, cuts, leanest, whole_blocks)
         holdings = functools.cache(partial(self._holdings, chosen, labels))

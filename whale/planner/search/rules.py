@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from typing import Any
 
 from whale.errors import InputError
 from whale.ir.axes import Division, divide
+from whale.ir.layout import Mesh
 from whale.ir.schedule import SCHEDULES
 from whale.ir.stacks import Layers
 from whale.ir.strategy import KEYS, Strategy
@@ -68,6 +69,14 @@ class Rules:
             choices = choices[1:] if self.pins.recompute_blocks else choices
             choices = tuple(level for level in choices if level != "selective" or self._selective_saves)
         return tuple(level for level in choices if self.allows(**{name: level})) or choices
+
+    def zero_in_a_node(self, meshes: Sequence[Mesh]) -> tuple[int, ...]:
+        """The further levels of ZeRO that a stack tries on these meshes."""
+        mesh, node_of = meshes[0], self._cache.cluster.node_of
+        is_plain = len(meshes) == mesh.tp == 1 and not mesh.roles
+        is_plain &= node_of(mesh.devices[0]) == node_of(mesh.devices[-1])
+        is_open = self.pins.zero is None and self.pins.offload in (None, "none")
+        return self.limits.stack.zero_in_a_node if self.limits and is_plain and is_open else ()
 
     @cached_property
     def _selective_saves(self) -> bool:

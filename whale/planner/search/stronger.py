@@ -36,6 +36,8 @@ class Stronger:
     def allows(self, candidate: Candidate) -> bool:
         if not self._rules.limits:
             return True
+        if candidate.savers.offload != "none" and candidate.savers.zero in self._rules.zero_in_a_node(candidate.meshes):
+            return False
         mesh = candidate.meshes[0]
         keys = degrees(mesh.dp, mesh.tp, len(candidate.meshes), mesh.division)
         return self._rules.allows(**keys, **vars(candidate.savers))
@@ -75,7 +77,8 @@ class Stronger:
 
     def _above(self, candidate: Candidate, name: str) -> list[Any]:
         order = KEYS[name].choices.index
-        return [level for level in self._rules.levels(name) if order(level) > order(getattr(candidate.savers, name))]
+        levels = self._rules.levels(name) + (self._rules.zero_in_a_node(candidate.meshes) if name == "zero" else ())
+        return [level for level in levels if order(level) > order(getattr(candidate.savers, name))]
 
     def _with(self, candidate: Candidate, **savers: Any) -> Iterator[Candidate]:
         other = replace(candidate, savers=replace(candidate.savers, **savers))

@@ -140,7 +140,9 @@ class Pricing:
 
     def template_key(self, seat: Seat, rows: int, savers: Savers) -> TemplateKey:
         shape = seat.mesh.shape
-        if self._is_library_transformer:  # its replicas exchange nothing in a pass, so one template serves any dp
+        # A library's replicas exchange nothing in a pass, so one template serves any dp. But dp would claim the one dim
+        # in which a lone sample has its positions.
+        if self._is_library_transformer and self.graph.batch_size > 1:
             shape = (2, *shape[1:])
         return _template_key(rows < self.graph.batch_size, shape, seat.mesh.roles, savers)
 
