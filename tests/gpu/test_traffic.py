@@ -65,7 +65,7 @@ def check(hosts):
     ("name", "hosts", "strategies"),
     [
         ("cnn", 2, STRATEGIES[1:2]),
-        pytest.param("cnn", 2, STRATEGIES, marks=slow),
+        pytest.param("cnn", 2, [*STRATEGIES, "dp=4,zero=2,shard_group=2"], marks=slow),
         pytest.param("cnn", 1, STRATEGIES + MORE_STRATEGIES[:2], marks=slow),
         pytest.param("llama", 1, STRATEGIES, marks=slow),
         pytest.param("llama", 1, MORE_STRATEGIES, marks=slow),

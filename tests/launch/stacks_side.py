@@ -19,7 +19,8 @@ TRAINER_FLAGS = """seq_length max_position_embeddings untie_embeddings_and_outpu
 group_query_attention use_rope_scaling rope_scaling_factor global_batch_size micro_batch_size use_distributed_optimizer
 overlap_grad_reduce overlap_param_gather train_iters lr min_lr lr_decay_style lr_warmup_iters adam_beta2 weight_decay
 tokenizer_type vocab_size mock_data no_create_attention_mask_in_dataloader eval_iters eval_interval log_interval
-log_throughput optimizer_cpu_offload use_precision_aware_optimizer rotary_base grad_reduce_in_bf16""".split()  # noqa: SIM905
+log_throughput optimizer_cpu_offload use_precision_aware_optimizer rotary_base grad_reduce_in_bf16 use_megatron_fsdp
+ckpt_format data_parallel_sharding_strategy no_gradient_accumulation_fusion""".split()  # noqa: SIM905
 FIELDS = {
     "norm_epsilon": "layernorm_epsilon",
     "num_experts": "num_moe_experts",
