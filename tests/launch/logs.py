@@ -50,7 +50,8 @@ def _titan(plan, flags, step_s, peak_bytes):
 
     model = records.from_json(Architecture, plan.model.architecture, "")
     name, flavor, local = flags["model.name"], flags["model.flavor"], int(flags["training.local_batch_size"])
-    arguments = titan_models.FLAVORS[name].get(flavor) or titan_models.arguments_of(model)
+    shape = titan_models.FLAVORS[name].get(flavor) or titan_models.arguments_of(model)
+    arguments = shape | titan_models.constants_of(model)  # which the recipe's module sets before torchtitan prints them
     config = {key.rpartition(".")[2]: value for key, value in flags.items()}
     lines = [
         f"Running with configs: {json.dumps(config, indent=2)}",
