@@ -1,10 +1,13 @@
 """Parity under cp, ep, attention in blocks, and the other keys that came with today's models."""
 
+import random
+
 import pytest
 
 import whale
 from tests import long_models, models, tiny_configs
 from tests.parity import assert_parity
+from whale.ir.schedule import SCHEDULES
 
 slow = pytest.mark.slow
 
@@ -80,3 +83,25 @@ def test_a_mixture_that_gives_every_expert_some_weight_stays_dense():
     assert profile.active_parameters == profile.parameters
     with pytest.raises(whale.InputError, match="ep=2 shares out experts, but the model routes its tokens to none"):
         whale.estimate(profile, "local:2", batch_size=2, strategy="ep=2")
+
+
+def random_strategy(seed):
+    draw = random.Random(seed)
+    dp, cp, tp, pp = draw.choice([(4, 1, 1, 1), (2, 2, 1, 2), (4, 1, 2, 1), (2, 2, 2, 1), (2, 3, 1, 1), (4, 1, 1, 2)])
+    zero, recompute = draw.randrange(4), draw.choice(["none", "selective", "full"])
+    ep = draw.choice([ways for ways in (1, 2, 3, 4) if dp * cp % ways == 0])
+    return {"dp": dp, "cp": cp, "tp": tp, "pp": pp, "ep": ep, "zero": zero, "recompute": recompute} | {
+        "cp_mode": draw.choice(["ring", "all_to_all"]) if cp > 1 else None,
+        "shard_group": draw.choice([2, 2, None]) if zero and cp != 3 else None,
+        "recompute_blocks": draw.choice([1, None]) if recompute == "full" else None,
+        "attention_blocks": draw.random() < 0.3,
+        "offload": draw.choice(["none", "none", "optimizer"]),
+        "micro_batch_size": draw.choice([1, None]),
+        "schedule": draw.choice(list(SCHEDULES)) if pp > 1 else None,
+    }
+
+
+@slow
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_mix_of_the_keys_has_parity(seed):
+    assert_parity(long_models.mixture, long_models.padded_data, random_strategy(seed))

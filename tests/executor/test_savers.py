@@ -30,6 +30,21 @@ def test_zero_spreads_state_and_then_weights(zero, rest):
     assert gradient_bytes == total // 3 + (total if zero == 1 and rest else 0)
 
 
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "dp=4,zero=2",
+        "dp=4,zero=1,micro_batch_size=1",
+        pytest.param("dp=6,zero=2,micro_batch_size=1,offload=all", marks=pytest.mark.slow),
+        pytest.param("dp=4,pp=2,zero=1,micro_batch_size=1,offload=optimizer", marks=pytest.mark.slow),
+        pytest.param("dp=4,tp=2,zero=3,micro_batch_size=1", marks=pytest.mark.slow),
+    ],
+)
+def test_groups_of_zero_add_up_each_gradient_once(strategy):
+    """It takes SGD, since Adam hides a gradient that is some times too large."""
+    assert_parity(models.mlp, models.mlp_data, f"{strategy},shard_group=2")
+
+
 @pytest.mark.parametrize("offload", ["optimizer", "all"])
 def test_offloaded_shards_are_on_no_device_of_the_plan(offload):
     run = assert_parity(MLP, models.mlp_data, f"dp=2,tp=2,micro_batch_size=2,offload={offload}")

@@ -55,17 +55,21 @@ class Accumulators:
 
 
 def scatter(context: Context, program: Program, index: int, value: Value, source: Home, target: Home) -> Value:
-    """Reduce-scatter a gradient of which each replica has a part, if ZeRO spreads it between these homes."""
+    """Reduce-scatter a gradient of which each replica has a part, if ZeRO spreads it between these homes.
+
+    Between ZeRO's groups it stays a partial sum, which its bucket adds up once a step.
+    """
     if source.layout == target.layout:
         return value
     like = program.graph.tensors[program.graph.variables[index].tensor]
-    return send(context.meshes, value, like, source._replace(layout=gradient_layout(source.layout)), target)
+    source, target = (home._replace(layout=gradient_layout(home.layout)) for home in (source, target))
+    return send(context.meshes, value, like, source, target)
 
 
 def _parts(program: Program, stage: int, bucket: Bucket) -> Iterator[Bucket]:
     part = Bucket(bucket.axes, (), 0)
     for index in bucket.variables:
-        size = program.shard_bytes(program.graph.variables[index].tensor, program.holders(index)[stage].gradient)
+        size = program.shard_bytes(program.graph.variables[index].tensor, program.holders(index)[stage].update)
         part = Bucket(part.axes, (*part.variables, index), part.bytes + size)
         if part.bytes >= _TCP_BUCKET_BYTES or index == bucket.variables[-1]:
             yield part
@@ -114,6 +118,7 @@ class Reduction:
         """A reduced gradient takes the place of its accumulated one, so that the two never take room together."""
         for index, value in self._values.items():
             builder.outputs.update((("gradient", index, self._stage, rank), t) for rank, t in value.items())
-            if accumulators and index in self._buckets:
+            _, gradient, update = self._program.holders(index)[self._stage]
+            if accumulators and index in self._buckets and gradient.layout == update.layout:
                 with builder.graph.as_default():
                     builder.effects += accumulators.add(index, value, replace=True).values()

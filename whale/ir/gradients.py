@@ -27,7 +27,7 @@ def has_dense_gradient(program: Program, variable: int) -> bool:
 
 
 def bucket_axes(program: Program, variable: int, stage: int) -> tuple[int, ...]:
-    """The axes along which a gradient is all-reduced. Under ZeRO there are none: it is scattered instead."""
+    """The axes along which a gradient is all-reduced. ZeRO scatters it instead, within each of its groups."""
     if not has_dense_gradient(program, variable):
         return ()
     return axes_of(program.holders(variable)[stage].update.layout, REPLICATED, program.meshes[stage].shape)
@@ -43,7 +43,7 @@ def buckets(program: Program, stage: int) -> list[Bucket]:
     ]
     for index in sorted(held, key=lambda index: -graph.consumers[graph.variables[index].tensor][0]):
         tensor, axes = graph.variables[index].tensor, bucket_axes(program, index, stage)
-        size = program.shard_bytes(tensor, program.holders(index)[stage].gradient)
+        size = program.shard_bytes(tensor, program.holders(index)[stage].update)
         kind = (axes, program.graph.tensors[tensor].dtype)
         if kind not in filling or found[filling[kind]].bytes + size > BUCKET_BYTES:
             filling[kind] = len(found)
