@@ -58,6 +58,7 @@ def check(hosts):
             found["bytes"] for way, found in totals.items() if way in ("host_to_device", "device_to_host", "peer")
         )
         copies_of_batch = 2 if "tp=2" in strategy or "recompute=full" in strategy else 1  # for two GPUs, or two passes
+        copies_of_batch *= 2 if "cp=2" in strategy else 1  # each GPU gets whole rows, and cuts its positions
         assert copied - copies_of_batch * first["batch_bytes"] < 0.01 * first["weight_bytes"], strategy
 
 
@@ -65,12 +66,13 @@ def check(hosts):
     ("name", "hosts", "strategies"),
     [
         ("cnn", 2, STRATEGIES[1:2]),
-        pytest.param("cnn", 2, [*STRATEGIES, "dp=4,zero=2,shard_group=2"], marks=slow),
+        pytest.param("cnn", 2, STRATEGIES, marks=slow),
         pytest.param("cnn", 1, STRATEGIES + MORE_STRATEGIES[:2], marks=slow),
         pytest.param("llama", 1, STRATEGIES, marks=slow),
         pytest.param("llama", 1, MORE_STRATEGIES, marks=slow),
         pytest.param("mixtral", 2, DIVIDED, marks=slow),
         pytest.param("llama", 2, STRATEGIES, marks=slow),
+        pytest.param("llama", 2, ["dp=4,zero=2,shard_group=2"], marks=slow),
     ],
 )
 def test_the_nccl_calls_of_a_step_are_those_that_were_simulated(name, hosts, strategies):

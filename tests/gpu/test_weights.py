@@ -102,14 +102,14 @@ def settings_of_verify():
     from whale.executor.trainer import Trainer
 
     uses_tf32, seen = tf.config.experimental.tensor_float_32_execution_enabled, set()
-    train, train_on_batch = Trainer.train, keras.Model.train_on_batch
+    train, make_train_function = Trainer.train, keras.Model.make_train_function
     Trainer.train = lambda *args: seen.add(("planned", uses_tf32())) or train(*args)
 
     def stock(model, *args, **kwargs):
         seen.add(("stock", uses_tf32(), model.jit_compile))
-        return train_on_batch(model, *args, **kwargs)
+        return make_train_function(model, *args, **kwargs)
 
-    keras.Model.train_on_batch = stock
+    keras.Model.make_train_function = stock
     data = tf.data.Dataset.from_tensor_slices((np.ones((4, 8), "float32"),) * 2).batch(4)
     model = deep(True, 8, "auto")
     sources = (model, lambda: deep(True, 8, "auto"))
