@@ -10,6 +10,7 @@ import math
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -82,9 +83,13 @@ class Peers:
             atexit.register(self._meet_at_exit)
 
     def _meet_at_exit(self) -> None:
-        if not hasattr(sys, "last_value"):  # which Python sets when an exception ends the program
-            with suppress(WhaleError):
-                self._network.meet("end of the program")
+        if hasattr(sys, "last_value"):  # which Python sets when an exception ends the program
+            # Its frames hold the data's iterator. A thread that reads ahead while Python ends can hang or abort it.
+            traceback.clear_frames(sys.last_traceback)
+            gc.collect()
+            return
+        with suppress(WhaleError):
+            self._network.meet("end of the program")
 
     def read(self, host: int, key: int, rank: int, shape: Sequence[int], dtype: tf.DType) -> np.ndarray:
         """Copy one of another host's shards."""
