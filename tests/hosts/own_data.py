@@ -80,10 +80,46 @@ def shards_are_refused(model):
     model.fit(Dataset.from_tensor_slices([f"{'0' * RANK}{n}" for n in range(8)]).map(row_named).batch(4), verbose=0)
     with pytest.raises(whale.InputError, match=SHARDED):
         model.fit(((x, y) for x, y in itertools.cycle([own])), steps_per_epoch=40, verbose=0)
-    with pytest.raises(whale.InputError, match=SHARDED):
-        whale.run(build, own, strategy="dp=2")
+
+
+def jittered(rows, labels):
+    """In an order and with noise that are this host's own."""
+    own = np.random.default_rng()
+    for batch in own.permutation(rows).reshape(-1, 4):
+        yield X[batch] + own.normal(size=(4, 3)).astype("float32"), labels[batch]
+
+
+class Jittered(keras.utils.PyDataset):
+    def __init__(self, rows, labels):
+        super().__init__()
+        self.read = list(jittered(rows, labels)).__getitem__
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+def hidden_shards_are_refused(model):
+    """Augmented, and read only once."""
+    labels, shard, whole = np.arange(24, dtype="int32") // 6, range(12 * RANK, 12 * RANK + 12), range(0, 24, 2)
+    signature = tf.TensorSpec((4, 3)), tf.TensorSpec((4,), tf.int32)
+    for data in (
+        jittered,
+        Jittered,
+        lambda *given: Dataset.from_generator(lambda: jittered(*given), output_signature=signature).map(noisy),
+    ):
+        model.fit(data(whole, labels), verbose=0)
+        with pytest.raises(whale.InputError, match=SHARDED):
+            model.fit(data(shard, labels), verbose=0)
+    whale.run(build, lambda: jittered(whole, labels), strategy="dp=2")
+    with pytest.raises(whale.InputError, match=SHARDED):  # the last test, since the hosts of a failed run part
+        whale.run(build, lambda: jittered(shard, labels), strategy="dp=2")
 
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    shards_are_refused(callbacks_write_once())
+    trained = callbacks_write_once()
+    shards_are_refused(trained)
+    hidden_shards_are_refused(trained)

@@ -46,12 +46,15 @@ def same_batch(network: Network, purpose: str, batch: Any, like: Any, examples: 
     if batch is not None:
         spec_of(batch)  # refuses what has no checksum
     found = network.meet(purpose, _ENDED if batch is None else batch_checksum(batch))
-    if len(set(found)) == 1:
-        return batch
-    examples.add(network, batch)
-    _say_that_batches_differ()
+    if differs := len(set(found)) > 1:
+        examples.add(network, batch)
+        _say_that_batches_differ()
     if found[0] == (_ENDED,):
+        examples.end_pass(network)
         return None
+    if not differs:
+        examples.add_equal()
+        return batch
     tensors = []
     own = keras.tree.flatten(like if batch is None else batch)
     with tf.device(HOST_DEVICE):

@@ -92,6 +92,7 @@ class StepFunctions:
         for found in itertools.islice(iterator, self.model.steps_per_execution):
             _, logs = self.step(self._shared(found, mode), mode, getattr(iterator, "element_spec", None))
         if logs is None:
+            self.examples[mode].end_pass(Network.current)
             raise StopIteration
         return logs
 

@@ -114,6 +114,11 @@ def shard_indices(dataset: Dataset) -> list[int]:
     return [int(node._index) for node in _nodes(dataset) if _kind(node) == "_ShardDataset"]
 
 
+def has_generator(dataset: Dataset) -> bool:
+    """`from_generator` opens its generator inside a function."""
+    return any("GeneratorDataset" in op_types(function.graph) for function in _functions(dataset))
+
+
 def draws_noise(dataset: Dataset) -> bool:
     return any("Random" in kind for function in _functions(dataset) for kind in op_types(function.graph))
 
