@@ -20,7 +20,7 @@ def endless():
     while True:
         yield X, Y
 
-stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: 1 / 0)
+stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: 1 / 0)
 whale.parallelize(build, strategy="dp=2").fit(endless(), callbacks=[stop], verbose=0)
 """
 
