@@ -85,6 +85,13 @@ def test_a_ring_runs_beside_attention():
     assert estimate(strategy).communication_s < estimate(strategy, exposed).communication_s
 
 
+def test_a_ring_merges_a_part_of_attention_from_each_device():
+    moved_bytes = LAYERS * 2 * 7 * 5 * (LENGTH // 8 * WIDTH * 2)  # both passes, and seven other devices
+    quiet = {"base": "megatron-core", "launch_s": 0}
+    ring, dealt = (estimate(f"cp=8,cp_mode={mode}", quiet, batch_size=8).compute_s for mode in ("ring", "all_to_all"))
+    assert 1 < (ring - dealt) / (8 * moved_bytes / 3.35e12) < 2
+
+
 def test_torchtitan_keeps_every_other_products_result():
     strategy = "dp=8,zero=3,recompute="
     kept = 2 * (3 * WIDTH + KEYS + INNER)  # the block's input, the queries, the values, attention's result and the gate

@@ -43,6 +43,8 @@ class Kernels(NamedTuple):
     dispatch: Traffic | None = None  # of routed tokens, to their experts and again back, in each pass
     narrow: str | None = None  # the format of its products, if it is not `dtype`
     for_weights: float = 0.0  # the part of its backward pass that makes the gradient of weights
+    merges: int = 0  # of flash attention in a ring: how often each pass adds another device's part to its result
+    result_bytes: int = 0
 
 
 class Traffic(NamedTuple):
@@ -106,6 +108,7 @@ def _kernels(program: Program, compute: Compute) -> Kernels:
             exchange = Traffic("all_reduce", rows * item_bytes * elements(mesh_shape[at] for at in axes), axes)
     is_own = (graph.fusion == "none" or is_product) and not charge.flash and charge.siblings == 1
     turns = block_count(program, found) if (found := blocked(program, compute.op)) else 1
+    merges = _merges(program, compute) if charge.flash else 0
     return Kernels(
         op.type,
         dtype,
@@ -123,7 +126,19 @@ def _kernels(program: Program, compute: Compute) -> Kernels:
         _dispatch(program, compute) if op.routing else None,
         graph.product_format if charge.is_narrow else None,
         _for_weights(graph, op) if is_product else 0.0,
+        merges,
+        sizes[len(op.inputs)] if merges else 0,
     )
+
+
+def _merges(program: Program, compute: Compute) -> int:
+    """A library attends to one device's keys at a time. Whale's executor gathers them all first."""
+    mesh, attention = program.meshes[compute.homes[-1].stage], program.structure.attention_of.get(compute.op)
+    if mesh.cp == 1 or attention is None or compute.op != attention.mix or program.graph.traits.tensorflow_transport:
+        return 0
+    axis = mesh.axes_for("cp")[0]
+    has_all_keys = any(home.layout[axis] == REPLICATED for home in compute.homes[:2])
+    return mesh.cp - 1 if has_all_keys and compute.splits[axis] else 0
 
 
 def _for_weights(graph: Graph, op: Op) -> float:

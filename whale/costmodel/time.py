@@ -18,6 +18,7 @@ from whale.ir.program import Program
 from whale.ir.structure import Structure
 
 FLASH_BACKWARD = 2.5  # it makes the scores again, so five products follow the forward pass's two
+_MERGE_PASSES = 5  # a merge reads a part in 16 bits, and reads and writes the sum in float32
 LIBRARY_BUCKET_BYTES = 2**28  # assumed: a library sends a whole block's weights or gradients at once
 
 
@@ -57,6 +58,9 @@ def _kernels_time(task: Kernels, site: Site) -> Time:
     casts = _casts_time(task, site)
     forward_s += casts.forward_s + _exchange_s(task.exchange, site)
     backward_s += casts.backward_s + _exchange_s(task.gradient_exchange, site)
+    if task.merges:  # each has a kernel of attention, and one that adds its result or its queries' gradient
+        merging_s = site.stream_s(2 * task.merges, _MERGE_PASSES * task.merges * task.result_bytes)
+        forward_s, backward_s = forward_s + merging_s, backward_s + (merging_s if task.gradients else 0.0)
     if not site.on_gpu:  # a CPU starts its kernels itself
         return Time(
             forward_s + task.forward.kernels * site.kernel_s, backward_s + task.backward.kernels * site.kernel_s
