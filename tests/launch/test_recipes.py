@@ -151,6 +151,15 @@ def test_the_command_prices_an_edited_plan_again(priced, tmp_path):
     assert CliRunner().invoke(app, ["recipe", str(tmp_path / "plan.json")]).exit_code == 2
 
 
+def test_torchtitan_compiles_nothing_under_zero_bubble(priced):
+    strategy = "dp=8,pp=2,zero=3,micro_batch_size=1,interleave=2,schedule="
+    plain, deferring = (whale.recipe(priced(strategy + name, "torchtitan")) for name in ("1f1b", "zero_bubble"))
+    assert "--compile.enable" in plain.argv and "--compile.enable" not in deferring.argv
+    assert "InterleavedZeroBubble" in deferring.argv and any("nothing is compiled" in note for note in deferring.notes)
+    with pytest.raises(whale.InputError, match="no recompute"):
+        whale.recipe(priced(strategy + "zero_bubble,recompute=selective", "torchtitan"))
+
+
 def test_the_route_gives_the_same_recipe(priced):
     service = FastAPI()
     service.include_router(planning.router)

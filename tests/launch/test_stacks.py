@@ -84,9 +84,7 @@ def test_a_recipe_reads_back_to_its_estimate(searched):
 
 
 def test_flavors_of_our_own_and_rarer_flags():
-    dense = (
-        "dp=2,pp=2,micro_batch_size=1,zero=3,interleave=4,layers=1:1:1:1:1:1:1:1,schedule=zero_bubble,recompute=full"
-    )
+    dense = "dp=2,pp=2,micro_batch_size=1,zero=3,interleave=4,layers=1:1:1:1:1:1:1:1,schedule=zero_bubble"
     routed = TINY["qwen3_moe"] | {"mlp_only_layers": [], "attention_bias": False}
     latent = TINY["deepseek_v3"] | {"rope_scaling": YARN}
     requests = [(LLAMA, dense, "fp8"), (routed, "dp=2,ep=2,zero=3", None), (latent, "dp=1", None)]

@@ -53,6 +53,7 @@ def outside(runtime, strategy, routed=False):
         ("megatron-core", "dp=2,pp=2,zero=3", "goes with no tp, cp or pp"),
         ("torchtitan", "dp=2,zero=1", "only zero=0 or 2 or 3"),
         ("torchtitan", "pp=3,micro_batch_size=1,layers=4:2:4", "cannot give the stages"),
+        ("torchtitan", "pp=2,interleave=2,micro_batch_size=1,schedule=zero_bubble,recompute=full", "no recompute"),
         ("fsdp", "pp=2", "only pp=1"),
     ],
 )
@@ -73,6 +74,12 @@ def test_an_estimate_takes_the_stacks_sharding_and_equal_stages():
     assert found.cache.limits.broken_by(assignment) == []
     inside_a_block = replace(assignment, starts=(0, assignment.starts[1] + 3))
     assert found.cache.limits.broken_by(inside_a_block) == ["It cuts a pipeline only between blocks."]
+
+
+def test_a_stack_is_searched_without_zero_bubble_unless_that_is_pinned():
+    for pins, expected in (("", "1f1b"), ("schedule=zero_bubble", "zero_bubble")):
+        rules = problem("torchtitan").tree(read_strategy(pins)).rules
+        assert {turns.schedule for turns in rules.turns(2, 1, is_open=True)} == {expected}
 
 
 def test_torchtitans_flags_give_the_counts():

@@ -72,6 +72,9 @@ def _torchtitan(limits: Limits, s: Strategy) -> Faults:
         yield "fp8", f"{limits.family} has no tp in fp8."
     if pp > 1 and s.interleave and s.schedule == ("gpipe" if s.interleave > 1 else "zero_bubble"):
         yield "turns", f"schedule={s.schedule} needs interleave={'1' if s.interleave > 1 else '2 or more'}."
+    # PyTorch makes the weights' gradients in a second walk back. Compiled or recomputed blocks fail or repeat in it.
+    if s.pp != 1 and s.schedule == "zero_bubble" and (s.recompute not in (None, "none") or (s.tp_overlap and tp > 1)):
+        yield "second", "schedule=zero_bubble runs without compilation, and so goes with no recompute or tp_overlap."
     if s.schedule == "1f1b" and (limits.micro_batches(s) or pp) < pp:
         yield "few", f"1F1B needs a micro-batch for each of the {pp} stages."
 

@@ -119,13 +119,14 @@ class Rules:
             counts, most = counts | divisors(-(-len(structure.blocks) // stages)), len(structure.blocks) + 2
         interleaves = sorted({1, *(count for count in counts if is_open and stages * count <= most)})
         names = [pins.schedule_or_default]
-        if not pins.schedule and is_open and self._on_gpus:  # CPU stages use the cores of those that wait
+        # CPU stages use the cores of those that wait. A stack defers only uncompiled, for which it has no prices.
+        if not pins.schedule and is_open and self._on_gpus and not self.limits:
             names += [name for name, kind in SCHEDULES.items() if kind.defers and not kind.receives_ahead]
         found = [
             Turns(name, count)
             for name in names
             for count in ([pins.interleave] if pins.interleave else interleaves)
-            if self.limits or name == names[0] or count == (pins.interleave or 1)
+            if name == names[0] or count == (pins.interleave or 1)
         ]
         if not pins.schedule and not self.takes(stages, rows, found[0]):
             found[0] = found[0]._replace(schedule="gpipe")

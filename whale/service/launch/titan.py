@@ -56,6 +56,8 @@ def launch(job: Job, places: Places) -> Launch:
     refuse(STACK, _plan_lacks(job))
     if not places.data or not places.tokenizer:
         notes.append("Without --data and --tokenizer, the command uses the small samples in torchtitan's clone.")
+    if not _is_compiled(job):
+        notes.append("Under zero_bubble nothing is compiled, so it needs more time and memory than predicted.")
     flags |= _parallelism(job) | _pipeline(job) | _kernels(job) | _training(job, places)
     env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     return Launch(STACK, VERSION, ("-m", "torchtitan.train"), as_argv(flags), env, files, tuple(notes))
@@ -165,6 +167,10 @@ def _pipeline(job: Job) -> Flags:
     return {f"--parallelism.pipeline_parallel_{key}": value for key, value in (schedule | values).items()}
 
 
+def _is_compiled(job: Job) -> bool:
+    return job.pp == 1 or job.plan.schedule != "zero_bubble"
+
+
 def _kernels(job: Job) -> Flags:
     plan = job.plan
     flags: Flags = {
@@ -172,7 +178,7 @@ def _kernels(job: Job) -> Flags:
         "--activation_checkpoint.selective_ac_option": plan.recompute == "selective" and "op",
         "--training.enable_cpu_offload": plan.offload == "all",
         "--training.mixed_precision_param": "float32" if plan.precision == "float32" else "bfloat16",
-        "--compile.enable": True,
+        "--compile.enable": _is_compiled(job),
     }
     if kind := _CONVERTERS.get(plan.precision or ""):
         converters = [f"quantize.linear.{kind}"]
