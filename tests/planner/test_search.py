@@ -19,7 +19,11 @@ from whale.ir.layout import Mesh
 from whale.ir.program import Assignment
 from whale.ir.strategy import Savers, Strategy
 from whale.ir.structure import Structure
+from whale.planner.pipeline.candidate import Candidate, Pipeline
+from whale.planner.pipeline.replay import Replay
 from whale.planner.problem import Problem
+from whale.planner.tables.folding import WHOLE_LABEL
+from whale.planner.tables.ranges import Spans
 from whale.service.machine.calibration import for_pricing
 from whale.service.requests import PlanRequest
 
@@ -160,6 +164,19 @@ def test_no_bound_on_the_way_to_a_plan_exceeds_its_simulated_step(cluster, runti
     profile, devices = for_pricing(gpt(), PlanRequest(model=None, cluster=cluster, runtime=runtime).resolved().devices)
     ratios = bounds_over_steps(Problem(profile, devices, 20), Strategy(), 25)
     assert 0.98 < statistics.median(ratios) <= max(ratios) <= 1 + EXACT
+
+
+def test_the_bounds_hold_where_a_tensor_skips_a_stage_over_a_network_that_beats_pcie():
+    cluster = {"nodes": [{"device": "T4", "devices": 2, "count": 4, "network": "400 Gbit/s"}]}
+    profile, devices = for_pricing(gpt(), PlanRequest(model=None, cluster=cluster).resolved().devices)
+    problem = Problem(profile, devices, 20)
+    cache, meshes = problem.cache, tuple(Mesh.of([device]) for device in range(8))
+    pipeline = Pipeline(cache, Candidate(meshes, 20, (WHOLE_LABEL,) * len(cache.folding.leaders), Savers()))
+    cuts, draw = problem.tree(Strategy()).stage_levels.cuts(8), random.Random(0)
+    for _ in range(12):
+        replay = Replay(pipeline, Spans(cuts, (0, *sorted(draw.sample(range(1, cuts.count // 2), 7)), cuts.count - 1)))
+        step_s = problem.simulate(pipeline.assignment(replay.starts)).estimate.step_time_s
+        assert replay.step_s() <= step_s * (1 + EXACT)
 
 
 def test_a_time_limit_gives_a_plan_that_fits_and_a_bound_that_still_holds():

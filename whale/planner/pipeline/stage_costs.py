@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -104,12 +104,13 @@ class StageCosts:
         if self._stage == 0:
             return forward_s, backward_s
         is_ahead = pipeline.receives_ahead(self._stage, table.seat)
+        crossing = partial(ranges.crossing, further=pipeline.seats.from_further[self._stage % pipeline.meshes])
 
         def with_transfers(own_s: np.ndarray, sent_s: np.ndarray, saved_s: np.ndarray) -> np.ndarray:
             if not is_ahead:
-                return own_s + ranges.crossing(sent_s, -saved_s)
+                return own_s + crossing(sent_s, -saved_s)
             nothing = np.zeros_like(sent_s)
-            return np.maximum(own_s + ranges.crossing(nothing, -saved_s), ranges.crossing(sent_s, nothing))
+            return np.maximum(own_s + crossing(nothing, -saved_s), crossing(sent_s, nothing))
 
         sent, saved = pipeline.transfers_s(self._stage, table, ranges.cuts), recomputed.bridges_s(ranges.cuts)
         forward_s, backward_s = map(with_transfers, (forward_s, backward_s), sent, saved)
@@ -163,7 +164,8 @@ def stage_costs(pipeline: Pipeline, ranges: Ranges) -> list[StageCosts]:
     found = [StageCosts(pipeline, 0, ranges)]
     for stage in range(1, pipeline.stages):
         mesh = stage % pipeline.meshes
-        if (links := (seats.from_previous[mesh], seats.from_first[mesh] if has_tied_weights else None)) not in known:
+        links = seats.from_previous[mesh], seats.from_further[mesh], has_tied_weights and seats.from_first[mesh]
+        if links not in known:
             known[links] = StageCosts(pipeline, stage, ranges)
         found.append(known[links])
     return found

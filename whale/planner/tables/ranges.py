@@ -65,22 +65,25 @@ class Spans(_Ranges):
         edges = np.union1d(self.starts, self.cuts.folding.structure.segments)
         return edges, np.searchsorted(edges, self.starts)
 
-    def crossing(self, first: np.ndarray, every: np.ndarray) -> np.ndarray:
-        first_reads, all_reads = self._reads
-        return first_reads @ first + all_reads @ every
+    def crossing(self, first: np.ndarray, every: np.ndarray, further: float) -> np.ndarray:
+        from_before, from_further, all_reads = self._reads
+        return (from_before + further * from_further) @ first + all_reads @ every
 
     @cached_property
-    def _reads(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each stage and read: how often it is the first of a tensor that enters, and how often it enters."""
+    def _reads(self) -> np.ndarray:
+        """For each stage and read: how often it is the first of a tensor from the stage before, or of one from further
+        back, and how often it enters."""
         cut, read, reader, maker, is_first = self.cuts.crossings
         stage, source = (np.asarray(np.searchsorted(self.last, piece, side="right")) for piece in (reader, maker))
         enters = self.first[stage] == cut
-        # A transfer is priced as from the stage before. One from an earlier turn on the same node would be faster.
-        is_priced = (source == stage - 1) | (self._nodes[source] != self._nodes[stage])
-        first_reads, all_reads = np.zeros((2, len(self.first), len(self.cuts.reads)))
-        np.add.at(first_reads, (stage[enters], read[enters]), (is_first & is_priced)[enters])
-        np.add.at(all_reads, (stage[enters], read[enters]), 1)
-        return first_reads, all_reads
+        # A transfer from an earlier turn on the same node may be much faster, and so counts for nothing.
+        is_further = (source < stage - 1) & (self._nodes[source] != self._nodes[stage])
+        found = np.zeros((3, len(self.first), len(self.cuts.reads)))
+        for counts, amounts in zip(
+            found, (is_first & (source == stage - 1), is_first & is_further, enters), strict=True
+        ):
+            np.add.at(counts, (stage[enters], read[enters]), amounts[enters])
+        return found
 
 
 class Band(_Ranges):
@@ -120,10 +123,13 @@ class Band(_Ranges):
         run = before[np.minimum(segments[number], units[self.last])] - before[np.maximum(segments[number - 1], units)]
         return np.maximum.accumulate(np.maximum(inside, run))
 
-    def crossing(self, first: np.ndarray, every: np.ndarray) -> np.ndarray:
-        """Add up what enters each range: `every` for each read, and `first` once a tensor. Both are by `Cuts.reads`."""
-        cut, read, reader, _, is_first = self._crossings
-        amounts = every[read] + np.where(is_first, first[read], 0)
+    def crossing(self, first: np.ndarray, every: np.ndarray, further: float) -> np.ndarray:
+        """Add up what enters each range: `every` for each read, and `first` once a tensor. Both are by `Cuts.reads`.
+
+        A tensor that may come from before the previous stage pays the part `further` of `first`.
+        """
+        cut, read, reader, maker, is_first = self._crossings
+        amounts = every[read] + is_first * first[read] * np.where(maker == cut - 1, 1, further)
         cells = np.bincount((reader - cut) * self.cuts.count + cut, amounts, self.last.size)
         return cells.reshape(self.last.shape).cumsum(axis=0)
 

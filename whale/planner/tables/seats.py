@@ -129,12 +129,24 @@ class PipelineSeats:
     @cached_property
     def byte_s(self) -> np.ndarray:
         """For each mesh, the least time for each of its devices to receive a byte from the mesh before."""
+        return np.array([self._byte_s(link, at - 1, at) for at, link in enumerate(self.from_previous)])
+
+    @cached_property
+    def from_further(self) -> list[float]:
+        """For each mesh, the least part of that time for a byte from further back. A network may beat a node's PCIe."""
+        sources = [stages[0] for stages in self.stages_of.values()]
+        return [
+            min([own_s, *(self._byte_s(self._link(source, at), source, at) for source in sources if source < at - 1)])
+            / (own_s or 1)
+            for at, own_s in enumerate(self.byte_s.tolist())
+        ]
+
+    def _byte_s(self, link: object, source: int, target: int) -> float:
         known = self._seating.byte_s
-        for at, (link, mesh) in enumerate(zip(self.from_previous, self._meshes, strict=True)):
-            if link not in known:
-                site = Site(self._seating.cluster, mesh, 1)
-                known[link] = site.transfer_s(self._meshes[at - 1], _LARGE_BYTES) / _LARGE_BYTES
-        return np.array([known[link] for link in self.from_previous])
+        if link not in known:
+            site = Site(self._seating.cluster, self._meshes[target], 1)
+            known[link] = site.transfer_s(self._meshes[source], _LARGE_BYTES) / _LARGE_BYTES
+        return known[link]
 
     @cached_property
     def links(self) -> list[Links]:
