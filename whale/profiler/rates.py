@@ -18,13 +18,13 @@ _UPDATE_PASSES = 10  # the twelve kernels of `chained_s` move as many bytes as t
 
 def flops_per_s(device: str, dtype: str) -> float:
     """Time a square matrix product, which grows until it takes long enough to measure."""
-    product, side = tf.function(tf.matmul), 256
+    side = 256
     with tf.device(device):
         while True:
             matrix = tf.cast(tf.random.stateless_normal((side, side), (0, 0)), dtype)
-            seconds = seconds_for(partial(product, matrix, matrix), 0)
-            if seconds > _LONG_ENOUGH_S or side >= 8192:
-                return 2 * side**3 / seconds_for(partial(product, matrix, matrix), _BUDGET_S)
+            product = partial(tf.function(tf.matmul).get_concrete_function(matrix, matrix), matrix, matrix)
+            if seconds_for(product, 0) > _LONG_ENOUGH_S or side >= 8192:
+                return 2 * side**3 / seconds_for(product, _BUDGET_S)
             side *= 2
 
 
