@@ -11,6 +11,8 @@ from functools import partial
 from statistics import geometric_mean, median
 from typing import Any
 
+import numpy as np
+
 from whale.ir.cluster import Cluster, NodeGroup
 from whale.service.machine.calibration import machine
 from whale.service.machine.device_timing import rounded
@@ -23,6 +25,7 @@ from whale.store import measurements
 BATCH = {"cpu": 32, "gpu": 512}  # on each device
 _MICRO_BATCHES = 8
 _MOST_KERNEL_S = 1e-4
+_LIGHT_OP_FACTORS = np.linspace(0.3, 1.3, 21)
 
 
 class _Trial:
@@ -57,12 +60,26 @@ class ReferenceSteps:
             trial.rounds_s.append(trial.timer())
 
     def fit(self, node: NodeGroup) -> None:
-        """Store the node with its kernels' cost and its steps' factors. Its ops' times must be stored already."""
-        if self._cut:
-            node = replace(node, kernel_s=_kernel_s(node, self._by_count[0][0], self._cut))
+        """Store the node with what the steps show. Its ops' times must be stored already."""
+        try:
+            if self._cut:
+                node = replace(node, light_op_factor=self._light_op_factor(node))
+                node = replace(node, kernel_s=_kernel_s(node, self._by_count[0][0], self._cut))
+            factors = [rounded(geometric_mean(row)) for row in self._factors(node)]
+            node = replace(node, step_factors=(factors[0], factors[-1]))
+        finally:  # Ctrl-C must not leave a trial value for later estimates
             measurements.save_calibration(machine(), node)
-        factors = [rounded(geometric_mean(map(self._factor, trials))) for trials in self._by_count]
-        measurements.save_calibration(machine(), replace(node, step_factors=(factors[0], factors[-1])))
+
+    def _light_op_factor(self, node: NodeGroup) -> float:
+        """The one under which the models' factors agree best. An estimate is linear in it."""
+        half, whole = (1 / self._factors(replace(node, light_op_factor=factor)) for factor in (0.5, 1.0))
+        spreads = [np.log(whole + 2 * (whole - half) * (factor - 1)).var(axis=1).sum() for factor in _LIGHT_OP_FACTORS]
+        return rounded(_LIGHT_OP_FACTORS[np.argmin(spreads)])
+
+    def _factors(self, node: NodeGroup) -> np.ndarray:
+        """Of each model, in a row for each count of devices."""
+        measurements.save_calibration(machine(), node)
+        return np.array([[self._factor(trial) for trial in trials] for trials in self._by_count])
 
     def _factor(self, trial: _Trial) -> float:
         """How much longer the real step takes than its ops would say."""
@@ -82,8 +99,5 @@ def _kernel_s(node: NodeGroup, whole: _Trial, cut: _Trial) -> float:
         whole_s, cut_s = (estimate_plan(trial.request).estimate.step_time_s for trial in (whole, cut))
         return cut_s - whole_s * slowdown
 
-    try:
-        low_s, high_s = excess_s(0.0), excess_s(_MOST_KERNEL_S)
-    finally:  # Ctrl-C must not leave a trial value for later estimates
-        measurements.save_calibration(machine(), node)
+    low_s, high_s = excess_s(0.0), excess_s(_MOST_KERNEL_S)
     return rounded(_MOST_KERNEL_S * min(1, max(0, -low_s) / max(high_s - low_s, 1e-9)))
