@@ -51,13 +51,16 @@ def stored_profile(key, folder):
 
 @contextmanager
 def only_the_search():
-    """Without baselines, runners-up and notes. Each of those could only lead to a faster plan."""
+    """Without baselines, runners-up and notes. Each of those could only lead to a faster plan.
+
+    Plain functions stand in for them, since a mock would keep each call's arguments, and so all tables of all searches.
+    """
     with (
         own_database(),
         mock.patch("whale.planner.planning._RUNNERS_UP", 0),
-        mock.patch("whale.planner.problem.Problem.uniform_hybrid", return_value=None),
-        mock.patch("whale.planner.planning.Planner._left_out", return_value=[]),
-        mock.patch("whale.planner.report.room.notes", return_value=[]),
+        mock.patch("whale.planner.problem.Problem.uniform_hybrid", lambda *_: None),
+        mock.patch("whale.planner.planning.Planner._left_out", lambda *_: []),
+        mock.patch("whale.planner.report.room.notes", lambda *_: []),
     ):
         yield
 
