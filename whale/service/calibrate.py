@@ -19,6 +19,7 @@ from whale.service.training import hosts
 from whale.store import measurements
 
 _MOST_CPU_DEVICES = 8  # to run at once, in the step that shows what sharing the cores costs
+_STREAM_ROUNDS = 3
 
 
 def calibrate() -> Cluster:
@@ -38,18 +39,20 @@ def _calibrate_group(cluster: Cluster, index: int) -> None:
 
     node = measure_group(cluster, index)
     measurements.save_calibration(machine(), node)
-    steps, streams, size = None if index else ReferenceSteps(cluster), [], BATCH[node.device.kind]
+    # A CPU's speed drifts, so its steps take turns with its ops. A GPU may not have the memory for both at once.
+    steps = ReferenceSteps(cluster) if node.device.kind == "cpu" else None
+    streams, size = [_stream_times(cluster, index)], BATCH[node.device.kind]
     for build, batch_size in product(rates.REFERENCES, (size // 8, size)):
         model = build()
         time_model(model, spec_of(rates.batch_for(model, batch_size)), cluster, index)
         if steps:
             steps.time_round()
-        if batch_size == size:
+        if steps and batch_size == size and len(streams) < _STREAM_ROUNDS:
             streams.append(_stream_times(cluster, index))
     by_size = (sorted(found, key=attrgetter("forward_s")) for found in zip(*streams, strict=True))
     measurements.save_op_times(machine(), [found[len(found) // 2] for found in by_size])
-    if steps:
-        steps.fit(node)
+    if index == 0:  # a plan starts from the first device
+        (steps or ReferenceSteps(cluster)).fit(node)
 
 
 def _stream_times(cluster: Cluster, index: int) -> list[OpTime]:

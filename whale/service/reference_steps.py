@@ -1,7 +1,4 @@
-"""Time whole steps of the reference models, and find what their ops' times leave out.
-
-A machine's speed drifts over seconds and minutes. So the steps are timed in rounds, between all other measurements.
-"""
+"""Time whole steps of the reference models, and find what their ops' times leave out."""
 
 from __future__ import annotations
 
@@ -24,6 +21,7 @@ from whale.store import measurements
 
 BATCH = {"cpu": 32, "gpu": 512}  # on each device
 _MICRO_BATCHES = 8
+_LEAST_ROUNDS = 5
 _MOST_KERNEL_S = 1e-4
 _LIGHT_OP_FACTORS = np.linspace(0.3, 1.3, 21)
 
@@ -61,6 +59,8 @@ class ReferenceSteps:
 
     def fit(self, node: NodeGroup) -> None:
         """Store the node with what the steps show. Its ops' times must be stored already."""
+        while len(self._by_count[0][0].rounds_s) < _LEAST_ROUNDS:
+            self.time_round()
         try:
             if self._cut:
                 node = replace(node, light_op_factor=self._light_op_factor(node))
