@@ -103,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rates", nargs="+", default=["200mbit", "1gbit", "unlimited"])
     parser.add_argument("--workloads", nargs="+", default=["encoder", "wide_head"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=2, help="in each round")
     parser.add_argument("--uncalibrated", action="store_true")
     given = parser.parse_args()
@@ -112,13 +112,15 @@ def main() -> None:
         os.environ["WHALE_HOME"] = home
         if not given.uncalibrated:
             calibrate(home)
-        alone, mirrored, whale = teams = Team("alone", 1), Team("mirrored", 2, 2221), Team("whale", 2, 2222)
+        teams = Team("alone", 1), Team("mirrored", 2, 2221), Team("whale", 1), Team("whale", 2, 2222)
+        alone, mirrored, whale_alone, whale = teams
         for team in teams:
             stack.callback(team.close)
         contenders = {
             "one core": (alone, ""),
             "one core, XLA": (alone, "xla"),
             "MultiWorker": (mirrored, ""),
+            "Whale, one core": (whale_alone, "dp=1"),
             "Whale, dp=2": (whale, "dp=2"),
             "Whale's choice": (whale, ""),
         }

@@ -10,7 +10,6 @@ import whale
 from tests import models
 from whale.cli.commands import app
 from whale.inputs.clusters import load_cluster
-from whale.ir.cluster import OpTime
 from whale.service import calibrate
 from whale.service.machine import calibration
 from whale.store import measurements
@@ -65,22 +64,6 @@ def test_a_calibrated_kernel_cost_is_paid_in_every_micro_batch():
 
     whole_s = added_s("dp=1")
     assert whole_s > 0.01 and added_s("micro_batch_size=16") == pytest.approx(4 * whole_s, rel=0.15)
-
-
-def test_the_light_op_factor_scales_timed_ops_but_no_product():
-    profile, node = whale.profile(models.mlp), load_cluster("local:1").groups[0]
-
-    def saved_s(type):
-        timed = OpTime(node.device.name, type, "float32", 1e5 * (type == "MatMul"), 1e4, 0.01, 0.01, 1)
-        measurements.save_op_times(calibration.machine(), [timed])
-        times = []
-        for factor in (1.0, 0.5):
-            measurements.save_calibration(calibration.machine(), replace(node, light_op_factor=factor))
-            times.append(compute_s(profile, "local:1"))
-        return times[0] - times[1]
-
-    assert saved_s("MatMul") == 0
-    assert saved_s("BiasAdd") > 0.001
 
 
 def test_a_finished_run_records_measured_against_predicted():

@@ -41,14 +41,13 @@ class Site:
         self.device, self.on_gpu = group.device, group.device.kind == "gpu"
         at_work = min(devices_used, group.devices)
         self._cores, self.speed = shared_cores.cores_each(group, at_work), shared_cores.speed(group, at_work)
-        self.kind = (self.device, self.speed, group.kernel_s, group.light_op_factor, mesh.shape)
+        self.kind = (self.device, self.speed, group.kernel_s, mesh.shape)
         self.overlaps = self.on_gpu  # a CPU's copies take its own cores
         self.uses_tensorflow_nccl = self.on_gpu and runtime.traits.tensorflow_transport
         self.call_s = runtime.call_s if self.on_gpu else CALL_S
         self.once_s = self.call_s + (runtime.step_s if self.on_gpu else 0.0)  # besides the passes and the variables
         self.launch_s = runtime.launch_s if self.on_gpu else CPU_LAUNCH_S / min(self.speed, 1)
         self.kernel_s = (group.kernel_s or 0.0) / min(self._cores, 1)
-        self._light_op_factor = group.light_op_factor or 1.0
         self.collective_launch_s = runtime.collective_launch_s if self.on_gpu else self.launch_s
         self.waits = 1 - runtime.run_ahead if self.on_gpu else 1.0  # for this part of an op's own launches
         # The allocator's waste is charged to the capacity, so that the planner can add up plain tensors.
@@ -70,10 +69,9 @@ class Site:
     def measured(self) -> MeasuredOps:
         return MeasuredOps(self.cluster.op_times, self.device)
 
-    def in_a_step(self, timed_s: tuple[float, float], is_product: bool) -> tuple[float, float]:
+    def in_a_step(self, timed_s: tuple[float, float]) -> tuple[float, float]:
         """What an op's two passes take in a step, given their times alone."""
-        factor = (1.0 if is_product else self._light_op_factor) / self.speed
-        return timed_s[0] * factor, timed_s[1] * factor
+        return timed_s[0] / self.speed, timed_s[1] / self.speed
 
     def rates(self, dtype: str) -> kernels.Rates:
         if dtype not in self._rates:

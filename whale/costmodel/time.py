@@ -93,7 +93,7 @@ def _measured(task: Kernels, site: Site) -> tuple[float, float] | None:
         return None
     flops = task.product.flops if task.product else 0.0
     found = site.measured.times(task.type, task.dtype, flops, task.own_bytes, len(task.gradients))
-    return found and site.in_a_step(found, task.product is not None)
+    return found and site.in_a_step(found)
 
 
 def _modelled(task: Kernels, site: Site) -> tuple[float, float]:
@@ -232,7 +232,7 @@ def least_time(structure: Structure, site: Site, index: int) -> Time:
             op.type, dtype, flops, forward, 0 if index in structure.row_gradient_ops else gradients
         )
         if least:
-            return Time(*site.in_a_step(least, is_product))
+            return Time(*site.in_a_step(least))
     if not is_product:
         return Time(site.stream_s(0, forward), site.stream_s(0, backward))
     rates = site.rates(graph.product_format if charge.is_narrow and graph.product_format else dtype)

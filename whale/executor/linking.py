@@ -11,7 +11,7 @@ import tensorflow as tf
 from whale.executor import segments
 from whale.executor.network import Network
 from whale.executor.routine import Key, Routine
-from whale.profiler import tf_internals
+from whale.profiler import cpu_products, tf_internals
 
 Values = dict[Key, tf.Tensor]
 Function = Callable[[Mapping[Key, tf.Tensor]], Values]
@@ -177,6 +177,9 @@ class _Copier:
             copy = graph.capture(wiring.captured[op]).op
         elif op in wiring.keys and wiring.keys[op] in self._inputs:
             copy = self._inputs[wiring.keys[op]].op
+        elif product := cpu_products.slow_product(op, op.device):
+            with tf.device(self._device(op)), tf.control_dependencies(self._controls([op], originals)):
+                copy = cpu_products.multiply(product, inputs).op
         else:
             with tf.device(self._device(op)):
                 copy = tf_internals.copy_op(op, segments.attrs_of(op), inputs, bool(tf_internals.function_names(op)))

@@ -53,11 +53,15 @@ def local_cpu_cluster(count: str) -> Cluster:
     return _cpu_cluster(f"local:{int(count)}", int(count))
 
 
+def allowed_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_cores() -> int:
-    """The cores that this process may run on, within any container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """As many of those as any container's quota lets it keep busy."""
     quotas = [*_cgroup_limits("", "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
+    return min([allowed_cores(), *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def host_memory_bytes() -> int:

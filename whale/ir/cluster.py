@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -58,13 +58,15 @@ class NodeGroup:
     nvlink_domain: int | None = None
     bus: Link | None = None  # between the domains of one node
     network_cards: int | None = None  # of each node. None: as many of the device's usual cards as `network` takes
-    # Measured on a CPU: a further factor on timed ops that are no products. A step overlaps them, and reuses buffers.
-    light_op_factor: float | None = None
 
     @property
     def island(self) -> int:
         """How many neighbouring devices `link` joins."""
         return self.nvlink_domain or self.devices
+
+    def with_steps_of(self, other: NodeGroup) -> NodeGroup:
+        """With what timing whole steps has shown of the other."""
+        return replace(self, step_factors=other.step_factors, kernel_s=other.kernel_s)
 
     def __post_init__(self) -> None:
         counts = (self.nvlink_domain, self.network_cards)
@@ -74,8 +76,6 @@ class NodeGroup:
             raise ValueError("nvlink_domain must be whole nodes, or a part of one that has a bus")
         if not all(1e-3 <= factor <= 1e3 for factor in self.step_factors or ()):
             raise ValueError("step_factors must be from 0.001 to 1000")
-        if self.light_op_factor is not None and not 1e-3 <= self.light_op_factor <= 1e3:
-            raise ValueError("light_op_factor must be from 0.001 to 1000")
         if not 0 <= (self.kernel_s or 0) <= 1:
             raise ValueError("kernel_s must be from 0 to 1")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -13,14 +13,13 @@ import tensorflow as tf
 
 from whale.ir.cluster import OpTime
 from whale.ir.graph import UNKNOWN, traffic_bytes
-from whale.profiler import tf_internals
+from whale.profiler import cpu_products, tf_internals
 from whale.profiler.nodes import Capture
 from whale.profiler.tape import Gradients, Tape
 
 _TIME_FOR_EACH_S = 0.01
 _LEAST_CALLS = 2
 _CACHE_BYTES = 64 << 20
-_ROUNDS = 3  # through all ops, so that a burst of other work on the machine spoils only one of an op's timings
 _CHAIN_BYTES, _LONGEST_CHAIN = 16 << 20, 6  # a small op runs several times in one call, or the call's noise drowns it
 
 Timer = Callable[[], float]
@@ -41,14 +40,16 @@ def _gpu_marks() -> list[tf.Tensor]:
 
 
 def seconds_for(
-    call: Callable[[], object], budget_s: float = _TIME_FOR_EACH_S, quantile: float = 0.25, cold: bool = False
+    call: Callable[[], object],
+    budget_s: float = _TIME_FOR_EACH_S,
+    quantile: float = 0.25,
+    before: Callable[[], object] = lambda: None,
 ) -> float:
     """Time some calls after a first. The quantile is low, since other work on the machine only ever adds time."""
     times: list[float] = []
     marks = _gpu_marks()
-    ballast = np.zeros(_CACHE_BYTES if cold and not marks else 0, np.uint8)
     while len(times) <= _LEAST_CALLS or sum(times[1:]) < budget_s:
-        ballast += 1  # pushes all else out of a CPU's caches
+        before()
         start = time.perf_counter()
         call()
         for mark in marks:  # a call returns before a GPU has finished, but a later kernel's result comes after that
@@ -56,12 +57,6 @@ def seconds_for(
                 tf.negative(mark).numpy()
         times.append(time.perf_counter() - start)
     return float(np.quantile(times[1:], quantile))
-
-
-def in_rounds(timers: Sequence[Timer], rounds: int = _ROUNDS) -> list[float]:
-    """Let the timers take turns, and return the median of each."""
-    seconds = [[timer() for timer in timers] for _ in range(rounds)]
-    return np.median(seconds, axis=0).tolist()
 
 
 def distinct_ops(capture: Capture, most_bytes: int) -> list[int]:
@@ -76,28 +71,37 @@ def distinct_ops(capture: Capture, most_bytes: int) -> list[int]:
     return list(found.values())
 
 
-def time_ops(
-    capture: Capture, ops: Sequence[int], device: str, name: str, progress: Callable[[], None]
-) -> list[OpTime]:
-    graph, timers, times = capture.graph, {}, []
-    with tf.device(device):
+class OpTimers:
+    """Some ops of a capture on one device. Each has the median of its rounds, so a slow spell spoils only one."""
+
+    def __init__(self, capture: Capture, ops: Sequence[int], device: str, progress: Callable[[], None]) -> None:
+        self._graph, self._device = capture.graph, device
+        self._timers: dict[int, tuple[Timer, Timer]] = {}
+        self._rounds_s: list[list[list[float]]] = []
         for index in ops:
             # An op with no kernel here, or that refuses made-up values, keeps its modelled time.
-            with suppress(tf.errors.OpError):
-                timers[index] = _timers(capture, index)
+            with tf.device(device), suppress(tf.errors.OpError):
+                self._timers[index] = _timers(capture, index, device)
             progress()
-        seconds = iter(in_rounds([timer for pair in timers.values() for timer in pair]))
-    for index, forward_s, backward_s in zip(timers, seconds, seconds, strict=False):
-        op = graph.ops[index]
-        size = traffic_bytes(op, [graph.tensors[tensor].bytes for tensor in op.operands])
-        flops = op.flops if op.rule.family == "product" else 0
-        gradients = len(op.backward.gradients) if op.backward else 0
-        dtype = graph.tensors[op.outputs[0]].dtype
-        times.append(OpTime(name, op.type, dtype, flops, size, forward_s, backward_s, gradients))
-    return times
+
+    def time_round(self) -> None:
+        with tf.device(self._device):
+            self._rounds_s.append([[timer() for timer in pair] for pair in self._timers.values()])
+
+    def times(self, device_name: str) -> Iterator[OpTime]:
+        graph = self._graph
+        for index, (forward_s, backward_s) in zip(
+            self._timers, np.median(self._rounds_s, axis=0).tolist(), strict=True
+        ):
+            op = graph.ops[index]
+            size = traffic_bytes(op, [graph.tensors[tensor].bytes for tensor in op.operands])
+            flops = op.flops if op.rule.family == "product" else 0
+            gradients = len(op.backward.gradients) if op.backward else 0
+            dtype = graph.tensors[op.outputs[0]].dtype
+            yield OpTime(device_name, op.type, dtype, flops, size, forward_s, backward_s, gradients)
 
 
-def _timers(capture: Capture, index: int) -> tuple[Timer, Timer]:
+def _timers(capture: Capture, index: int, device: str) -> tuple[Timer, Timer]:
     """Timers of an op's forward and backward pass. Each runs a chain of copies, which have operands of their own."""
     op, tensors = capture.graph.ops[index], capture.graph.tensors
     wanted = op.backward.gradients if op.backward else ()
@@ -124,8 +128,27 @@ def _timers(capture: Capture, index: int) -> tuple[Timer, Timer]:
             found += [gradient for position in wanted if (gradient := gradients.take(inputs[position])) is not None]
         results += outputs
     # A step finds a product's weights and residuals in memory, and other ops' operands in a cache.
-    cold = op.rule.family == "product"
-    return _timer(forward, results, copies, cold), _timer(backward, found, copies, cold)
+    cold = op.rule.family == "product" and "CPU" in device
+    passes = [_as_executed(*made, device) if cold else made for made in ((forward, results), (backward, found))]
+    there, back = (_timer(graph, made, copies, cold) for graph, made in passes)
+    return there, back
+
+
+def _as_executed(graph: Any, results: Sequence[tf.Tensor], device: str) -> tuple[Any, Sequence[tf.Tensor]]:
+    """A pass with its products in the form in which the executor runs them."""
+    products = {op: cpu_products.slow_product(op, device) for op in graph.get_operations()}
+    if not any(products.values()):
+        return graph, results
+    faster, copies = tf_internals.FunctionGraph("faster"), dict[tf.Operation, tf.Operation]()
+    with faster.as_default():
+        for op, product in products.items():
+            inputs = [copies[tensor.op].outputs[tensor.value_index] for tensor in op.inputs]
+            with tf.control_dependencies([copies[earlier] for earlier in op.control_inputs]):
+                if product:
+                    copies[op] = cpu_products.multiply(product, inputs).op
+                else:
+                    copies[op] = tf_internals.copy_op(op, dict(op.node_def.attr), inputs, has_functions=False)
+    return faster, [copies[tensor.op].outputs[tensor.value_index] for tensor in results]
 
 
 def _timer(graph: Any, results: Sequence[tf.Tensor], copies: int, cold: bool) -> Timer:
@@ -141,10 +164,25 @@ def _timer(graph: Any, results: Sequence[tf.Tensor], copies: int, cold: bool) ->
 
     def seconds() -> float:
         values = [_made_up(tensor) for tensor in arguments]
-        busy_s = seconds_for(lambda: busy(values), 0 if cold else _TIME_FOR_EACH_S, quantile=0.5, cold=cold)
-        return max(0.0, busy_s - seconds_for(lambda: idle(values), 0, cold=cold)) / copies
+        if cold:
+            busy_s = seconds_for(lambda: busy(values), 0, 0.5, _cooling(busy, arguments if copies > 1 else ()))
+        else:
+            busy_s = seconds_for(lambda: busy(values), quantile=0.5)
+        return max(0.0, busy_s - seconds_for(lambda: idle(values), 0)) / copies
 
     return seconds
+
+
+def _cooling(busy: Callable[[Sequence[tf.Tensor]], object], arguments: Sequence[tf.Tensor]) -> Callable[[], None]:
+    """Push all out of a CPU's caches. Then run on other operands, since a step has its code and buffers at hand."""
+    ballast, others = np.zeros(_CACHE_BYTES, np.uint8), [_made_up(tensor) for tensor in arguments]
+
+    def cool() -> None:
+        np.add(ballast, 1, out=ballast)
+        if others:
+            busy(others)
+
+    return cool
 
 
 def _made_up(like: tf.Tensor) -> tf.Tensor:

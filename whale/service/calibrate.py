@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from functools import partial
-from itertools import product
 from operator import attrgetter
 from typing import Any
 
@@ -13,13 +14,12 @@ from whale.inputs.units import format_bits_rate
 from whale.ir.cluster import Cluster, OpTime
 from whale.service.machine.calibration import calibrated, machine
 from whale.service.machine.device_timing import device_name, measure_group, rounded
-from whale.service.machine.op_timing import time_model
+from whale.service.machine.op_timing import time_models
 from whale.service.reference_steps import BATCH, ReferenceSteps
 from whale.service.training import hosts
 from whale.store import measurements
 
 _MOST_CPU_DEVICES = 8  # to run at once, in the step that shows what sharing the cores costs
-_STREAM_ROUNDS = 3
 
 
 def calibrate() -> Cluster:
@@ -34,25 +34,33 @@ def calibrate() -> Cluster:
 
 
 def _calibrate_group(cluster: Cluster, index: int) -> None:
-    from whale.profiler import rates
-    from whale.profiler.batches import spec_of
-
     node = measure_group(cluster, index)
     measurements.save_calibration(machine(), node)
     # A CPU's speed drifts, so its steps take turns with its ops. A GPU may not have the memory for both at once.
     steps = ReferenceSteps(cluster) if node.device.kind == "cpu" else None
-    streams, size = [_stream_times(cluster, index)], BATCH[node.device.kind]
-    for build, batch_size in product(rates.REFERENCES, (size // 8, size)):
-        model = build()
-        time_model(model, spec_of(rates.batch_for(model, batch_size)), cluster, index)
+    streams, turns = list[list[OpTime]](), itertools.count()
+
+    def between() -> None:
         if steps:
             steps.time_round()
-        if steps and batch_size == size and len(streams) < _STREAM_ROUNDS:
+        if next(turns) % 2 and (steps or not streams):
             streams.append(_stream_times(cluster, index))
+
+    time_models(_references(BATCH[node.device.kind]), cluster, index, between)
     by_size = (sorted(found, key=attrgetter("forward_s")) for found in zip(*streams, strict=True))
     measurements.save_op_times(machine(), [found[len(found) // 2] for found in by_size])
     if index == 0:  # a plan starts from the first device
-        (steps or ReferenceSteps(cluster)).fit(node)
+        measurements.save_calibration(machine(), (steps or ReferenceSteps(cluster)).fit(node))
+
+
+def _references(size: int) -> Iterator[tuple[Any, Any]]:
+    """Each reference model with the spec of a small batch, and with that of a whole one."""
+    from whale.profiler import rates
+    from whale.profiler.batches import spec_of
+
+    for build in rates.REFERENCES:
+        model = build()
+        yield from ((model, spec_of(rates.batch_for(model, rows))) for rows in (size // 8, size))
 
 
 def _stream_times(cluster: Cluster, index: int) -> list[OpTime]:

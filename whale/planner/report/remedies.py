@@ -76,7 +76,7 @@ def _is_shorthand(cluster: Cluster) -> bool:
         named = from_shorthand(cluster.name)
     except InputError:
         return False
-    unmeasured = tuple(replace(g, step_factors=None, kernel_s=None, light_op_factor=None) for g in cluster.groups)
+    unmeasured = tuple(group.with_steps_of(named.groups[0]) for group in cluster.groups)
     return (named.name, named.groups) == (cluster.name, unmeasured)
 
 

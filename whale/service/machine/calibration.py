@@ -55,9 +55,7 @@ def calibrated(cluster: Cluster) -> Cluster:
         node = nodes.get(group.device.name)
         if node is None or not is_ours(group):
             return group
-        group = replace(
-            group, step_factors=node.step_factors, kernel_s=node.kernel_s, light_op_factor=node.light_op_factor
-        )
+        group = group.with_steps_of(node)
         device = replace(node.device, memory_bytes=group.device.memory_bytes, pool_bytes=group.device.pool_bytes)
         return replace(group, device=device, link=node.link) if is_local else group
 
