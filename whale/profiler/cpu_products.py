@@ -16,11 +16,10 @@ from whale.inputs.local_cluster import allowed_cores
 
 _COLLIDING_COLUMNS = 512  # rows of a multiple of 2 KiB fall into the same few sets of a cache
 _PADDING = 16  # one line of the cache
-_LEAST_SWAPPED_COLUMNS, _LEAST_PADDED_ROWS, _LEAST_PADDED_INNER = (
-    256,
-    64,
-    128,
-)  # a smaller one does not repay the copies
+# A smaller product does not repay the copies.
+_LEAST_SWAPPED_COLUMNS = 256
+_LEAST_PADDED_ROWS = 64
+_LEAST_PADDED_INNER = 128
 _MOST_COPIED = 8 << 20  # elements. No estimate of memory counts these copies, so they must stay small
 
 
